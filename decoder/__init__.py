@@ -1,0 +1,1 @@
+"""The decode node: reserves pages, waits on counters, decodes and streams."""

@@ -1,0 +1,5 @@
+import sys
+
+from kvbaton.cli.main import main
+
+sys.exit(main())

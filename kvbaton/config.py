@@ -1,0 +1,84 @@
+"""A node's settings. Each field is also a flag, with vLLM's name where vLLM has one."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from kvbaton.errors import StartupError
+
+
+def _flag(default: Any, text: str, **options: Any) -> Any:
+    return field(default=default, metadata={"help": text, **options})
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be a port from 0 (any free one) to 65535, not {text!r}")
+    return int(text)
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    model: str
+    device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
+    dtype: str = _flag(
+        "auto",
+        "of weights and KV; auto is float32 on a CPU, and on a GPU float16 or bfloat16 as the checkpoint has it",
+        choices=("auto", "float32", "bfloat16", "float16", "float", "half"),
+    )
+    load_format: str = _flag(
+        "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
+    )
+    block_size: int = _flag(16, "tokens in a KV page", type=positive)
+    num_blocks: int | None = _flag(None, "pages in the KV pool; by default, what memory allows", type=positive)
+    gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes", type=float)
+    max_model_len: int | None = _flag(
+        None, "prompt and output together; by default the model's limit, or what the pool holds", type=positive
+    )
+    max_num_seqs: int = _flag(256, "sequences that a node works on at once", type=positive)
+    max_num_batched_tokens: int | None = _flag(
+        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=positive
+    )
+    enforce_eager: bool = _flag(False, "do not use CUDA graphs", action="store_true")
+    pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
+    fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
+    min_remote_prefill: int = _flag(64, "shorter prompts are prefilled on the decoder; 0 sends all", type=int)
+    transfer_timeout: float = _flag(60.0, "seconds that a decoder waits for KV before it prefills", type=float)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
+        if self.min_remote_prefill < 0:
+            raise StartupError("--min-remote-prefill must be 0 or more")
+        if not self.transfer_timeout > 0:
+            raise StartupError("--transfer-timeout must be above 0")
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a checkpoint's folder")
+        group = parser.add_argument_group("nodes")
+        for setting in fields(cls)[1:]:
+            shown = "" if setting.default is None or setting.default is False else " (default: %(default)s)"
+            options = {**setting.metadata, "help": setting.metadata["help"] + shown}
+            group.add_argument(_spell(setting.name), default=setting.default, **options)
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Self:
+        return cls(**{setting.name: getattr(arguments, setting.name) for setting in fields(cls)})
+
+    def to_argv(self) -> list[str]:
+        argv = [self.model]
+        for setting in fields(self)[1:]:
+            if (value := getattr(self, setting.name)) != setting.default:
+                argv += [_spell(setting.name)] if value is True else [_spell(setting.name), str(value)]
+        return argv
+
+
+def _spell(name: str) -> str:
+    return "--" + name.replace("_", "-")

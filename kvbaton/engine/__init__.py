@@ -1,0 +1,1 @@
+"""Runs the scheduler's batches on a device, two steps at a time."""

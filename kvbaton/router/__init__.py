@@ -1,0 +1,1 @@
+"""The front door: gRPC and OpenAI HTTP over one request path. No torch."""

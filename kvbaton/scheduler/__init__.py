@@ -1,0 +1,1 @@
+"""Pages, batching and zombies: integers only, no torch."""

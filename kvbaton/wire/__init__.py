@@ -1,0 +1,1 @@
+"""The gRPC protocol. `scripts/generate-wire` writes `v1` from `proto/`."""

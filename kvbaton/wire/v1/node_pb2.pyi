@@ -1,0 +1,99 @@
+from kvbaton.wire.v1 import generation_pb2 as _generation_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NodeInfo(_message.Message):
+    __slots__ = ("role", "state", "pid", "http_port", "fabric_address", "config_digest", "max_model_len", "max_num_seqs", "pages_total", "pages_in_use")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
+    FABRIC_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    state: str
+    pid: int
+    http_port: int
+    fabric_address: str
+    config_digest: str
+    max_model_len: int
+    max_num_seqs: int
+    pages_total: int
+    pages_in_use: int
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., http_port: _Optional[int] = ..., fabric_address: _Optional[str] = ..., config_digest: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_in_use: _Optional[int] = ...) -> None: ...
+
+class Commands(_message.Message):
+    __slots__ = ("submits", "cancels")
+    SUBMITS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    submits: _containers.RepeatedCompositeFieldContainer[Submit]
+    cancels: _containers.RepeatedCompositeFieldContainer[Cancel]
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
+
+class Submit(_message.Message):
+    __slots__ = ("request", "prompt", "sampling", "prefiller")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    PREFILLER_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    sampling: _generation_pb2.Sampling
+    prefiller: str
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("request", "sample")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    sample: int
+    def __init__(self, request: _Optional[int] = ..., sample: _Optional[int] = ...) -> None: ...
+
+class Outputs(_message.Message):
+    __slots__ = ("tokens", "failures")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("request", "sample", "token_id", "finish_reason", "logprobs", "prompt_logprobs", "is_stop_token")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    IS_STOP_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    sample: int
+    token_id: int
+    finish_reason: _generation_pb2.FinishReason
+    logprobs: _generation_pb2.Logprobs
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Logprobs]
+    is_stop_token: bool
+    def __init__(self, request: _Optional[int] = ..., sample: _Optional[int] = ..., token_id: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., logprobs: _Optional[_Union[_generation_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_generation_pb2.Logprobs, _Mapping]]] = ..., is_stop_token: bool = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("request", "code", "message")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    code: int
+    message: str
+    def __init__(self, request: _Optional[int] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The prefill node: admits prompts, runs their chunks and feeds the sender."""
