@@ -12,9 +12,8 @@ from fabric_lib.memory import LayerCounter, Memory
 TAG_LIMIT = 1 << 20
 """Tags are below this. The other 12 bits of a 32-bit immediate say how many pages a write holds."""
 
-
-class FabricError(Exception):
-    """A fabric cannot be opened, or a call to it is malformed."""
+MESSAGE_LIMIT = 32 << 20
+"""The most bytes in one message."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class Fabric(Protocol):
         """
 
     def expect(self, link: int, tag: int, count: int) -> None:
-        """Arm a counter, before the peer learns of `tag`. A write with no armed counter closes the link."""
+        """Arm a counter, before the peer learns of `tag`. A write that no counter awaits closes the link."""
 
     def forget(self, link: int, tag: int) -> None:
         """Drop a counter that will not fill, once the peer's writes for it are all `Written`."""
@@ -140,7 +139,7 @@ class Fabric(Protocol):
         """Cut a peer off, even a frozen one. `Closed` follows."""
 
     def watch(self, counter: LayerCounter, until: int) -> None:
-        """Report `Advanced` as the counter climbs to `until`, and then rest. A fabric watches one counter."""
+        """Report `Advanced` as the counter climbs from 0 to `until`, and then rest. One counter a fabric."""
 
     def poll(self, timeout: float | None) -> list[Event]:
         """Make progress, and wait up to `timeout` seconds for an event or a `wake`."""

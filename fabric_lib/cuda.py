@@ -1,0 +1,111 @@
+"""The CUDA driver, loaded on first use. All work happens in the primary context, which torch shares."""
+
+import functools
+from typing import Any
+
+from fabric_lib.errors import FabricError
+
+
+@functools.cache
+def driver() -> Any:
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise FabricError("GPU memory needs cuda-bindings: pip install 'kvbaton[cuda]'") from error
+    try:
+        (status,) = bindings.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise FabricError("the NVIDIA driver cannot be loaded: check that nvidia-smi works") from error
+    if status:
+        raise FabricError(f"the NVIDIA driver finds no usable GPU ({status.name}): check nvidia-smi")
+    return bindings
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call the driver, check the status, and return the result if there is one."""
+    status, *results = getattr(driver(), name)(*arguments)
+    if status:
+        raise FabricError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
+
+
+def enter(device: int) -> None:
+    """Make the device current on this thread."""
+    call("cuCtxSetCurrent", _context(device))
+
+
+def attribute(device: int, name: str) -> int:
+    which = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", device)))
+
+
+def allocate_pinned(size: int, device: int) -> int:
+    """Host memory that every GPU reaches at the same address."""
+    enter(device)
+    flags = driver().CU_MEMHOSTALLOC_PORTABLE | driver().CU_MEMHOSTALLOC_DEVICEMAP
+    return int(call("cuMemHostAlloc", size, flags))
+
+
+def _file_handle() -> Any:
+    return driver().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def create(size: int, device: int) -> tuple[int, int, int]:
+    """Allocate and map device memory. Returns a descriptor that shares it, its address and rounded size."""
+    cu = driver()
+    enter(device)
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device
+    properties.requestedHandleTypes = _file_handle()
+    # A NIC can only register memory that was created with this flag.
+    rdma = attribute(device, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
+    properties.allocFlags.gpuDirectRDMACapable = rdma
+    recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    granule = call("cuMemGetAllocationGranularity", properties, recommended)
+    extent = -(-size // granule) * granule
+    handle = call("cuMemCreate", extent, properties, 0)
+    try:
+        address = _map(handle, extent, device)
+        return int(call("cuMemExportToShareableHandle", handle, _file_handle(), 0)), address, extent
+    finally:
+        call("cuMemRelease", handle)
+
+
+def map_file(fd: int, extent: int, device: int) -> int:
+    """Map exported memory for `device`, which may be another GPU than the one that holds it."""
+    enter(device)
+    handle = call("cuMemImportFromShareableHandle", fd, _file_handle())
+    try:
+        return _map(handle, extent, device)
+    finally:
+        call("cuMemRelease", handle)
+
+
+def _map(handle: Any, extent: int, device: int) -> int:
+    cu = driver()
+    access = cu.CUmemAccessDesc()
+    access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = device
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    address = int(call("cuMemAddressReserve", extent, 0, 0, 0))
+    try:
+        call("cuMemMap", address, extent, 0, handle, 0)
+        call("cuMemSetAccess", address, extent, [access], 1)
+    except FabricError:
+        unmap(address, extent, device)
+        raise
+    return address
+
+
+def unmap(address: int, extent: int, device: int) -> None:
+    # Unchecked, because this also clears up after a mapping that failed half way.
+    enter(device)
+    driver().cuMemUnmap(address, extent)
+    driver().cuMemAddressFree(address, extent)
