@@ -1,0 +1,23 @@
+"""Moves a prompt's KV pages from a sender's pool into a receiver's, layer by layer. No torch."""
+
+from kv_messenger.layout import Layout
+from kv_messenger.messages import Hello
+from kv_messenger.messenger import Messenger
+from kv_messenger.receiver import Abandon, Fetch, Fetched, Receiver
+from kv_messenger.sender import Announce, Progress, Refuse, Requested, Sender, Sent
+
+__all__ = [
+    "Abandon",
+    "Announce",
+    "Fetch",
+    "Fetched",
+    "Hello",
+    "Layout",
+    "Messenger",
+    "Progress",
+    "Receiver",
+    "Refuse",
+    "Requested",
+    "Sender",
+    "Sent",
+]
