@@ -1,0 +1,62 @@
+"""What the scheduler works on (sequences), and what it hands to the engine (batches)."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, Self, TypeVar
+
+
+class Stage(Enum):
+    WAITING = auto()
+    RECEIVING = auto()
+    RUNNING = auto()
+    FINALIZED = auto()
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt, and the output that has been committed."""
+    limit: int
+    """The most tokens that it may reach. On a prefiller this is the prompt's length."""
+    stop_tokens: frozenset[int] = frozenset()
+    remote: bool = False
+    """Whether a prefiller computes the KV of all tokens but the last."""
+    siblings: list[Self] = field(default_factory=list)
+    """Other samples of the same prompt. They are forked off once its KV is there."""
+
+    stage: Stage = Stage.WAITING
+    arrival: int = 0
+    pages: list[int] = field(default_factory=list)
+    row: int = -1
+    """Its place in the device's tables, from its first decode step on."""
+    launched: int = 0
+    """Positions whose KV is there or on its way: an upper bound of the length on the device."""
+    inflight_refs: int = 0
+    """Steps and transfers that can still write to its pages."""
+    seats: int = 0
+    """Its share of `max_num_seqs`: one, and one for each sibling not yet forked."""
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(frozen=True)
+class Chunk(Generic[S]):
+    sequence: S
+    start: int
+    end: int
+
+
+@dataclass
+class Batch(Generic[S]):
+    """One step. Only decodes sample: a prompt's last token is a decode, even beside its own last chunk."""
+
+    decodes: list[S] = field(default_factory=list)
+    chunks: list[Chunk[S]] = field(default_factory=list)
+    joins: list[S] = field(default_factory=list)
+    """The decodes that are new to their rows."""
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """(from, to) pages, copied before the step."""
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.chunks)
