@@ -29,17 +29,21 @@ class NodeConfig:
     device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
     dtype: str = _flag(
         "auto",
-        "of weights and KV; auto is float32 on a CPU, and on a GPU float16 or bfloat16 as the checkpoint has it",
+        "of weights and KV; auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type or bfloat16",
         choices=("auto", "float32", "bfloat16", "float16", "float", "half"),
     )
     load_format: str = _flag(
         "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
     )
     block_size: int = _flag(16, "tokens in a KV page", type=positive)
-    num_blocks: int | None = _flag(None, "pages in the KV pool; by default, what memory allows", type=positive)
+    num_blocks: int | None = _flag(
+        None, "pages in the KV pool; by default, what memory allows", type=positive
+    )
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes", type=float)
     max_model_len: int | None = _flag(
-        None, "prompt and output together; by default the model's limit, or what the pool holds", type=positive
+        None,
+        "prompt and output together; by default the model's limit, or what the pool holds",
+        type=positive,
     )
     max_num_seqs: int = _flag(256, "sequences that a node works on at once", type=positive)
     max_num_batched_tokens: int | None = _flag(
@@ -49,7 +53,10 @@ class NodeConfig:
     pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
     fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
     min_remote_prefill: int = _flag(64, "shorter prompts are prefilled on the decoder; 0 sends all", type=int)
-    transfer_timeout: float = _flag(60.0, "seconds that a decoder waits for KV before it prefills", type=float)
+    transfer_timeout: float = _flag(
+        60.0, "seconds that a decoder waits for KV before it prefills", type=float
+    )
+    measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock", action="store_true")
 
     def __post_init__(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:

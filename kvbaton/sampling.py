@@ -83,7 +83,9 @@ class Admission:
             return _within(name, value, low, high)
 
         def alternatives(name: str) -> int | None:
-            return int(setting(name, 0, 0, min(MAX_LOGPROBS, self.vocab_size))) if wire.HasField(name) else None
+            return (
+                int(setting(name, 0, 0, min(MAX_LOGPROBS, self.vocab_size))) if wire.HasField(name) else None
+            )
 
         temperature = setting("temperature", 1, 0, 100)
         top_k = int(setting("top_k", 0, -1, math.inf))
@@ -100,7 +102,9 @@ class Admission:
             frequency_penalty=_within("frequency_penalty", wire.frequency_penalty, -2, 2),
             repetition_penalty=setting("repetition_penalty", 1, 0.01, 100),
             logit_bias=dict(wire.logit_bias),
-            stop_token_ids=frozenset(wire.stop_token_ids).union(() if wire.ignore_eos else self.eos_token_ids),
+            stop_token_ids=frozenset(wire.stop_token_ids).union(
+                () if wire.ignore_eos else self.eos_token_ids
+            ),
             logprobs=alternatives("logprobs"),
             prompt_logprobs=alternatives("prompt_logprobs"),
             constraint=_constraint(wire.constraint),

@@ -43,7 +43,9 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     arguments = _parser(argv).parse_args(argv)
-    logging.basicConfig(format=f"%(asctime)s {arguments.command} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(
+        format=f"%(asctime)s {arguments.command} %(levelname)s %(message)s", datefmt="%H:%M:%S"
+    )
     for package in ("kvbaton", "prefiller", "decoder", "kv_messenger", "fabric_lib"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:

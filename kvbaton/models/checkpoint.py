@@ -62,7 +62,9 @@ class Checkpoint:
     def special_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, as text."""
         named = {**self.read_json("special_tokens_map.json"), **self.read_json("tokenizer_config.json")}
-        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        texts = {
+            key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
+        }
         return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
 
     @cached_property

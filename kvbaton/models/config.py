@@ -45,7 +45,9 @@ class ModelConfig:
         heads, hidden_size = _count(raw, "num_attention_heads"), _count(raw, "hidden_size")
         kv_heads = _count(raw, "num_key_value_heads", heads)
         if heads % kv_heads:
-            raise StartupError(f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly")
+            raise StartupError(
+                f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly"
+            )
         positions = _count(raw, "max_position_embeddings", 2048 if family == "llama" else 32768)
         rope = _rope(raw, positions)
         if rope["rope_type"] == "yarn":

@@ -1,0 +1,39 @@
+"""CUDA graphs of a decode step's stages, for a ladder of batch sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def ladder(rows: int) -> list[int]:
+    """Batch sizes up to `rows`. Above 64, padding to the next one adds at most a quarter."""
+    sizes = [1]
+    while sizes[-1] < rows:
+        size = sizes[-1]
+        sizes.append(min(rows, size * 2 if size < 8 else size + max(8, 1 << size.bit_length() - 3)))
+    return sizes
+
+
+class Graphs:
+    """A stage is a method whose arguments are its key. Stages pass results in fixed buffers only, which is
+    what lets all graphs share one pool of scratch memory."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None
+
+    def capture(self, stage: Callable[..., None], *arguments: object) -> None:
+        """The stage must have run before, so that it has nothing left to compile or load."""
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = self._graphs[stage, *arguments] = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        stage(*arguments)
+        graph.capture_end()
+        graph.replay()  # The first replay uploads the graph, which would delay a step.
+
+    def run(self, stage: Callable[..., None], *arguments: object) -> None:
+        if graph := self._graphs.get((stage, *arguments)):
+            graph.replay()
+        else:
+            stage(*arguments)

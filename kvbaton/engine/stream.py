@@ -1,0 +1,91 @@
+"""An ordered queue of device work that the host does not wait for, and the copies in and out of it."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Mirror:
+    """A fixed int32 table on the device, and its pinned twin on the host."""
+
+    def __init__(self, lines: int, width: int, device: torch.device) -> None:
+        self.host = torch.zeros(lines, width, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self.device = torch.zeros(lines, width, dtype=torch.int32, device=device)
+        self.array = self.host.numpy()
+
+
+class Stream(Protocol):
+    def run(self, work: Callable[[], object]) -> None:
+        """`work` may run later, so it must not read anything that the host goes on changing."""
+
+    def put(self, target: Tensor, values: np.ndarray) -> None:
+        """A one-off copy, such as a new sequence's row."""
+
+    def upload(self, mirror: Mirror, lines: int) -> None:
+        """Work queued after this sees the lines. No work queued before may still use the mirror."""
+
+    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
+        """Returns a function that waits for the lines, and for all work queued so far."""
+
+
+class CudaStream:
+    """Copies run on streams of their own, beside the step before or after."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._compute, self._in, self._out = (torch.cuda.Stream(device) for _ in range(3))
+        self._uploaded, self._computed = torch.cuda.Event(), torch.cuda.Event()
+        self._downloaded: dict[Mirror, torch.cuda.Event] = {}
+        torch.cuda.set_stream(self._compute)
+
+    def run(self, work: Callable[[], object]) -> None:
+        work()
+
+    def put(self, target: Tensor, values: np.ndarray) -> None:
+        target.copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+
+    def upload(self, mirror: Mirror, lines: int) -> None:
+        self._copy(self._in, mirror.device[:lines], mirror.host[:lines], self._uploaded)
+        self._compute.wait_event(self._uploaded)
+
+    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
+        if mirror not in self._downloaded:
+            self._downloaded[mirror] = torch.cuda.Event()
+        self._computed.record(self._compute)
+        self._out.wait_event(self._computed)
+        self._copy(self._out, mirror.host[:lines], mirror.device[:lines], self._downloaded[mirror])
+        return self._downloaded[mirror].synchronize
+
+    def _copy(
+        self, stream: torch.cuda.Stream, target: Tensor, source: Tensor, done: torch.cuda.Event
+    ) -> None:
+        torch.cuda.set_stream(stream)
+        target.copy_(source, non_blocking=True)
+        done.record(stream)
+        torch.cuda.set_stream(self._compute)
+
+
+class CpuStream:
+    """A thread stands in for the GPU, so that the host overlaps with it in the same way."""
+
+    def __init__(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "compute")
+        self._queued: list[Future[object]] = []
+
+    def run(self, work: Callable[[], object]) -> None:
+        self._queued.append(self._worker.submit(work))
+
+    def put(self, target: Tensor, values: np.ndarray) -> None:
+        self.run(partial(target.copy_, torch.from_numpy(values)))
+
+    def upload(self, mirror: Mirror, lines: int) -> None:
+        mirror.device[:lines] = mirror.host[:lines]
+
+    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
+        self.run(partial(mirror.host[:lines].copy_, mirror.device[:lines]))
+        queued, self._queued = self._queued, []
+        return lambda: [work.result() for work in queued]

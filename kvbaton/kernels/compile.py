@@ -1,0 +1,40 @@
+"""Builds the FlashInfer modules that a model needs side by side, instead of one by one at first use."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import torch
+from flashinfer import jit
+from flashinfer.jit import activation, env, norm, sampling
+
+from kvbaton.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def build(backend: str, dtype: torch.dtype, head_dim: int) -> None:
+    modules = {
+        "attention": jit.gen_batch_prefill_module(
+            backend, dtype, dtype, dtype, torch.int32, head_dim, head_dim, 0, False, False, False
+        ),
+        "norm": norm.gen_norm_module(),
+        "activation": activation.gen_act_and_mul_module("silu"),
+        "sampling": sampling.gen_sampling_module(),
+    }
+    missing = {name: module for name, module in modules.items() if not module.is_compiled}
+    if not missing:
+        return
+    log.info("compiling FlashInfer kernels into %s; this takes minutes, once", env.FLASHINFER_CACHE_DIR)
+    started = time.monotonic()
+    with ThreadPoolExecutor(len(missing)) as pool:
+        builds = {pool.submit(module.build_and_load): name for name, module in missing.items()}
+        while left := wait(builds, timeout=15).not_done:
+            log.info(
+                "%.0f s: still compiling %s",
+                time.monotonic() - started,
+                ", ".join(builds[each] for each in left),
+            )
+    for each, name in builds.items():
+        if error := each.exception():
+            raise StartupError(f"FlashInfer could not compile its {name} kernels (it needs nvcc): {error}")

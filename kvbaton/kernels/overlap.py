@@ -1,0 +1,22 @@
+"""Programmatic dependent launch: from Hopper on, a kernel starts up while the one before it still runs."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+
+@functools.cache
+def options() -> dict[str, bool]:
+    """Launch options for a kernel that calls `wait_for_inputs(OVERLAP)`."""
+    supported = torch.cuda.get_device_capability()[0] >= 9
+    return {"OVERLAP": supported, "launch_pdl": supported}
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+    """Call before touching anything that the previous kernel reads or writes."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()

@@ -1,0 +1,53 @@
+"""Rotary position angles, with the scalings that extend a model's context."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def cos_sin(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
+    """[position, cosines then sines], in float32."""
+    frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    kind = rope["rope_type"]
+    if kind != "default":
+        # Each scaling keeps a share of a frequency as it is, and slows the rest by the factor.
+        kept = (
+            0.0
+            if kind == "linear"
+            else _llama3(rope, frequency)
+            if kind == "llama3"
+            else _yarn(rope, head_dim)
+        )
+        frequency = frequency / rope["factor"] * (1 - kept) + frequency * kept
+    angles = torch.arange(positions).float()[:, None] * frequency
+    return torch.cat([angles.cos(), angles.sin()], 1) * (_yarn_gain(rope) if kind == "yarn" else 1.0)
+
+
+def _llama3(rope: dict[str, Any], frequency: Tensor) -> Tensor:
+    turns = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
+    return ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
+        0, 1
+    )
+
+
+def _yarn(rope: dict[str, Any], head_dim: int) -> Tensor:
+    def pair_that_makes(turns: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / turns
+        return head_dim / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    low, high = pair_that_makes(rope.get("beta_fast") or 32), pair_that_makes(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    return 1 - ((torch.arange(head_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return 1 + growth
