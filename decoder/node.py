@@ -1,0 +1,237 @@
+"""Takes requests from admission to their last token: reserves pages, fetches KV, decodes and reports."""
+
+import itertools
+import logging
+import time
+from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import grpc
+import numpy as np
+from prometheus_client import CollectorRegistry
+
+from decoder.request import Client, Failure, Request, Token
+from fabric_lib import Fabric
+from kv_messenger import Abandon, Fetch, Fetched, Hello, Messenger, Receiver
+from kvbaton.config import NodeConfig
+from kvbaton.engine.engine import Engine
+from kvbaton.engine.sample import Logprobs, Sample
+from kvbaton.errors import RequestError
+from kvbaton.kernels import columns
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.node import MAX_WAITING, Node
+from kvbaton.scheduler.batch import Batch, Stage
+from kvbaton.text.grammar import Grammars, Matcher, forbid
+from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class Answer(Sample):
+    request: Request
+    matcher: Matcher | None
+    transfer: int = -1
+    since: float = 0.0
+    """When it began to wait for KV, or for its first token."""
+
+
+class Decoder(Node[Answer]):
+    def __init__(
+        self,
+        config: NodeConfig,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        fabric: Fabric,
+        registry: CollectorRegistry,
+    ) -> None:
+        super().__init__(config, engine, fabric, registry)
+        self.admission = checkpoint.admission(engine.sizes.max_model_len)
+        self._min_remote_prefill = config.min_remote_prefill
+        self._grammars = Grammars(checkpoint)
+        self._answers: dict[Request, list[Answer]] = {}
+        self._receiving: dict[int, Answer] = {}
+        self._transfers = itertools.count()
+        metrics = self.metrics
+        self._generated = metrics.counter("generation_tokens", "Tokens generated.")
+        self._zombies = metrics.counter(
+            "zombie_tokens", "Tokens computed for sequences that had already ended."
+        )
+        self._failures = metrics.counter("kv_transfer_failures", "Transfers replaced by a local prefill.")
+        self._kv_wait = metrics.seconds("kv_wait", "From asking a prefiller until all KV has arrived.")
+        self._first_step = metrics.seconds("first_step", "From the arrival of KV to the first token.")
+        pool = fabric.register(engine.memory)
+        receiver = Receiver(
+            Hello(engine.fingerprint, engine.sizes.layout, pool.descriptor), config.transfer_timeout
+        )
+        self.messenger = Messenger(receiver, fabric, pool, self._notice)
+
+    def submit(self, request: Request) -> None:
+        """On the client's thread. Raises if the request is refused."""
+        sampling, requests = request.sampling, request.client.requests
+        if sampling.n > (rows := self.engine.sizes.rows):
+            raise RequestError(f"n is {sampling.n}, but this decoder runs at most {rows} sequences at once")
+        if len(self.scheduler.waiting) + self._grammars.queued >= MAX_WAITING:
+            raise RequestError(
+                f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
+            )
+        requests[request.number] = request
+        if sampling.constraint:
+            compiled = self._grammars.compile(sampling.constraint, sampling.n)
+            compiled.add_done_callback(lambda done: self.call(partial(self._compiled, request, done)))
+        else:
+            self.call(partial(self._enqueue, request))
+
+    def cancel(self, request: Request, sample: int | None = None) -> None:
+        """One sample can be cancelled alone once it has produced a token."""
+        answers = self._answers.get(request, [])
+        if sample is None:
+            request.cancelled = True
+        else:
+            answers = [answer for answer in answers if answer.index == sample and answer.output_length]
+        for answer in answers:
+            if answer.stage is Stage.RECEIVING:
+                self.messenger.post(Abandon(answer.transfer))
+            if answer.stage is not Stage.FINALIZED:
+                self.scheduler.finish(answer)
+        self._forget_if_over(request)
+
+    def admitted(self, sample: Answer) -> None:
+        if sample.stage is Stage.RECEIVING:
+            self.started(sample)
+            sample.transfer, sample.since = next(self._transfers), time.monotonic()
+            self._receiving[sample.transfer] = sample
+            self.messenger.post(
+                Fetch(sample.transfer, sample.request.prefiller, sample.tokens[:], sample.pages[:])
+            )
+
+    def launch(self, slot: int, batch: Batch[Answer]) -> None:
+        super().launch(slot, batch)
+        for answer in batch.joins:
+            self.started(answer)
+            self.metrics.prompt_tokens.inc()
+
+    def finalize(self, slot: int, batch: Batch[Answer]) -> None:
+        lines, masks = self.engine.runner.masks(slot)
+        if lines:
+            self._fill_masks([batch.decodes[line] for line in lines], masks)
+        super().finalize(slot, batch)
+
+    def commit(self, slot: int, batch: Batch[Answer]) -> None:
+        runner = self.engine.runner
+        results = runner.read(slot)
+        for chunk, lines in runner.scored(batch):
+            request = chunk.sequence.request
+            read = partial(Logprobs.read, alternatives=request.sampling.prompt_logprobs or 0)
+            request.prompt_logprobs[chunk.start :] = map(read, results[lines.start : lines.stop])
+        tokens = results[: len(batch.decodes), columns.SAMPLED].tolist()
+        live = self.scheduler.commit(batch, tokens)
+        outputs: dict[Client, list[Token | Failure]] = defaultdict(list)
+        for line in live:
+            answer = batch.decodes[line]
+            if not answer.request.cancelled:  # By the failure of a sibling, earlier in this loop.
+                outputs[answer.request.client].append(self._report(answer, tokens[line], results, line))
+        for client, step in outputs.items():
+            client.outputs.put(step)
+        self._generated.inc(len(live))
+        self._zombies.inc(len(tokens) - len(live))
+
+    def _report(self, answer: Answer, token: int, results: np.ndarray, line: int) -> Token | Failure:
+        request, sampling = answer.request, answer.sampling
+        is_stop_token = stops = token in answer.stop_tokens
+        try:
+            if token < 0:
+                raise RequestError(
+                    "the model's scores are not finite; try --dtype bfloat16", grpc.StatusCode.INTERNAL
+                )
+            if answer.matcher and not stops:
+                stops = answer.matcher.advance(token)
+                is_stop_token = stops and token in self.admission.eos_token_ids
+        except RequestError as error:
+            self.cancel(request)
+            return Failure(request.number, error)
+        if stops and answer.stage is not Stage.FINALIZED:
+            self.scheduler.finish(answer)
+        reason = FINISH_REASON_UNSPECIFIED
+        if answer.stage is Stage.FINALIZED:
+            reason = FINISH_REASON_STOP if stops else FINISH_REASON_LENGTH
+            self._forget_if_over(request)
+        first = answer.output_length == 1
+        if first and answer.since:
+            self._first_step.observe(time.monotonic() - answer.since)
+        logprobs = None if sampling.logprobs is None else Logprobs.read(results[line], sampling.logprobs)
+        prompt_logprobs = request.prompt_logprobs if first else None
+        return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, prompt_logprobs)
+
+    def _fill_masks(self, answers: list[Answer], masks: np.ndarray) -> None:
+        self._grammars.fill([answer.matcher for answer in answers], masks)
+        for answer, mask in zip(answers, masks, strict=False):
+            if answer.stage is Stage.FINALIZED:
+                continue
+            if answer.matcher and (error := answer.matcher.error):
+                self._fail(answer.request, error)
+            elif answer.output_length < answer.sampling.min_tokens:
+                forbid(mask, answer.stop_tokens)
+
+    def _compiled(self, request: Request, compiled: Future[list[Matcher]]) -> None:
+        try:
+            request.matchers = compiled.result()
+        except RequestError as error:
+            self._fail(request, error)
+        self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if request.cancelled:
+            return
+        prompt, sampling = request.prompt, request.sampling
+        # Prompt logprobs need the logits of every position, which only a local prefill has.
+        remote = (
+            bool(request.prefiller)
+            and len(prompt) >= self._min_remote_prefill
+            and sampling.prompt_logprobs is None
+        )
+        lead, *siblings = self._answers[request] = [
+            Answer(
+                tokens=list(prompt),
+                limit=len(prompt) + sampling.max_tokens,
+                stop_tokens=sampling.stop_token_ids,
+                remote=remote,
+                sampling=sampling,
+                index=index,
+                request=request,
+                matcher=request.matchers[index] if request.matchers else None,
+            )
+            for index in range(sampling.n)
+        ]
+        lead.siblings, lead.queued_at = siblings, request.arrived_at
+        self.scheduler.add(lead)
+
+    def _notice(self, notice: object) -> None:
+        """On the messenger's thread."""
+        if isinstance(notice, Fetched):
+            self.call(partial(self._fetched, notice, time.monotonic()))
+        elif isinstance(notice, Exception):
+            self.messenger_failed(notice)
+
+    def _fetched(self, fetched: Fetched, now: float) -> None:
+        answer = self._receiving.pop(fetched.transfer)
+        if fetched.error is None:
+            self._kv_wait.observe(now - answer.since)
+        elif answer.stage is Stage.RECEIVING:
+            log.warning("no KV from %r, so prefilling here: %r", answer.request.prefiller, fetched.error)
+            self._failures.inc()
+            answer.remote = False
+        answer.since = now if fetched.error is None else 0.0
+        self.scheduler.received(answer, complete=fetched.error is None)
+
+    def _fail(self, request: Request, error: RequestError) -> None:
+        self.cancel(request)
+        request.client.outputs.put([Failure(request.number, error)])
+
+    def _forget_if_over(self, request: Request) -> None:
+        answers = self._answers.get(request)
+        if request.cancelled or (answers and all(answer.stage is Stage.FINALIZED for answer in answers)):
+            self._answers.pop(request, None)
+            request.client.requests.pop(request.number, None)

@@ -1,0 +1,50 @@
+"""A request on a decoder, and what it sends back."""
+
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvbaton.errors import RequestError
+from kvbaton.sampling import Sampling
+from kvbaton.wire.v1.generation_pb2 import FinishReason
+
+if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
+    from kvbaton.engine.sample import Logprobs
+    from kvbaton.text.grammar import Matcher
+
+
+class Token(NamedTuple):
+    request: int
+    sample: int
+    token_id: int
+    finish_reason: FinishReason
+    is_stop_token: bool
+    logprobs: "Logprobs | None"
+    prompt_logprobs: "list[Logprobs] | None"
+
+
+class Failure(NamedTuple):
+    request: int
+    error: RequestError
+
+
+@dataclass(eq=False)
+class Client:
+    """One router. Its queue gets a list for each step, and None at the end."""
+
+    outputs: SimpleQueue[list[Token | Failure] | None] = field(default_factory=SimpleQueue)
+    requests: dict[int, "Request"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Request:
+    client: Client
+    number: int
+    prompt: list[int]
+    sampling: Sampling
+    prefiller: str
+    arrived_at: float
+    matchers: "list[Matcher]" = field(default_factory=list)
+    """One for each sample, if it has a constraint."""
+    prompt_logprobs: "list[Logprobs]" = field(default_factory=list)
+    cancelled: bool = False

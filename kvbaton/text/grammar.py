@@ -1,0 +1,115 @@
+"""Structured output with llguidance: compiles constraints off the decode loop, and fills token masks."""
+
+import functools
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.numpy import fill_next_token_bitmask_par
+
+from kvbaton.errors import RequestError
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.sampling import Constraint
+
+COMPILERS = 4
+CACHED_GRAMMARS = 64
+# Given free whitespace, a model can spend all of its tokens on it.
+JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+}
+
+
+class Matcher:
+    """Where one sample stands in its grammar."""
+
+    def __init__(self, state: LLMatcher) -> None:
+        self.state = state
+
+    @property
+    def error(self) -> RequestError | None:
+        if not self.state.is_error():
+            return None
+        return RequestError(f"the output constraint cannot be met: {self.state.get_error()[:1000]}")
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the output is now complete."""
+        self.state.consume_token(token)
+        if error := self.error:
+            raise error
+        return self.state.is_stopped()
+
+
+class Grammars:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+        self._compiling: set[Future[list[Matcher]]] = set()
+        self._maskers = LLExecutor(min(8, len(os.sched_getaffinity(0))))
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        # Built now, because it holds the GIL for as long as hundreds of steps.
+        self._tokenizer = _tokenizer(checkpoint)
+
+    @property
+    def queued(self) -> int:
+        return len(self._compiling)
+
+    def compile(self, constraint: Constraint, samples: int) -> Future[list[Matcher]]:
+        """The future raises `RequestError` for a bad grammar."""
+        future = self._compilers.submit(
+            lambda: [Matcher(self._compiled(constraint).deep_copy()) for _ in range(samples)]
+        )
+        self._compiling.add(future)
+        future.add_done_callback(self._compiling.discard)
+        return future
+
+    def fill(self, matchers: list[Matcher | None], masks: np.ndarray) -> None:
+        """Sets a bit in `masks[i]` for each token that `matchers[i]` allows next. None allows all."""
+        masks[[index for index, matcher in enumerate(matchers) if not matcher]] = -1
+        if states := [(matcher.state, index) for index, matcher in enumerate(matchers) if matcher]:
+            fill_next_token_bitmask_par(self._maskers, states, masks)
+
+    def _compile(self, constraint: Constraint) -> LLMatcher:
+        kind, text = constraint.kind, constraint.text
+        if isinstance(self._tokenizer, str):
+            raise RequestError(f"this model cannot give structured output: {self._tokenizer}")
+        try:
+            if kind in ("json_schema", "json_object"):
+                grammar = LLMatcher.grammar_from_json_schema(
+                    text if kind == "json_schema" else '{"type": "object"}', JSON_STYLE
+                )
+            else:
+                grammar = grammar_from(kind, text)  # type: ignore[arg-type]
+            state = LLMatcher(
+                self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
+            )
+        except Exception as error:  # Whatever a user's text does to a parser, it fails this request alone.
+            raise RequestError(f"the {kind} is not valid: {str(error)[:1000]}") from error
+        state.compute_bitmask()  # The first mask is by far the slowest, and here it delays no step.
+        if state.is_error():
+            raise RequestError(f"the {kind} is not valid: {state.get_error()[:1000]}")
+        return state
+
+
+def forbid(mask: np.ndarray, tokens: Iterable[int]) -> None:
+    """Clears the tokens' bits, unless a grammar allows nothing else."""
+    narrowed = mask.view(np.uint32).copy()
+    for token in tokens:
+        narrowed[token // 32] &= ~np.uint32(1 << token % 32)
+    if narrowed.any():
+        mask[:] = narrowed.view(np.int32)
+
+
+def _tokenizer(checkpoint: Checkpoint) -> LLTokenizer | str:
+    """The tokenizer as llguidance needs it, or why there is none."""
+    if checkpoint.tokenizer is None or not checkpoint.eos_token_ids:
+        return "it needs a tokenizer.json and an end-of-sequence token"
+    try:
+        return LLTokenizer(
+            checkpoint.tokenizer.to_str(), checkpoint.config.vocab_size, sorted(checkpoint.eos_token_ids)
+        )
+    except ValueError as error:
+        return f"llguidance cannot read its tokenizer ({error})"

@@ -1,0 +1,141 @@
+"""KV reaches the decoder whole, layer by layer, and never in somebody else's pages."""
+
+import threading
+import time
+
+import pytest
+
+from tests.support.checkpoints import random_prompt
+from tests.support.nodes import Nodes
+from tests.support.oracle import Oracle
+
+P = 16
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny):
+    return Oracle(tiny())
+
+
+def sent_pages(nodes):
+    nodes.wait_until_clean()
+    layout = nodes.decoder.engine.sizes.layout
+    return nodes.metric(nodes.prefiller, "kv_sent_bytes_total") / (layout.layers * layout.page_bytes)
+
+
+@pytest.mark.parametrize(
+    ("length", "pages"), [(1, 0), (2, 1), (P, 1), (P + 1, 1), (P + 2, 2), (2 * P + 1, 2)]
+)
+def test_prompts_at_page_edges_send_just_their_pages(tiny, oracle, length, pages):
+    with Nodes(tiny()) as nodes:
+        nodes.generate(random_prompt(length), max_tokens=P + 2).check(oracle)
+        assert sent_pages(nodes) == pages
+        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
+
+
+def test_a_page_that_a_chunk_leaves_half_full_is_sent_once_and_whole(tiny, oracle):
+    with Nodes(tiny(), max_num_batched_tokens=24) as nodes:
+        nodes.generate(random_prompt(100)).check(oracle)
+        assert nodes.metric(nodes.prefiller, "steps_total") == 5
+        assert sent_pages(nodes) == 7
+        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
+
+
+def test_layer_0_arrives_before_the_last_layer_is_computed(tiny, oracle):
+    with Nodes(tiny()) as nodes:
+        stages, go_on = nodes.prefiller.engine.stages, threading.Event()
+        bump = stages.layer_done
+        stages.layer_done = lambda: (bump(), go_on.wait(30))
+        reply = nodes.submit(random_prompt(3 * P + 1))
+        source, target = nodes.prefiller.engine.kv, nodes.decoder.engine.kv
+        nodes.run_until(lambda: target[0, :3].isfinite().all())
+
+        assert target[0, :3].equal(source[0, :3])
+        assert source[-1, :3].isnan().all()
+        assert not nodes.decoder.scheduler.running
+        go_on.set()
+        nodes.finish(reply)[0].check(oracle)
+        assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == 3 * P
+        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
+
+
+def test_the_forward_pass_does_not_wait_for_the_network(tiny, oracle):
+    with Nodes(tiny()) as nodes:
+        nodes.prefiller.fabric.hold_from = 1
+        reply = nodes.submit(random_prompt(40))
+        nodes.run_until(lambda: nodes.prefiller.engine.counter.value == 3)
+        assert nodes.prefiller.scheduler.pool.in_use
+        assert not reply.tokens()
+        nodes.prefiller.fabric.release()
+        nodes.finish(reply)[0].check(oracle)
+
+
+def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(tiny, oracle):
+    with Nodes(tiny(), num_blocks=4) as nodes:
+        gate = nodes.prefiller.fabric
+        gate.hold_from = 2
+        first = nodes.submit(random_prompt(40))
+        nodes.run_until(lambda: gate.writes == 3)
+        nodes.decoder.cancel(first.request)
+        second = nodes.submit(random_prompt(41), remote=False)
+        until = time.monotonic() + 0.2
+        nodes.run_until(lambda: time.monotonic() > until)
+        assert not second.tokens()
+        gate.release()
+        nodes.finish(second)[0].check(oracle)
+
+
+@pytest.mark.parametrize("write", [1, 3])
+def test_a_failed_write_leads_to_a_local_prefill(tiny, oracle, write):
+    with Nodes(tiny()) as nodes:
+        nodes.prefiller.fabric.fail_at = write
+        nodes.generate(random_prompt(40)).check(oracle)
+        assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 1
+        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 40
+
+
+def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(tiny, oracle):
+    with Nodes(tiny(), transfer_timeout=0.3, prefiller={"transfer_timeout": 60}) as nodes:
+        nodes.prefiller.fabric.hold_from = 2
+        reply = nodes.submit(random_prompt(40), max_tokens=100)
+        nodes.run_until(reply.tokens)
+        nodes.prefiller.engine.kv.fill_(1)
+        nodes.prefiller.fabric.release()
+        nodes.finish(reply)[0].check(oracle)
+
+
+@pytest.mark.parametrize("field", ["fingerprint", "KV dtype", "page size"])
+def test_a_prefiller_that_differs_is_refused_by_name(tiny, oracle, caplog, field):
+    other = {
+        "fingerprint": {"model": str(tiny(seed=1))},
+        "KV dtype": {"dtype": "bfloat16"},
+        "page size": {"block_size": 8},
+    }
+    with Nodes(tiny(), prefiller=other[field]) as nodes:
+        nodes.generate(random_prompt(40)).check(oracle)
+        assert nodes.prefiller.fabric.writes == 0
+    assert field in caplog.text
+
+
+def test_a_prompt_too_long_for_the_prefiller_is_prefilled_on_the_decoder(tiny, oracle, caplog):
+    with Nodes(tiny(), prefiller={"num_blocks": 2}) as nodes:
+        nodes.generate(random_prompt(40)).check(oracle)
+    assert "this prefiller's limit is 32" in caplog.text
+
+
+def test_short_prompts_stay_on_the_decoder(tiny, oracle):
+    with Nodes(tiny(), min_remote_prefill=20) as nodes:
+        nodes.generate(random_prompt(19)).check(oracle)
+        assert sent_pages(nodes) == 0
+        nodes.generate(random_prompt(20)).check(oracle)
+        assert sent_pages(nodes) == 2
+
+
+@pytest.mark.parametrize("length", [1, P + 1, P + 5])
+def test_three_samples_share_one_transfer_and_differ(tiny, oracle, length):
+    with Nodes(tiny()) as nodes:
+        reply = nodes.generate(random_prompt(length), n=3, temperature=1, seed=1, max_tokens=20)
+        reply.check(oracle, greedy=False)
+        assert len({tuple(reply.tokens(sample)) for sample in range(3)}) == 3
+        assert sent_pages(nodes) == -(-(length - 1) // P)
+        assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == length - 1

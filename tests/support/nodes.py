@@ -1,0 +1,200 @@
+"""Real decoders and prefillers in the test's process, ticked by the test, with their free pages poisoned."""
+
+import itertools
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from prometheus_client import CollectorRegistry
+
+from decoder.node import Decoder
+from decoder.request import Client, Failure, Request
+from fabric_lib import Written, open_fabric
+from kvbaton.config import NodeConfig
+from kvbaton.engine.engine import Engine
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.wire.v1.generation_pb2 import Sampling
+from prefiller.node import Prefiller
+
+
+class GatedFabric:
+    """Passes everything on, but can hold writes back or cut the link at the Nth."""
+
+    def __init__(self, fabric):
+        self._fabric = fabric
+        self._held = []
+        self._numbers = {}
+        self.writes = 0
+        self.hold_from = None
+        self.fail_at = None
+
+    def __getattr__(self, name):
+        return getattr(self._fabric, name)
+
+    def write_pages(self, *arguments):
+        self.writes += 1
+        self._held.append((self.writes, arguments))
+        self._let_go()
+        return self.writes
+
+    def poll(self, timeout):
+        self._let_go()
+        events = self._fabric.poll(timeout)
+        return [
+            Written(e.link, self._numbers[e.link, e.write]) if isinstance(e, Written) else e for e in events
+        ]
+
+    def release(self):
+        self.hold_from = None
+        self.wake()
+
+    def _let_go(self):
+        while self._held and (self.hold_from is None or self._held[0][0] < self.hold_from):
+            number, (link, *rest) = self._held.pop(0)
+            if number == self.fail_at:
+                self._fabric.fence(link, "a write failed")
+            self._numbers[link, self._fabric.write_pages(link, *rest)] = number
+
+
+@dataclass
+class Reply:
+    request: Request
+    samples: dict = field(default_factory=lambda: defaultdict(list))
+    error: Exception | None = None
+
+    @property
+    def done(self):
+        finished = sum(bool(tokens and tokens[-1].finish_reason) for tokens in self.samples.values())
+        return bool(self.error) or self.request.cancelled or finished == self.request.sampling.n
+
+    def tokens(self, sample=0):
+        return [token.token_id for token in self.samples[sample]]
+
+    def logprobs(self, sample=0):
+        return [token.logprobs.logprob for token in self.samples[sample]]
+
+    def check(self, oracle, **options):
+        assert self.error is None
+        for sample in range(self.request.sampling.n):
+            oracle.check(self.request.prompt, self.tokens(sample), self.logprobs(sample), **options)
+
+
+class Nodes:
+    """A decoder, and a prefiller unless `prefiller` is None. That dict overrides the shared settings."""
+
+    def __init__(self, model, prefiller=(), poison=True, **settings):
+        defaults = {
+            "model": str(model),
+            "device": "cpu",
+            "num_blocks": 256,
+            "max_num_seqs": 32,
+            "min_remote_prefill": 0,
+        }
+        settings = defaults | settings
+        self._registries = {}
+        self._poison = poison
+        self._client = Client()
+        self._replies = {}
+        self._numbers = itertools.count()
+        self.prefiller = None
+        if prefiller is not None:
+            started = threading.Event()
+            arguments = (NodeConfig(**settings | dict(prefiller)), started)
+            self._thread = threading.Thread(target=self._run_prefiller, args=arguments, daemon=True)
+            self._thread.start()
+            started.wait()
+            assert self.prefiller
+        self.decoder = self._start(Decoder, NodeConfig(**settings))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failed, *_):
+        try:
+            if not failed:
+                self.wait_until_clean()
+        finally:
+            self.decoder.messenger.close()
+            if self.prefiller:
+                self.prefiller.stop()
+                self._thread.join(10)
+
+    def submit(self, prompt, remote=True, **sampling):
+        wire = Sampling(**{"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling)
+        address = self.prefiller.fabric.address if remote and self.prefiller else ""
+        checked = self.decoder.admission.check(prompt, wire)
+        request = Request(self._client, next(self._numbers), prompt, checked, address, time.monotonic())
+        reply = self._replies[request.number] = Reply(request)
+        self.decoder.submit(request)
+        return reply
+
+    def generate(self, prompt, **options):
+        return self.finish(self.submit(prompt, **options))[0]
+
+    def finish(self, *replies):
+        self.run_until(lambda: all(reply.done for reply in replies))
+        return replies
+
+    def tick(self):
+        busy = self.decoder.tick()
+        while not self._client.outputs.empty():
+            for output in self._client.outputs.get():
+                reply = self._replies[output.request]
+                if isinstance(output, Failure):
+                    reply.error = output.error
+                else:
+                    reply.samples[output.sample].append(output)
+        return busy
+
+    def run_until(self, condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline
+            if not self.tick():
+                time.sleep(0.001)
+
+    def wait_until_clean(self):
+        nodes = [node for node in (self.decoder, self.prefiller) if node]
+        self.run_until(lambda: not any(node.scheduler.pool.in_use for node in nodes), seconds=5)
+        assert not self._client.requests
+
+    def metric(self, node, name):
+        return self._registries[type(node)].get_sample_value(f"kvbaton_{name}")
+
+    def _run_prefiller(self, config, started):
+        try:
+            self.prefiller = self._start(Prefiller, config)
+        finally:
+            started.set()
+        self.prefiller.run()
+
+    def _start(self, role, config):
+        checkpoint = Checkpoint(config.model, weights=True)
+        engine = Engine(config, checkpoint, decodes=role is Decoder)
+        fabric = GatedFabric(open_fabric(config.fabric, device=engine.gpu))
+        self._registries[role] = CollectorRegistry()
+        node = role(config, checkpoint, engine, fabric, self._registries[role])
+        if self._poison:
+            poison_free_pages(node)
+        return node
+
+
+def poison_free_pages(node):
+    """At once, and ahead of any step in flight: a page that is read after its release gives NaN."""
+    pool, kv = node.scheduler.pool, node.engine.kv
+    release = pool.release
+
+    def poison(pages):
+        for page in pages:
+            kv[:, page] = torch.nan
+        if pages and kv.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+    def release_and_poison(pages):
+        poison([page for page in pages if not pool.is_shared(page)])
+        release(pages)
+
+    poison(range(pool.total))
+    pool.release = release_and_poison
