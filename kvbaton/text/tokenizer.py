@@ -1,0 +1,90 @@
+"""Text to token ids, and each token id to the bytes that it stands for."""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.models.checkpoint import Checkpoint
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Also stands in for a missing `tokenizer.json`: then no token has text, and text is refused."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._inner = checkpoint.tokenizer
+        self._pieces: dict[int, bytes] = {}
+        self.special_ids: frozenset[int] = frozenset()
+        steps: set[str] = set()
+        if self._inner:
+            _add_configured_tokens(self._inner, checkpoint)
+            added = self._inner.get_added_tokens_decoder()
+            self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+            if self._inner.decoder is not None:
+                steps = _step_names(json.loads(self._inner.decoder.__getstate__()))
+        self._byte_of = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._byte_fallback = "ByteFallback" in steps
+
+    def require(self, what: str) -> tokenizers.Tokenizer:
+        if self._inner is None:
+            raise RequestError(
+                f"{what} needs a tokenizer, and this checkpoint has no tokenizer.json; use token ids instead"
+            )
+        return self._inner
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch calls let go of the GIL, which a long prompt would hold for many decode steps.
+        return self.require("text").encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def piece(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text: maybe part of a character, or nothing."""
+        piece = self._pieces.get(token_id)
+        if piece is None:
+            piece = self._pieces[token_id] = self._find_piece(token_id, first=False)
+        return piece
+
+    def first_piece(self, token_id: int) -> bytes:
+        """The same at the start of a text, where SentencePiece drops a leading space."""
+        return self._find_piece(token_id, first=True)
+
+    def _find_piece(self, token_id: int, *, first: bool) -> bytes:
+        # Embeddings are often padded beyond the vocabulary, so a model can sample an id with no token.
+        if self._inner is None or (token := self._inner.id_to_token(token_id)) is None:
+            return b""
+        if self._byte_of and all(character in self._byte_of for character in token):
+            return bytes(self._byte_of[character] for character in token)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)) and int(byte[1], 16) >= 0x80:
+            return bytes.fromhex(byte[1])
+        alone = self._inner.decode([token_id], skip_special_tokens=False)
+        if first:
+            return alone.encode()
+        return self._inner.decode([token_id] * 2, skip_special_tokens=False)[len(alone) :].encode()
+
+
+def _add_configured_tokens(inner: tokenizers.Tokenizer, checkpoint: Checkpoint) -> None:
+    """Some checkpoints name tokens in `tokenizer_config.json` only, and transformers honours them."""
+    listed = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    try:
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            if token["content"] not in known:
+                options = {flag: token[flag] for flag in flags if flag in token}
+                inner.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"tokenizer_config.json: added_tokens_decoder is malformed: {error!r}") from error
+
+
+def _step_names(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", ())))
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
