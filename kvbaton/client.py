@@ -1,0 +1,160 @@
+"""A Python client for a router's gRPC port, blocking or asyncio. A failed call raises `RequestError`."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack, cast
+
+import grpc
+
+from kvbaton.errors import RequestError
+from kvbaton.wire.v1 import router_pb2_grpc
+from kvbaton.wire.v1.generation_pb2 import Constraint, Sampling
+from kvbaton.wire.v1.router_pb2 import (
+    Chat,
+    ChatMessage,
+    ClusterInfo,
+    DescribeClusterRequest,
+    GenerateRequest,
+    GenerateResponse,
+    TokenIds,
+)
+
+__all__ = ["AsyncClient", "Client", "Options", "Prompt", "RequestError"]
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
+"""Text, token ids, or messages with a `role` and a `content`."""
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 << 20)]
+
+
+class Options(TypedDict, total=False):
+    """The fields of `Sampling`, `Constraint` and `GenerateRequest`, under the same names."""
+
+    max_tokens: int
+    min_tokens: int
+    n: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    prompt_logprobs: int
+    json_schema: str | dict[str, Any]
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    model: str
+    stop: str | Sequence[str]
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    add_special_tokens: bool
+    return_prompt_token_ids: bool
+
+
+class Client:
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = router_pb2_grpc.RouterStub(self._channel)
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[GenerateResponse, None, None]:
+        """Closing the generator cancels the request. `timeout` is for the whole answer, in seconds."""
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+        finally:
+            call.cancel()
+
+    def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
+        try:
+            return self._stub.DescribeCluster(DescribeClusterRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """As `Client`. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = router_pb2_grpc.RouterStub(self._channel)
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        try:
+            async for response in call:
+                yield response
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+        finally:
+            call.cancel()
+
+    async def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
+        try:
+            return await self._stub.DescribeCluster(DescribeClusterRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _request(prompt: Prompt, options: Options) -> GenerateRequest:
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if isinstance(given.get("json_schema"), dict):
+        given["json_schema"] = json.dumps(given["json_schema"])
+    if "choice" in given:
+        given["choice"] = {"options": given["choice"]}
+    constraint = {
+        key: given.pop(key) for key in Constraint.DESCRIPTOR.fields_by_name if given.get(key) is not None
+    }
+    if constraint.get("json_object") is False:
+        del constraint["json_object"]
+    if len(constraint) > 1:
+        raise RequestError(f"{' and '.join(constraint)} ask for more than one form; give one")
+    sampling = {key: given.pop(key) for key in Sampling.DESCRIPTOR.fields_by_name if key in given}
+    if isinstance(prompt, str):
+        given["text"] = prompt
+    elif isinstance(prompt, Chat):
+        given["chat"] = prompt
+    elif len(prompt) and isinstance(prompt[0], Mapping):
+        given["chat"] = Chat(
+            messages=[ChatMessage(**turn) for turn in cast(Sequence[Mapping[str, str]], prompt)]
+        )
+    else:
+        given["token_ids"] = TokenIds(ids=cast(Sequence[int], prompt))
+    return GenerateRequest(sampling=Sampling(constraint=Constraint(**constraint), **sampling), **given)
+
+
+def _failure(error: grpc.RpcError) -> RequestError:
+    return RequestError(error.details() or error.code().name, error.code())

@@ -1,0 +1,175 @@
+"""The HTTP endpoints: OpenAI's, and the router's own."""
+
+import logging
+import time
+from typing import Any
+
+import grpc
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvbaton.errors import RequestError
+from kvbaton.router.fields import parse_object
+from kvbaton.router.generation import Generation, Query
+from kvbaton.router.openai_requests import Presentation, read_chat_completion, read_completion, read_tokenize
+from kvbaton.router.openai_responses import ChatCompletion, Completion, Reply, to_json
+from kvbaton.router.router import MAX_REQUEST_BYTES, Router
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 400,
+    grpc.StatusCode.OUT_OF_RANGE: 400,
+    grpc.StatusCode.UNIMPLEMENTED: 400,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_INTERNAL = RequestError("the router failed on this request; its log has the cause", grpc.StatusCode.INTERNAL)
+
+
+def application(router: Router) -> web.Application:
+    endpoints = _Endpoints(router)
+    app = web.Application(middlewares=[_openai_errors], client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes(
+        [
+            web.post("/v1/completions", endpoints.completions),
+            web.post("/v1/chat/completions", endpoints.chat_completions),
+            web.post("/tokenize", endpoints.tokenize),
+            web.get("/v1/models", endpoints.models),
+            web.get("/v1/models/{name:.+}", endpoints.model),
+            web.get("/v1/cluster", endpoints.cluster),
+            web.get("/health", endpoints.health),
+            web.get("/metrics", endpoints.metrics),
+        ]
+    )
+    return app
+
+
+class _Endpoints:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._started_at = int(time.time())
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, Completion, *read_completion(await _body(request)))
+
+    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._answer(request, ChatCompletion, *read_chat_completion(await _body(request)))
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        model, prompt, add_special_tokens = read_tokenize(await _body(request))
+        self._router.check_model(model)
+        [ids] = await self._router.tokenize([prompt], add_special_tokens)
+        return web.json_response(
+            {"count": len(ids), "max_model_len": self._router.max_model_len, "tokens": ids}
+        )
+
+    async def models(self, _: web.Request) -> web.Response:
+        return web.json_response(
+            {"object": "list", "data": [self._card(name) for name in self._router.names]}
+        )
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._router.check_model(name := request.match_info["name"])
+        return web.json_response(self._card(name))
+
+    async def cluster(self, _: web.Request) -> web.Response:
+        keys = ("role", "address", "pid", "state", "metrics_url", "pages_in_use")
+        nodes = [
+            dict.fromkeys(keys) | {field.name: value for field, value in status.ListFields()}
+            for status in await self._router.cluster.describe()
+        ]
+        return web.json_response({"nodes": nodes})
+
+    async def health(self, _: web.Request) -> web.Response:
+        self._router.cluster.require_ready()
+        return web.json_response({"status": "ready"})
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(self._router.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "kvbaton"}
+        return card | {"max_model_len": self._router.max_model_len}
+
+    async def _answer(
+        self, request: web.Request, form: type[Reply], query: Query, shown: Presentation
+    ) -> web.StreamResponse:
+        with await self._router.generate(query) as generation:
+            reply = form(generation, shown, query.model or self._router.names[0])
+            if shown.stream:
+                return await _stream(request, generation, reply)
+            deltas = [delta async for waiting in generation for delta in waiting]
+            return web.Response(body=reply.whole(deltas), content_type="application/json")
+
+
+async def _stream(request: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:
+    # The headers wait for the first token, so that a decoder's refusal still gets its own status.
+    first = reply.events(await anext(generation))
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    try:
+        await response.prepare(request)
+        await response.write(first)
+        async for deltas in generation:
+            await response.write(reply.events(deltas))
+    except ConnectionError:
+        pass  # The client has left.
+    except Exception as error:
+        if not isinstance(error, RequestError):
+            log.exception("a stream failed")
+        _, body = _describe(error if isinstance(error, RequestError) else _INTERNAL)
+        await response.write(f"data: {body}\n\ndata: [DONE]\n\n".encode())
+    return response
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
+    try:
+        return parse_object(await request.read(), "the request's body")
+    except web.RequestPayloadError as error:
+        raise RequestError("the request's body does not match its Content-Encoding or its length") from error
+
+
+@web.middleware
+async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        return await handler(request)
+    except RequestError as error:
+        status, body = _describe(error)
+    except web.HTTPRequestEntityTooLarge:
+        status, body = (
+            413,
+            _error_body(413, f"the request's body is over the limit of {MAX_REQUEST_BYTES} bytes"),
+        )
+    except web.HTTPException as error:
+        status = error.status
+        body = _error_body(status, f"{request.method} {request.path!r:.200}: {error.reason.lower()}")
+        headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
+    except Exception:
+        log.exception("a request failed")
+        status, body = _describe(_INTERNAL)
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    return web.Response(status=status, text=body, content_type="application/json", headers=headers)
+
+
+def _describe(error: RequestError) -> tuple[int, str]:
+    status = _STATUSES.get(error.code, 500)
+    return status, _error_body(status, str(error))
+
+
+def _error_body(status: int, message: str) -> str:
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return to_json({"error": {"message": message, "type": kind, "param": None, "code": status}})

@@ -1,0 +1,234 @@
+"""OpenAI's and vLLM's request bodies, read into a `Query`. A parameter is honoured or refused."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from kvbaton.errors import RequestError
+from kvbaton.router.fields import Fields, expect, integer, number
+from kvbaton.router.generation import Prompt, Query
+from kvbaton.sampling import MAX_LOGPROBS
+from kvbaton.text.chat import Chat
+from kvbaton.wire.v1 import generation_pb2
+
+COMPLETION_MAX_TOKENS = 16
+"""OpenAI's default for /v1/completions."""
+HARMLESS = (
+    "cache_salt",
+    "metadata",
+    "parallel_tool_calls",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+)
+"""Parameters that say nothing about the answer."""
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "bad_words": ([],),
+    "best_of": (1,),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+"""Parameters that we lack, with the values at which they ask for nothing. Clients often send those."""
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """What the response shows, beyond the text."""
+
+    stream: bool
+    include_usage: bool
+    return_token_ids: bool
+    return_tokens_as_token_ids: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+    echo: bool
+    prompt_only: bool
+    """`max_tokens` was 0. A decoder scores a prompt on its way to a first token, which is then dropped."""
+
+
+def read_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
+    fields = Fields(body)
+    prompts = _prompts(fields.require("prompt", str, list))
+    # As in vLLM, a null asks for all the room that there is.
+    max_tokens = fields.integer("max_tokens") if "max_tokens" in body else COMPLETION_MAX_TOKENS
+    return _read(
+        fields, prompts, max_tokens, fields.integer("logprobs", 0, MAX_LOGPROBS), fields.flag("echo")
+    )
+
+
+def read_chat_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
+    fields = Fields(body)
+    chat = _chat(fields)
+    older, newer = fields.integer("max_tokens", 1), fields.integer("max_completion_tokens", 1)
+    wanted, alternatives = fields.flag("logprobs"), fields.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
+    if alternatives and not wanted:
+        raise RequestError("top_logprobs needs logprobs; set logprobs to true")
+    return _read(fields, [chat], newer or older, alternatives if wanted else None, echo=False)
+
+
+def read_tokenize(body: dict[str, Any]) -> tuple[str, Prompt, bool | None]:
+    """The model, the prompt, and whether to add special tokens."""
+    fields = Fields(body)
+    prompt = _chat(fields) if "messages" in fields else fields.require("prompt", str)
+    model, add_special_tokens = fields.take("model", str, default=""), fields.take("add_special_tokens", bool)
+    fields.finish(neutral=NEUTRAL | {"return_token_strs": (False,)})
+    return model, prompt, add_special_tokens
+
+
+def _read(
+    fields: Fields, prompts: list[Prompt], max_tokens: int | None, logprobs: int | None, echo: bool
+) -> tuple[Query, Presentation]:
+    stream_options = fields.nested("stream_options")
+    presentation = Presentation(
+        stream=fields.flag("stream"),
+        include_usage=stream_options.flag("include_usage"),
+        return_token_ids=fields.flag("return_token_ids"),
+        return_tokens_as_token_ids=fields.flag("return_tokens_as_token_ids"),
+        logprobs=logprobs,
+        prompt_logprobs=fields.integer("prompt_logprobs", 0, MAX_LOGPROBS),
+        echo=echo,
+        prompt_only=echo and max_tokens == 0,
+    )
+    stream_options.finish("continuous_usage_stats", "include_obfuscation")
+    scored = [
+        count for count in (presentation.prompt_logprobs, logprobs if echo else None) if count is not None
+    ]
+    sampling = _sampling(
+        fields, 1 if presentation.prompt_only else max_tokens, logprobs, max(scored, default=None)
+    )
+    stop = fields.take("stop", str, list) or []
+    query = Query(
+        model=fields.take("model", str, default=""),
+        prompts=prompts,
+        sampling=sampling,
+        stop=[stop] if isinstance(stop, str) else [expect(text, "each of stop", str) for text in stop],
+        include_stop_str_in_output=fields.flag("include_stop_str_in_output"),
+        skip_special_tokens=fields.flag("skip_special_tokens", True),
+        add_special_tokens=fields.take("add_special_tokens", bool),
+    )
+    fields.finish(*HARMLESS, neutral=NEUTRAL | {"best_of": (query.n,)})
+    return query, presentation
+
+
+def _prompts(value: str | list[Any]) -> list[Prompt]:
+    batch = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    for prompt in batch:
+        if isinstance(expect(prompt, "each prompt", str, list), list) and set(map(type, prompt)) - {int}:
+            raise RequestError("prompt must be a string, a list of integer token ids, or a list of either")
+    return batch
+
+
+def _chat(fields: Fields) -> Chat:
+    messages = fields.require("messages", list)
+    return Chat(
+        [_message(Fields(message, f"messages[{i}]")) for i, message in enumerate(messages)],
+        fields.flag("add_generation_prompt", True),
+        fields.take("chat_template_kwargs", dict, default={}),
+    )
+
+
+def _message(fields: Fields) -> dict[str, str]:
+    message = {"role": fields.require("role", str)}
+    if "name" in fields:
+        message["name"] = fields.take("name", str)
+    content = fields.take("content", str, list)
+    # These come back when a client appends an earlier response's message as it is.
+    fields.finish("annotations", "parsed", neutral={"tool_calls": ([],), "reasoning_content": ("",)})
+    if content is None:
+        raise RequestError(f"{fields.name('content')} is required")
+    if isinstance(content, list):
+        parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(content))
+        content = "\n".join(map(_text_part, parts))  # As vLLM joins them.
+    return message | {"content": content}
+
+
+def _text_part(part: Fields) -> str:
+    if (kind := part.require("type", str)) != "text":
+        raise RequestError(f"{part.name('type')} is {kind!r:.40}, but this model takes text only")
+    text = part.require("text", str)
+    part.finish("cache_control")
+    return text
+
+
+def _sampling(
+    fields: Fields, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
+) -> generation_pb2.Sampling:
+    """Checks only that each value fits its field. `Admission.check` knows the real limits."""
+    return generation_pb2.Sampling(
+        max_tokens=max_tokens,
+        min_tokens=fields.integer("min_tokens"),
+        n=fields.integer("n", 1),
+        temperature=fields.number("temperature"),
+        top_k=fields.integer("top_k", -1),
+        top_p=fields.number("top_p"),
+        min_p=fields.number("min_p"),
+        seed=fields.integer("seed", -(2**63), 2**63 - 1),
+        presence_penalty=fields.number("presence_penalty"),
+        frequency_penalty=fields.number("frequency_penalty"),
+        repetition_penalty=fields.number("repetition_penalty"),
+        logit_bias=_logit_bias(fields.take("logit_bias", dict, default={})),
+        stop_token_ids=[
+            integer(token_id, "each of stop_token_ids")
+            for token_id in fields.take("stop_token_ids", list, default=[])
+        ],
+        ignore_eos=fields.flag("ignore_eos"),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        constraint=_constraint(fields),
+    )
+
+
+def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
+    for key in biases:
+        if not re.fullmatch("[0-9]{1,9}", key):
+            raise RequestError(f"the keys of logit_bias must be token ids, not {key!r:.40}")
+    return {int(key): number(bias, "a logit_bias value") for key, bias in biases.items()}
+
+
+def _constraint(fields: Fields) -> generation_pb2.Constraint | None:
+    asked = _response_format(fields.nested("response_format")) if "response_format" in fields else []
+    structured = fields.nested("structured_outputs")
+    if "json" in structured:
+        schema = structured.take("json", dict, str)
+        asked.append({"json_schema": schema if isinstance(schema, str) else json.dumps(schema)})
+    if structured.flag("json_object"):
+        asked.append({"json_object": True})
+    asked += [{kind: structured.take(kind, str)} for kind in ("regex", "grammar") if kind in structured]
+    if "choice" in structured:
+        options = [expect(option, "each choice", str) for option in structured.take("choice", list)]
+        asked.append({"choice": generation_pb2.Choices(options=options)})
+    structured.finish()
+    if len(asked) > 1:
+        raise RequestError("response_format and structured_outputs ask for more than one form; give one")
+    return generation_pb2.Constraint(**asked[0]) if asked else None
+
+
+def _response_format(fields: Fields) -> list[dict[str, Any]]:
+    asked: list[dict[str, Any]] = []
+    match fields.require("type", str):
+        case "json_object":
+            asked.append({"json_object": True})
+        case "json_schema":
+            described = fields.nested("json_schema")
+            asked.append({"json_schema": json.dumps(described.require("schema", dict))})
+            described.finish("name", "description", "strict")
+        case kind if kind != "text":
+            raise RequestError(
+                f"response_format.type must be text, json_object or json_schema, not {kind!r:.40}"
+            )
+    fields.finish()
+    return asked

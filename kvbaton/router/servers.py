@@ -1,0 +1,88 @@
+"""Puts a router on its HTTP and gRPC ports."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvbaton.errors import StartupError
+from kvbaton.router.cluster import Cluster
+from kvbaton.router.grpc_api import RouterService
+from kvbaton.router.http_api import application
+from kvbaton.router.router import MAX_REQUEST_BYTES, Router
+from kvbaton.wire.v1 import router_pb2, router_pb2_grpc
+
+SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
+GOODBYE_SECONDS = 2.0
+"""For clients to be told that their requests have failed."""
+
+
+@dataclass(frozen=True)
+class Ports:
+    host: str
+    http: int
+    grpc: int
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+    def check_free(self) -> None:
+        """Says so before any slow work is done, and more clearly than gRPC would."""
+        with self.bind(self.http, "--port"), self.bind(self.grpc, "--grpc-port"):
+            pass
+
+    def bind(self, port: int, flag: str) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family)
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (while")[0].lower()
+            raise StartupError(
+                f"cannot listen on {self.address(port)}: {cause}; choose another {flag} or --host"
+            ) from error
+
+
+@asynccontextmanager
+async def listening(router: Router, ports: Ports) -> AsyncIterator[Ports]:
+    """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
+    async with AsyncExitStack() as stack:
+        # Cancelling a handler when its client leaves is what cancels the request.
+        runner = web.AppRunner(
+            application(router), handler_cancellation=True, access_log=None, shutdown_timeout=GOODBYE_SECONDS
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        listener = ports.bind(ports.http, "--port")
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+
+        server = grpc.aio.server(
+            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
+        )
+        status = health.aio.HealthServicer()
+        router_pb2_grpc.add_RouterServicer_to_server(RouterService(router), server)
+        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        try:
+            grpc_port = server.add_insecure_port(address := ports.address(ports.grpc))
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {address}; choose another --grpc-port or --host") from error
+        stack.callback(asyncio.create_task(_report_health(router.cluster, status)).cancel)
+        await server.start()
+        stack.push_async_callback(server.stop, GOODBYE_SECONDS)
+        stack.push_async_callback(router.cluster.close)
+        yield Ports(ports.host, listener.getsockname()[1], grpc_port)
+
+
+async def _report_health(cluster: Cluster, status: health.aio.HealthServicer) -> None:
+    states = health_pb2.HealthCheckResponse
+    while True:
+        cluster.changed.clear()
+        for service in (health.OVERALL_HEALTH, SERVICE):
+            await status.set(service, states.SERVING if cluster.ready else states.NOT_SERVING)
+        await cluster.changed.wait()
