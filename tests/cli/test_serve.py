@@ -1,0 +1,122 @@
+"""`kvbaton serve` with real nodes: starting, losing a node, and stopping."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from kvbaton.cli.placement import place
+from kvbaton.config import NodeConfig
+from tests.router.fakes import eventually
+from tests.support.cluster import Cluster, Process
+from tests.text.tokenizer_kinds import write_checkpoint
+
+SMALL = ["--device", "cpu", "--num-blocks", "32"]
+DUMMY = [*SMALL, "--load-format", "dummy"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def gone(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(runs, processes))
+
+
+def fail_to_serve(*arguments):
+    command = [
+        sys.executable,
+        "-m",
+        "kvbaton",
+        "serve",
+        "--port",
+        "0",
+        "--grpc-port",
+        "0",
+        *map(str, arguments),
+    ]
+    # Nodes share this stderr, so the call returns only once none of them is left.
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_it_is_healthy_once_all_nodes_are_and_serves_while_a_decoder_is_left(model, capfd):
+    with Process("serve", model, *DUMMY, "--decoders", 2, "--min-remote-prefill", 0) as serve:
+        cluster = Cluster(serve)
+        assert cluster.client.get("/health").status_code == 503
+        eventually(lambda: cluster.client.get("/health").is_success, 120)
+        nodes = cluster.nodes()
+        states = sorted((node["role"], node["state"]) for node in nodes)
+        assert states == [("decoder", "ready"), ("decoder", "ready"), ("prefiller", "ready")]
+        answer, _ = cluster.complete([5] * 40)
+        assert cluster.metric("prefiller", "kv_sent_bytes_total") > 0
+
+        last, *others = sorted(nodes, key=lambda node: node["role"])
+        for node in others:
+            os.kill(node["pid"], signal.SIGKILL)
+        eventually(lambda: [node["state"] for node in cluster.nodes()].count("unreachable") == 2)
+        assert cluster.complete([5] * 40)[0] == answer
+
+        os.kill(last["pid"], signal.SIGKILL)
+        assert serve.process.wait(20) == 1
+    assert "died of signal 9, and no decoder is left" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("how", "ready", "status"),
+    [(signal.SIGINT, True, 0), (signal.SIGTERM, False, 0), (signal.SIGKILL, False, -signal.SIGKILL)],
+)
+def test_no_process_outlives_it(model, how, ready, status):
+    with Process("serve", model, *DUMMY, "--prefillers", 0) as serve:
+        cluster = Cluster(serve)
+        eventually(lambda: cluster.client.get("/health").is_success if ready else cluster.nodes(), 120)
+        children = psutil.Process(serve.process.pid).children(recursive=True)
+        assert children
+        serve.process.send_signal(how)
+        assert serve.process.wait(20) == status
+        eventually(lambda: gone(children), 5)
+
+
+def test_a_node_that_cannot_start_stops_everything_with_its_error(model):
+    errors = fail_to_serve(model, *SMALL)
+    assert "safetensors" in errors
+    assert "exited with status 1 while the cluster started" in errors
+
+
+def test_a_port_in_use_is_found_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        [error] = fail_to_serve("./no-such-model", "--port", taken.getsockname()[1]).splitlines()
+    assert "address already in use; choose another --port" in error
+
+
+def test_a_missing_model_is_one_error():
+    [error] = fail_to_serve("./no-such-model").splitlines()
+    assert "./no-such-model is not a folder" in error
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "expected"),
+    [
+        ("auto", 0, [("auto", 0.9)] * 3),
+        ("cpu", 2, [("cpu", 0.9)] * 3),
+        ("auto", 1, [("cuda:0", 0.3)] * 3),
+        ("cuda", 2, [("cuda:0", 0.45), ("cuda:1", 0.9), ("cuda:0", 0.45)]),
+        ("cuda:1", 4, [("cuda:1", 0.3)] * 3),
+    ],
+)
+def test_nodes_spread_over_gpus_and_divide_the_one_that_they_share(device, gpus, expected):
+    placed = place(NodeConfig("model", device=device), 3, gpus)
+    assert [(node.device, round(node.gpu_memory_utilization, 6)) for node in placed] == expected
