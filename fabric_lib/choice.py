@@ -1,13 +1,52 @@
-"""Opens a fabric by name."""
+"""Opens a fabric by name, on the NICs that suit the device."""
 
+import ipaddress
+
+from fabric_lib import cuda, topology
 from fabric_lib.errors import FabricError
 from fabric_lib.interface import Fabric
 from fabric_lib.local import LocalFabric
+from fabric_lib.ofi.binding import MAX_RAILS, Nic, discover
+from fabric_lib.ofi.fabric import OfiFabric
+from fabric_lib.sockets import reachable, resolve
 
 FABRICS = ("auto", "local", "tcp", "shm", "verbs", "efa")
+CARDS = ("efa", "verbs")
+
+_MISSING = {
+    "tcp": "check that this host has the address",
+    "shm": "check that /dev/shm is mounted",
+    "verbs": "it needs an RDMA card that `ibv_devinfo` shows as active, with an IP address",
+    "efa": "it needs an instance with EFA, the AWS EFA installer, and /dev/infiniband in a container",
+}
 
 
 def open_fabric(name: str, *, host: str = "127.0.0.1", device: int | None = None) -> Fabric:
-    if name in ("auto", "local"):
+    """`auto` is `local` when `host` is loopback, or else the first of efa, verbs and tcp that is here."""
+    if name not in FABRICS:
+        raise FabricError(f"there is no fabric {name!r}: choose one of {', '.join(FABRICS)}")
+    if name == "local":
         return LocalFabric(device)
-    raise FabricError(f"there is no fabric {name!r}: choose one of {', '.join(FABRICS)}")
+    address = resolve(host)
+    if name == "auto":
+        if ipaddress.ip_address(address).is_loopback:
+            return LocalFabric(device)
+        name = next((card for card in CARDS if discover(card, None, False)), "tcp")
+    address = reachable(address)
+    nics, cpu = choose_nics(name, address, device)
+    return OfiFabric(name, nics, address, device, cpu)
+
+
+def choose_nics(name: str, address: str, device: int | None) -> tuple[list[Nic], int | None]:
+    """The NICs to write through, and the core to poll on."""
+    nics = discover(name, None, True) if name in CARDS and device is not None else ()
+    nics = nics or discover(name, address if name == "tcp" else None, False)
+    if not nics:
+        where = f" on {address}" if name == "tcp" else ""
+        raise FabricError(f"libfabric finds no {name} device{where}: {_MISSING[name]}")
+    if name in CARDS and device is not None:
+        gpu = cuda.pci_address(device)
+        for pairing in topology.pair(nic.pci for nic in nics if nic.pci):
+            if pairing.gpu == gpu and pairing.nics:
+                return [nic for nic in nics if nic.pci in pairing.nics][:MAX_RAILS], pairing.cpu
+    return [nics[0]], None

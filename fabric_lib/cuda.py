@@ -51,6 +51,41 @@ def allocate_pinned(size: int, device: int) -> int:
     return int(call("cuMemHostAlloc", size, flags))
 
 
+def free_pinned(address: int, device: int) -> None:
+    enter(device)
+    call("cuMemFreeHost", address)
+
+
+def pci_address(device: int) -> str:
+    """As sysfs spells it."""
+    domain, bus, slot = (attribute(device, f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.0"
+
+
+def export_dmabuf(address: int, extent: int, device: int) -> int:
+    enter(device)
+    kind = driver().CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+    # The driver fills in an int, and the binding returns a pointer's worth.
+    return int(call("cuMemGetHandleForAddressRange", address, extent, kind, 0)) & 0xFFFFFFFF
+
+
+@functools.cache
+def _needs_flush(device: int) -> bool:
+    ordered, options = (
+        attribute(device, f"GPU_DIRECT_RDMA_{n}") for n in ("WRITES_ORDERING", "FLUSH_WRITES_OPTIONS")
+    )
+    return not ordered and bool(options & 1)
+
+
+def flush_remote_writes(device: int) -> None:
+    """Make what a NIC has written visible to kernels, on the GPUs where it is not so by itself."""
+    if _needs_flush(device):
+        enter(device)
+        target = driver().CUflushGPUDirectRDMAWritesTarget.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX
+        scope = driver().CUflushGPUDirectRDMAWritesScope.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
+        call("cuFlushGPUDirectRDMAWrites", target, scope)
+
+
 def _file_handle() -> Any:
     return driver().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 

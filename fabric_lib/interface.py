@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fabric_lib.memory import LayerCounter, Memory
 
 TAG_LIMIT = 1 << 20
@@ -28,7 +31,7 @@ class Region:
 class Pages:
     """Places in a region: page `i` starts at byte `offset + indices[i] * stride`."""
 
-    indices: Sequence[int]
+    indices: Sequence[int] | NDArray[np.int64]
     stride: int
     offset: int = 0
 
@@ -100,7 +103,7 @@ class Fabric(Protocol):
         """Start a link. It can be used at once; if the peer cannot be reached, `Closed` follows."""
 
     def send(self, link: int, payload: bytes) -> None:
-        """Messages arrive whole and in order. They are not ordered with writes."""
+        """Messages of up to 32 MiB arrive whole and in order. They are not ordered with writes."""
 
     def write(
         self,

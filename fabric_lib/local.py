@@ -3,22 +3,26 @@
 A sender never touches its peer's memory, so closing the socket fences it, even while it is frozen.
 """
 
-import os
+import contextlib
+import ctypes
+import functools
 import secrets
-import socket
 import struct
 import time
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from fabric_lib import native
+from fabric_lib.base import LinkedFabric
 from fabric_lib.errors import FabricError, LinkError
-from fabric_lib.interface import Closed, Region, Written
-from fabric_lib.links import LINK_FAILURES, NAP, Frame, Link, LinkedFabric, Write
+from fabric_lib.interface import Region, Written
+from fabric_lib.link import Frame, Link, Write
 from fabric_lib.memory import Memory, attach, share
 from fabric_lib.pages import inside, locate
-from fabric_lib.scatter import DeviceScatter, scatter_on_host
+from fabric_lib.scatter import scatter_on_host
+from fabric_lib.sockets import UnixDoor
 
 _KEY_SIZE = 16
 _SOURCE = struct.Struct(f"<{_KEY_SIZE}sqq?")  # key, size, extent, whether on a GPU
@@ -31,58 +35,30 @@ _COPY_PAGES = 1 << 20  # what one frame holds with room to spare
 class _Mappings:
     shared: set[bytes] = field(default_factory=set)  # our regions that the peer has been handed
     sources: dict[bytes, Memory] = field(default_factory=dict)
-    last_launch: int = 0
 
 
-@dataclass(frozen=True)
-class _Copy:
-    link: Link[_Mappings]
-    write: int
-    tag: int
-    pages: int
-    launch: int
+@functools.cache
+def _gpu_wait() -> Callable[[native.Wait], None]:
+    """Waiting for a GPU means looking again and again, which is best done off the GIL."""
+    with contextlib.suppress(FabricError):
+        wait = native.load(["wait.c"], []).fl_wait
+        wait.restype, wait.argtypes = None, [ctypes.POINTER(native.Wait)]
+        return wait
+    return lambda wait: time.sleep(min(wait.timeout, 100e-6))  # There is no compiler here.
 
 
 class LocalFabric(LinkedFabric[_Mappings]):
     def __init__(self, device: int | None) -> None:
-        self._device = device
-        self._gpu = None if device is None else DeviceScatter(device)
+        super().__init__("local", UnixDoor(), device)
         self._regions: dict[bytes, Memory] = {}
-        self._copies: deque[_Copy] = deque()
-        self._closing: list[tuple[Link[_Mappings], str]] = []
-        name = f"{os.getpid()}-{secrets.token_hex(8)}"
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(_socket_name(name))
-        listener.listen(1024)
-        super().__init__("local", listener, name)
+        self._gpu_wait = None if device is None else _gpu_wait()
 
-    def register(self, memory: Memory) -> Region:
-        if memory.device not in (None, self._device):
-            raise FabricError(f"the memory is on GPU {memory.device}: open the fabric with that device")
+    def _register(self, memory: Memory) -> Region:
         key = secrets.token_bytes(_KEY_SIZE)
         self._regions[key] = memory
         return Region(memory, key)
 
-    def close(self) -> None:
-        super().close()
-        if self._gpu is not None:
-            self._gpu.drain()
-            self._finish_copies()
-            self._gpu.close()
-            self._gpu = None
-
-    def _dial(self, place: str) -> socket.socket:
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        if code := sock.connect_ex(_socket_name(place)):
-            sock.close()
-            raise LinkError(f"{os.strerror(code)}: the peer is gone, or on another host (try --fabric tcp)")
-        return sock
-
-    def _new_state(self, sock: socket.socket) -> _Mappings:
-        # An abstract socket has no permissions of its own.
-        _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user != os.geteuid():
-            raise LinkError("the peer belongs to another user")
+    def _new_state(self) -> _Mappings:
         return _Mappings()
 
     def _post(self, link: Link[_Mappings], write: Write) -> None:
@@ -101,7 +77,7 @@ class LocalFabric(LinkedFabric[_Mappings]):
                 link, Frame.SOURCE, _SOURCE.pack(key, memory.size, extent, memory.device is not None), fd
             )
         header = _COPY.pack(write.number, write.tag, write.length, key, write.target)
-        self._put(link, Frame.COPY, header + write.source_offsets.tobytes() + targets.tobytes())
+        self._put(link, Frame.COPY, b"".join((header, write.starts.data, targets.data)))
 
     def _on_frame(self, link: Link[_Mappings], kind: int, body: bytes) -> None:
         if kind == Frame.COPY and len(body) % 16 == _COPY.size % 16:
@@ -110,6 +86,8 @@ class LocalFabric(LinkedFabric[_Mappings]):
             self._events.append(Written(link.number, *_COPIED.unpack(body)))
         elif kind == Frame.SOURCE and link.channel.files:
             key, size, extent, on_gpu = _SOURCE.unpack(body)
+            if key in link.state.sources or size <= 0 or (on_gpu and size > extent):
+                raise LinkError("the peer does not speak the fabric's protocol")
             if on_gpu and self._device is None:
                 raise LinkError("the local fabric cannot copy from a GPU to the host: use --fabric tcp")
             device = self._device if on_gpu else None
@@ -127,17 +105,16 @@ class LocalFabric(LinkedFabric[_Mappings]):
             raise LinkError("the peer wrote outside a region")
         if source.device != target.device:
             raise LinkError("the local fabric cannot copy between the host and a GPU: use --fabric tcp")
-        self._check_awaited(link, tag, len(starts))
+        link.check_awaited(tag, len(starts))
         if link.channel.hung_up():
             return
-        if self._gpu is not None and target.device is not None:
-            launch = self._gpu.launch(starts + source.address, ends + target.address, length)
-            link.state.last_launch = launch
-            self._copies.append(_Copy(link, write, tag, len(starts), launch))
+        confirm = functools.partial(self._confirm, link, write, tag, len(starts))
+        if target.device is not None:
+            self._copy_on_gpu(link, starts + source.address, ends + target.address, length, confirm)
             return
         if len(starts):
             scatter_on_host(source, starts, target, ends, length)
-        self._confirm(link, write, tag, len(starts))
+        confirm()
 
     def _confirm(self, link: Link[_Mappings], write: int, tag: int, pages: int) -> None:
         # A sender that has fenced us may have reused its pages while we were reading them.
@@ -145,36 +122,12 @@ class LocalFabric(LinkedFabric[_Mappings]):
             self._count(link, tag, pages)
             self._put(link, Frame.COPIED, _COPIED.pack(write))
 
-    def _progress(self, timeout: float | None) -> list[tuple[int, int]]:
-        if self._copies or self._silent_counter():
-            if not (ready := self._epoll.poll(0)) and timeout != 0:
-                time.sleep(NAP)
-        else:
-            ready = self._epoll.poll(timeout)
-        self._finish_copies()
-        return ready
+    def _progress(self, wait: native.Wait) -> list[tuple[int, int]]:
+        if self._gpu_wait is not None and any(wait.cells):
+            self._gpu_wait(wait)
+            return self._epoll.poll(0)
+        return self._epoll.poll(wait.timeout)
 
-    def _finish_copies(self) -> None:
-        finished = 0 if self._gpu is None else self._gpu.finished.value
-        while self._copies and self._copies[0].launch <= finished:
-            copy = self._copies.popleft()
-            if copy.link.number in self._links:
-                try:
-                    self._confirm(copy.link, copy.write, copy.tag, copy.pages)
-                except LINK_FAILURES as error:
-                    self.fence(copy.link.number, str(error))
-        closing, self._closing = self._closing, []
-        for link, reason in closing:
-            self._release(link, reason)
-
-    def _release(self, link: Link[_Mappings], reason: str) -> None:
-        if self._gpu is not None and link.state.last_launch > self._gpu.finished.value:
-            self._closing.append((link, reason))
-            return
+    def _release(self, link: Link[_Mappings]) -> None:
         for source in link.state.sources.values():
             source.close()
-        self._events.append(Closed(link.number, reason))
-
-
-def _socket_name(place: str) -> str:
-    return f"\0fabric_lib-1-{place}"

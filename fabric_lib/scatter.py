@@ -116,4 +116,4 @@ class DeviceScatter:
     def close(self) -> None:
         self.drain()
         cuda.call("cuStreamDestroy", self._stream)
-        cuda.call("cuMemFreeHost", self._pinned)
+        cuda.free_pinned(self._pinned, self._device)

@@ -1,0 +1,1 @@
+"""The fabrics that run on libfabric (OFI): tcp, shm, verbs and efa."""
