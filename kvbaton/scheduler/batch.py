@@ -1,5 +1,6 @@
 """What the scheduler works on (sequences), and what it hands to the engine (batches)."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, Self, TypeVar
@@ -32,7 +33,7 @@ class Sequence:
     launched: int = 0
     """Positions whose KV is there or on its way: an upper bound of the length on the device."""
     inflight_refs: int = 0
-    """Steps and transfers that can still write to its pages."""
+    """The steps in flight (0 to 2), or the transfer, that can still write to its pages."""
     seats: int = 0
     """Its share of `max_num_seqs`: one, and one for each sibling not yet forked."""
 
@@ -57,6 +58,10 @@ class Batch(Generic[S]):
     """The decodes that are new to their rows."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """(from, to) pages, copied before the step."""
+
+    @property
+    def sequences(self) -> Iterable[S]:
+        return dict.fromkeys([*self.decodes, *(chunk.sequence for chunk in self.chunks)])
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)

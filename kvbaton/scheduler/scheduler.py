@@ -93,11 +93,12 @@ class Scheduler(Generic[S]):
             chunk = Chunk(sequence, sequence.launched, min(last, sequence.launched + budget))
             batch.chunks.append(chunk)
             sequence.launched = chunk.end
-            sequence.inflight_refs += 1
             budget -= chunk.end - chunk.start
             # Siblings copy the tail page before a step, so they must wait for the next one.
             if chunk.end == last and budget and not sequence.siblings and self._decode(sequence, batch):
                 budget -= 1
+        for sequence in batch.sequences:
+            sequence.inflight_refs += 1
         return batch
 
     def commit(self, batch: Batch[S], tokens: list[int]) -> list[int]:
@@ -109,9 +110,8 @@ class Scheduler(Generic[S]):
                 sequence.tokens.append(token)
                 if token in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
                     self.finish(sequence)
+        for sequence in batch.sequences:
             self._unref(sequence)
-        for chunk in batch.chunks:
-            self._unref(chunk.sequence)
         self.pool.release([source for source, _ in batch.copies])
         return live
 
@@ -134,7 +134,6 @@ class Scheduler(Generic[S]):
             batch.joins.append(sequence)
         batch.decodes.append(sequence)
         sequence.launched += 1
-        sequence.inflight_refs += 1
         return True
 
     def _fork(self, sequence: S) -> None:

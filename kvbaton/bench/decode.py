@@ -1,0 +1,209 @@
+"""`kvbaton bench decode`: what a decode step costs and what pipelining gains, at depths 1 and 2.
+
+It starts a decoder behind a router, and streams from it over HTTP at temperature 1.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+import uvloop
+from rich.console import Console
+from rich.table import Table
+
+from kvbaton.bench.serve import TOKEN_IDS, _count_tokens
+from kvbaton.cli.private_cluster import private_cluster, read_metrics
+from kvbaton.client import Client
+from kvbaton.config import NodeConfig, positive
+from kvbaton.errors import StartupError
+from kvbaton.models.checkpoint import Checkpoint
+
+RESULTS_VERSION = 1
+RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "viewer"]},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+    "active": {"type": "boolean"},
+}
+ITEM = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
+SCHEMA = {"type": "array", "items": ITEM, "minItems": 1000}
+"""Too long to complete, so that every step of a measurement is constrained."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    step_ms: float
+    tokens_per_second: float
+    gpu_idle_ms: float | None
+    """In a step."""
+    zombie_share: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    NodeConfig.add_arguments(parser)
+    parser.add_argument("--streams", type=positive, nargs="+", default=[1, 8, 32, 128], help="batch sizes")
+    parser.add_argument("--context", type=positive, default=1024, help="tokens in a prompt (default: 1024)")
+    parser.add_argument("--steps", type=positive, default=200, help="in each measurement (default: 200)")
+    parser.add_argument(
+        "--answer", type=positive, default=64, help="mean tokens of a short answer (default: 64)"
+    )
+    parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = replace(NodeConfig.from_arguments(arguments), measure_gpu_idle=True)
+    if max(arguments.streams) > config.max_num_seqs:
+        raise StartupError(
+            f"--streams {max(arguments.streams)} is above --max-num-seqs {config.max_num_seqs}"
+        )
+    checkpoint = Checkpoint(config.model)
+    readings: dict[tuple[str, int, int], Reading] = {}
+    for depth in (1, 2):
+        with private_cluster(
+            [*replace(config, pipeline_depth=depth).to_argv(), "--prefillers", "0"]
+        ) as serve:
+            with Client(str(serve.grpc_address)) as client:
+                [decoder] = client.cluster().nodes
+            load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.steps)
+            for streams in arguments.streams:
+                for name, settings in _workloads(arguments, checkpoint, depth).items():
+                    readings[name, streams, depth] = uvloop.run(load.measure(streams, **settings))
+    _print(readings, arguments)
+    if arguments.output:
+        rows = [
+            dict(zip(("workload", "streams", "depth"), key, strict=True)) | asdict(r)
+            for key, r in readings.items()
+        ]
+        settings = {name: getattr(arguments, name) for name in ("model", "context", "steps", "answer")}
+        arguments.output.write_text(
+            json.dumps({"version": RESULTS_VERSION, **settings, "readings": rows}, indent=2)
+        )
+    return 0
+
+
+def _workloads(
+    arguments: argparse.Namespace, checkpoint: Checkpoint, depth: int
+) -> dict[str, dict[str, Any]]:
+    # A sequence that hits max_tokens is never a zombie, so short answers end on a share of the vocabulary.
+    stops = list(range(0, checkpoint.config.vocab_size, arguments.answer))
+    workloads: dict[str, dict[str, Any]] = {
+        "steady": {"context": arguments.context},
+        "no context": {"context": 1},
+        "short answers": {"context": 1, "stop_token_ids": stops},
+    }
+    if depth == 2 and checkpoint.tokenizer:
+        workloads["schema"] = {"context": arguments.context, "structured_outputs": {"json": SCHEMA}}
+    return workloads
+
+
+class Load:
+    def __init__(self, url: str, metrics_url: str, steps: int) -> None:
+        self._url, self._metrics_url, self._steps = url, metrics_url, steps
+        self._started = self._tokens = 0
+
+    async def measure(self, streams: int, context: int, **settings: Any) -> Reading:
+        """Keeps `streams` requests going, and measures from when all of them have begun."""
+        self._started = self._tokens = 0
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+        ) as session:
+            tasks = [
+                asyncio.create_task(self._stream(session, index, context, settings))
+                for index in range(streams)
+            ]
+            try:
+                await self._until(tasks, streams, 0)
+                await self._until(tasks, streams, 16 * streams)  # Prefill has left the pipeline.
+                before = await asyncio.to_thread(read_metrics, self._metrics_url)
+                start, first = await self._until(tasks, streams, streams), self._tokens
+                seconds = await self._until(tasks, streams, self._steps * streams) - start
+                tokens = self._tokens - first
+                after = await asyncio.to_thread(read_metrics, self._metrics_url)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        spent = {name: after[name] - before[name] for name in after}
+        if spent["num_preemptions_total"]:
+            raise StartupError(f"{streams} streams do not fit in the KV pool; lower --streams or --context")
+        steps, live, zombies = (
+            spent[f"{name}_total"] for name in ("steps", "generation_tokens", "zombie_tokens")
+        )
+        idle = spent.get("gpu_idle_seconds_total")
+        return Reading(
+            step_ms=1000 * seconds / tokens * live / steps,
+            tokens_per_second=tokens / seconds,
+            gpu_idle_ms=None if idle is None else 1000 * idle / steps,
+            zombie_share=zombies / (live + zombies),
+        )
+
+    async def _until(self, tasks: list[asyncio.Task[None]], started: int, more_tokens: int) -> float:
+        goal = self._tokens + more_tokens
+        while self._started < started or self._tokens < goal:
+            for task in tasks:
+                if task.done():
+                    task.result()
+            await asyncio.sleep(0.001)
+        return time.perf_counter()
+
+    async def _stream(
+        self, session: aiohttp.ClientSession, index: int, context: int, settings: dict[str, Any]
+    ) -> None:
+        prompt = np.random.default_rng(index).integers(TOKEN_IDS, size=context).tolist()
+        body = {
+            "prompt": prompt,
+            "max_tokens": None,
+            "temperature": 1,
+            "top_k": 0,
+            "top_p": 1,
+            "ignore_eos": True,
+        }
+        body |= {"return_token_ids": True, "stream": True, **settings}
+        for turn in itertools.count():
+            async with session.post(
+                f"{self._url}/v1/completions", json=body | {"seed": index << 20 | turn}
+            ) as response:
+                if response.status != 200:
+                    raise StartupError(f"a request was refused: {await response.text()}")
+                self._started += not turn
+                async for line in response.content:
+                    self._tokens += _count_tokens(line)
+
+
+def _print(readings: dict[tuple[str, int, int], Reading], arguments: argparse.Namespace) -> None:
+    columns = ("streams", "depth", "step ms", "GPU idle ms", "tokens/s", "gain", "with a schema")
+    steady = Table(*columns, title=f"Steady, from {arguments.context} tokens of context", box=None)
+    columns = ("streams", "T_block ms", "T_pipe ms", "zombies", "predicted gain", "measured gain")
+    short = Table(*columns, title=f"Answers of about {arguments.answer} tokens", box=None)
+    for streams in arguments.streams:
+        for depth in (1, 2):
+            reading, schema = readings["steady", streams, depth], readings.get(("schema", streams, depth))
+            rate = reading.tokens_per_second
+            steady.add_row(
+                str(streams),
+                str(depth),
+                f"{reading.step_ms:.3f}",
+                "-" if reading.gpu_idle_ms is None else f"{reading.gpu_idle_ms:.3f}",
+                f"{rate:.0f}",
+                f"{rate / readings['steady', streams, 1].tokens_per_second:.3f}x" if depth == 2 else "",
+                f"{schema.tokens_per_second / rate:.3f}x" if schema else "",
+            )
+        block, pipe = (readings["no context", streams, depth].step_ms for depth in (1, 2))
+        blocking, pipelined = (readings["short answers", streams, depth] for depth in (1, 2))
+        short.add_row(
+            str(streams),
+            f"{block:.3f}",
+            f"{pipe:.3f}",
+            f"{pipelined.zombie_share:.1%}",
+            f"{block / pipe * (1 - pipelined.zombie_share):.3f}x",
+            f"{pipelined.tokens_per_second / blocking.tokens_per_second:.3f}x",
+        )
+    Console().print(steady, "", short)

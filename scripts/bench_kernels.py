@@ -1,0 +1,137 @@
+"""Times kvbaton's two decode kernels beside FlashInfer's, on the Qwen3-8B head shape. Needs a Hopper GPU.
+
+Each figure is microseconds a layer: the median replay of a CUDA graph of 16 layers, each with its own pages.
+"""
+
+import itertools
+import random
+import statistics
+
+import flashinfer
+import torch
+
+from kv_messenger import Layout
+from kvbaton.kernels import columns, rope
+from kvbaton.kernels.decode_attention import DecodeAttention
+from kvbaton.kernels.interface import HeadNorms
+
+HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560
+DEVICE = torch.device("cuda", 0)
+BATCHES = {
+    "1 x 1,024": [1024],
+    "8 x 1,024": [1024] * 8,
+    "32 x 1,024": [1024] * 32,
+    "128 x 1,024": [1024] * 128,
+    "1 x 16,384": [16384],
+    "31 x 512 + 16,384": [512] * 31 + [16384],
+}
+
+
+def microseconds(layer, pool):
+    layer(pool[0])
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for kv in pool:
+            layer(kv)
+        graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(22)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) * 1000 / len(pool)
+
+
+def randn(*shape):
+    return torch.randn(*shape, dtype=torch.bfloat16, device=DEVICE)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+class Batch:
+    def __init__(self, lengths):
+        self.lengths = lengths
+        total = sum(lengths) // PAGE
+        self.layout = Layout(LAYERS, total, KV_HEADS, PAGE, DIM, "bfloat16")
+        self.pool, self.queries = randn(*self.layout.shape), randn(len(lengths), HEADS, DIM)
+        self.out = torch.empty_like(self.queries)
+        free = random.Random(0).sample(range(total), total)
+        self.pages = [[free.pop() for _ in range(length // PAGE)] for length in lengths]
+        self.table = integers(
+            [[0] * columns.PAGES + own + [0] * (MAX_PAGES - len(own)) for own in self.pages]
+        )
+        self.table[:, columns.LENGTH] = integers(lengths) - 1
+        self.inputs = integers([[0] * columns.INPUT_WIDTH] * len(lengths))
+        lines = [[row, len(own) - 1, own[-1]] for row, own in enumerate(self.pages)]
+        self.inputs[:, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = integers(lines)
+
+    def ours(self):
+        attention = DecodeAttention(self.layout, HEADS, 256, DEVICE)
+        attention.begin(self.inputs, self.table)
+        return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
+
+    def fa2(self):
+        workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE)
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, "HND", use_tensor_cores=True, backend="fa2"
+        )
+        starts = integers([0, *map(len, self.pages)]).cumsum(0).int()
+        pages, tails = (
+            integers([page for own in self.pages for page in own]),
+            integers([PAGE] * len(self.pages)),
+        )
+        wrapper.plan(starts, pages, tails, HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16)
+        return microseconds(
+            lambda kv: wrapper.run(self.queries, (kv[:, :, 0], kv[:, :, 1]), out=self.out), self.pool
+        )
+
+    def xqa(self):
+        scratch, locks = torch.zeros(2, 128 << 20, dtype=torch.uint8, device=DEVICE)
+        tables = self.table[:, columns.PAGES :].contiguous(), integers(self.lengths)[:, None]
+        rest = (*tables, self.out[:, None], scratch, locks, KV_HEADS, PAGE)
+        return microseconds(
+            lambda kv: flashinfer.xqa(
+                self.queries[:, None], kv[:, :, 0], kv[:, :, 1], *rest, kv_layout="HND"
+            ),
+            self.pool,
+        )
+
+
+def time_rope(tokens):
+    pool = randn(*Layout(LAYERS, tokens // PAGE + 1, KV_HEADS, PAGE, DIM, "bfloat16").shape)
+    qkv, norms = randn(tokens, (HEADS + 2 * KV_HEADS) * DIM), HeadNorms(randn(DIM), randn(DIM), 1e-6)
+    cos_sin, positions = torch.rand(tokens, DIM, device=DEVICE), integers(range(tokens))
+    inputs = positions[:, None].repeat(1, columns.INPUT_WIDTH)
+    q, k, _ = qkv.view(tokens, -1, DIM).split([HEADS, KV_HEADS, KV_HEADS], 1)
+
+    def separately(_):
+        flashinfer.rmsnorm(q, norms.query, out=q)
+        flashinfer.rmsnorm(k, norms.key, out=k)
+        flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q.flatten(1), k.flatten(1), DIM, cos_sin)
+
+    return microseconds(lambda kv: rope.rope_store(qkv, norms, cos_sin, inputs, kv), pool), microseconds(
+        separately, pool
+    )
+
+
+def main():
+    print(torch.cuda.get_device_name(), f"\n{'decode attention':<20}{'ours':>9}{'fa2':>9}{'xqa':>9}")
+    for name, lengths in BATCHES.items():
+        batch, times, outputs = Batch(lengths), [], []
+        for kernel in (batch.ours, batch.fa2, batch.xqa):
+            batch.out.fill_(torch.nan)
+            times.append(kernel())
+            outputs.append(batch.out.clone())
+            torch.testing.assert_close(outputs[-1], outputs[0], atol=0.01, rtol=0.02)
+        print(f"{name:<20}" + "".join(f"{time:>9.1f}" for time in times))
+    print(f"{'norms and RoPE':<20}{'ours':>9}{'theirs':>9}  (ours also stores K and V)")
+    for tokens in (1, 128, 8192):
+        print(f"{f'{tokens} tokens':<20}" + "".join(f"{time:>9.1f}" for time in time_rope(tokens)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Through the router, with separate processes, the answers are those of transformers."""
+
+import pytest
+import transformers
+
+from tests.support.checkpoints import GPU_SHAPE, REAL_MODEL, random_prompt
+from tests.support.cluster import Cluster, Process
+from tests.support.oracle import Oracle
+
+REMOTE_FROM = 24
+"""The shortest prompt that goes to the prefiller."""
+FAMILIES = ["llama", "qwen2", "qwen3"]
+
+
+def check_local_and_remote(model, local, remote, *flags, bf16=False):
+    oracle = Oracle(model)
+    assert max(map(len, local)) < REMOTE_FROM <= min(map(len, remote))
+    with Process(
+        "serve", model, "--min-remote-prefill", REMOTE_FROM, "--max-num-batched-tokens", 72, *flags
+    ) as serve:
+        cluster = Cluster(serve).wait_until_ready(2)
+        for prompts in (local[:1], local):
+            cluster.check(oracle, prompts, bf16=bf16)
+        assert cluster.metric("prefiller", "kv_sent_bytes_total") == 0
+        computed = cluster.metric("decoder", "prompt_tokens_total")
+        for prompts in (remote[:1], remote):
+            cluster.check(oracle, prompts, bf16=bf16)
+        assert cluster.metric("decoder", "prompt_tokens_total") == computed + 1 + len(remote)
+
+
+def random_prompts():
+    return [random_prompt(18 - index) for index in range(16)], [
+        random_prompt(33 + 13 * index) for index in range(16)
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_checkpoints(tiny, family):
+    check_local_and_remote(tiny(family), *random_prompts(), "--device", "cpu")
+
+
+def test_the_real_model():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    topics = [
+        "tides",
+        "bread",
+        "chess",
+        "comets",
+        "glass",
+        "honey",
+        "jazz",
+        "kites",
+        "lava",
+        "maps",
+        "owls",
+        "paper",
+        "rain",
+        "salt",
+        "trains",
+        "wool",
+    ]
+    local = [tokenizer.encode(f"Three facts about {topic}:") for topic in topics]
+    chats = [
+        [{"role": "user", "content": f"Tell me about {topic}." + " Be brief." * i}]
+        for i, topic in enumerate(topics)
+    ]
+    remote = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    check_local_and_remote(REAL_MODEL, local, remote, "--device", "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_checkpoints_on_the_gpu(tiny, family):
+    flags = ("--device", "cuda", "--num-blocks", 512, "--max-num-seqs", 16)
+    check_local_and_remote(tiny(family, **GPU_SHAPE), *random_prompts(), *flags, bf16=True)

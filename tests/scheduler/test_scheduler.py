@@ -1,0 +1,169 @@
+"""The real scheduler and pipeline, against a device made of dictionaries that runs as late as it may."""
+
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.scheduler.batch import Sequence, Stage
+from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.scheduler.scheduler import Scheduler
+
+PAGE = 4
+STOP = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Named(Sequence):
+    index: int = 0
+    cancelled: bool = False
+    prompt: list = field(default_factory=list)
+
+
+def next_token(context, index):
+    return hash((*context, index)) % 23
+
+
+def reference(sequence):
+    tokens = list(sequence.prompt)
+    while len(tokens) < sequence.limit and (len(tokens) == len(sequence.prompt) or tokens[-1] != STOP):
+        tokens.append(next_token(tokens, sequence.index))
+    return tokens
+
+
+class Node:
+    """A page holds the tokens themselves, so a wrong or clobbered page gives a wrong next token."""
+
+    def __init__(self, pages, rows, step_tokens, depth):
+        self.scheduler = Scheduler(pages, PAGE, rows, step_tokens)
+        self.pipeline = Pipeline(self, depth)
+        self.depth, self.step_tokens = depth, step_tokens
+        self.kv, self.rows, self.slots = {}, {}, {}
+        self.calls, self.transfers, self.zombies = [], [], 0
+
+    def tick(self):
+        for sequence in self.scheduler.admit():
+            if sequence.stage is Stage.RECEIVING:
+                self.transfers.append((sequence, sequence.tokens[:-1], list(sequence.pages)))
+        return self.pipeline.tick(self.scheduler.plan())
+
+    def end_transfer(self, complete):
+        sequence, tokens, pages = self.transfers.pop(0)
+        self.write(pages, 0, tokens if complete else [-1] * len(tokens))
+        self.scheduler.received(sequence, complete=complete)
+
+    def write(self, pages, start, tokens):
+        for position, token in enumerate(tokens, start):
+            self.kv[pages[position // PAGE], position % PAGE] = token
+
+    def launch(self, slot, batch):
+        assert slot not in self.slots, "the slot's last step has not been read"
+        assert len(self.slots) < self.depth
+        assert len(batch.decodes) + sum(chunk.end - chunk.start for chunk in batch.chunks) <= self.step_tokens
+        assert all(1 <= sequence.inflight_refs <= 2 for sequence in batch.decodes)
+        self.calls.append("launch")
+        self.slots[slot] = {
+            "joins": {each.row: (len(each.tokens) - 1, each.tokens[-1]) for each in batch.joins},
+            "chunks": [
+                (list(c.sequence.pages), c.start, c.sequence.tokens[c.start : c.end]) for c in batch.chunks
+            ],
+            "decodes": [(each.row, list(each.pages), each.index) for each in batch.decodes],
+        }
+
+    def finalize(self, slot, batch):
+        assert list(self.slots) == [slot], "masks would miss the token of the step before"
+        self.calls.append("finalize")
+
+    def commit(self, slot, batch):
+        self.calls.append("commit")
+        step, tokens = self.slots.pop(slot), []
+        for source, target in batch.copies:
+            self.kv |= {(target, offset): self.kv.get((source, offset)) for offset in range(PAGE)}
+        self.rows |= step["joins"]
+        for chunk in step["chunks"]:
+            self.write(*chunk)
+        for row, pages, _ in step["decodes"]:
+            self.write(pages, self.rows[row][0], [self.rows[row][1]])
+        for row, pages, index in step["decodes"]:
+            length = self.rows[row][0] + 1
+            tokens.append(next_token([self.kv[pages[at // PAGE], at % PAGE] for at in range(length)], index))
+            self.rows[row] = (length, tokens[-1])
+        self.zombies += len(tokens) - len(self.scheduler.commit(batch, tokens))
+
+    def add(self, prompt, max_tokens, n=1, remote=False):
+        common = {
+            "limit": len(prompt) + max_tokens,
+            "stop_tokens": {STOP},
+            "remote": remote,
+            "prompt": prompt,
+        }
+        samples = [Named(tokens=list(prompt), index=index, **common) for index in range(n)]
+        samples[0].siblings = samples[1:]
+        self.scheduler.add(samples[0])
+        return samples
+
+    def drain(self):
+        for _ in range(10_000):
+            if not self.tick():
+                if not self.transfers:
+                    return
+                self.end_transfer(True)
+        raise AssertionError("no progress")
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.randoms(use_true_random=True), st.integers(6, 20), st.integers(3, 8), st.sampled_from([1, 2]))
+def test_every_sequence_gets_its_own_tokens_and_every_page_comes_back(rng, pages, rows, depth):
+    node, requests = Node(pages, rows, rng.randint(rows, 12), depth), []
+    for _ in range(120):
+        dice = rng.random()
+        if dice < 0.15:
+            prompt = rng.choices(range(1, 23), k=rng.randint(1, 15))
+            room = pages * PAGE - len(prompt)
+            requests.append(node.add(prompt, rng.randint(1, room), rng.choice([1, 1, 3]), rng.random() < 0.5))
+        elif dice < 0.2 and requests:
+            for sample in rng.choice(requests):
+                sample.cancelled = True
+                if sample.stage is not Stage.FINALIZED:
+                    node.scheduler.finish(sample)
+        elif dice < 0.4 and node.transfers:
+            node.end_transfer(complete=rng.random() < 0.8)
+        else:
+            node.tick()
+    node.drain()
+    for sample in (sample for request in requests for sample in request):
+        assert sample.stage is Stage.FINALIZED
+        assert sample.tokens == reference(sample)[: len(sample.tokens) if sample.cancelled else None]
+    assert node.scheduler.pool.in_use == 0
+    refill = node.add([1], 1, n=rows)
+    node.drain()
+    assert all(len(sample.tokens) == 2 for sample in refill), "a row or a seat leaked"
+
+
+def test_the_next_step_is_launched_before_the_last_is_committed():
+    orders = {}
+    for depth in (1, 2):
+        node = Node(8, 2, 8, depth)
+        node.add([5, 6], 2)
+        node.drain()
+        orders[depth] = " ".join(node.calls)
+    assert orders[1] == "launch finalize commit launch finalize commit"
+    assert orders[2] == "launch finalize launch commit finalize commit"
+
+
+def test_a_zombie_keeps_its_pages_until_its_last_step_is_committed():
+    prompt = next(
+        [token, other]
+        for token in range(1, 23)
+        for other in range(1, 23)
+        if not next_token([token, other], 0)
+    )
+    node = Node(2, 2, 8, depth=2)
+    [zombie] = node.add(prompt, 5)
+    node.tick()
+    [newcomer] = node.add([1] * 7, 1, remote=True)
+    node.tick()
+    assert (zombie.stage, zombie.inflight_refs, zombie.tokens) == (Stage.FINALIZED, 1, [*prompt, STOP])
+    assert not node.scheduler.admit()
+    node.drain()
+    assert (node.zombies, zombie.tokens, newcomer.tokens) == (1, [*prompt, STOP], reference(newcomer))
