@@ -41,24 +41,7 @@ def test_tiny_checkpoints(tiny, family):
 
 def test_the_real_model():
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
-    topics = [
-        "tides",
-        "bread",
-        "chess",
-        "comets",
-        "glass",
-        "honey",
-        "jazz",
-        "kites",
-        "lava",
-        "maps",
-        "owls",
-        "paper",
-        "rain",
-        "salt",
-        "trains",
-        "wool",
-    ]
+    topics = [f"the year {1500 + 31 * index}" for index in range(16)]
     local = [tokenizer.encode(f"Three facts about {topic}:") for topic in topics]
     chats = [
         [{"role": "user", "content": f"Tell me about {topic}." + " Be brief." * i}]
