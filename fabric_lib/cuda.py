@@ -56,6 +56,10 @@ def free_pinned(address: int, device: int) -> None:
     call("cuMemFreeHost", address)
 
 
+def device_name(device: int) -> str:
+    return str(call("cuDeviceGetName", 128, call("cuDeviceGet", device)).partition(b"\0")[0].decode())
+
+
 def pci_address(device: int) -> str:
     """As sysfs spells it."""
     domain, bus, slot = (attribute(device, f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))

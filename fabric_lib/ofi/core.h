@@ -64,6 +64,7 @@ struct rail {
     struct fid_ep *ep;
     struct fid_cq *cq;
     struct fid_av *av;
+    struct fid_wait *wait_set;  // for 1.17's `net` only
     fi_addr_t peer;
     int wait_fd;  // -1 where the provider has none
     bool greeting_due, greeted;

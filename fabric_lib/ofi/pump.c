@@ -218,6 +218,14 @@ int fl_catch_up(struct core *core, struct link *link) {
     return take_events(core);
 }
 
+static bool safe_to_sleep(struct rail *rail) {
+#if HEADER_VERSION < FI_VERSION(1, 18)
+    if (rail->wait_set) return fi_wait(rail->wait_set, 0) == -FI_ETIMEDOUT;
+#endif
+    struct fid *queue = &rail->cq->fid;
+    return !fi_trywait(rail->nic->fabric, &queue, 1);
+}
+
 // How long to sleep. Fills `core->fds` with what can end the sleep early.
 static double plan_sleep(struct core *core, bool expecting, int *fd_count) {
     const double idle = now() - core->last_work;
@@ -228,11 +236,10 @@ static double plan_sleep(struct core *core, bool expecting, int *fd_count) {
         const bool busy = link->jobs || link->ungreeted;
         for (int i = 0; i < link->rails_in_use; i++) {
             struct rail *rail = &link->rails[i];
-            struct fid *queue = &rail->cq->fid;
             // A provider does not signal everything, such as that a connection is made or a queue has room.
             if (busy || rail->greeting_due) sleep = shorter(sleep, 1e-3);
             if (rail->wait_fd >= 0) {
-                if (fi_trywait(rail->nic->fabric, &queue, 1)) return 0;
+                if (!safe_to_sleep(rail)) return 0;
                 core->fds[(*fd_count)++] = (struct pollfd){rail->wait_fd, POLLIN, 0};
             } else if (busy || expecting) {
                 // Nothing will wake us: spin while pages flow, then look less often the longer it is quiet.

@@ -131,6 +131,14 @@ int fl_register(struct core *core, void *address, size_t size, int device, int d
 static int open_queue(struct rail *rail) {
     // A NIC reports incoming writes whether or not we are reading, so there is room for a long burst.
     struct fi_cq_attr attr = {.size = 16384, .format = FI_CQ_FORMAT_DATA, .wait_obj = FI_WAIT_FD};
+#if HEADER_VERSION < FI_VERSION(1, 18)
+    // This provider's fi_trywait never clears the descriptor. fi_wait does, given a wait set of our own.
+    if (!strcmp(rail->nic->info->fabric_attr->prov_name, "net")) {
+        TRY(fi_wait_open(rail->nic->fabric, &(struct fi_wait_attr){.wait_obj = FI_WAIT_FD}, &rail->wait_set));
+        attr.wait_obj = FI_WAIT_SET;
+        attr.wait_set = rail->wait_set;
+    }
+#endif
     const bool efa = !strcmp(rail->nic->info->fabric_attr->prov_name, "efa");  // few versions can wait
     if (!efa && !fi_cq_open(rail->nic->domain, &attr, &rail->cq, NULL)) {
         if (fi_control(&rail->cq->fid, FI_GETWAIT, &rail->wait_fd)) rail->wait_fd = -1;
@@ -190,6 +198,7 @@ void fl_close_link(struct core *core, struct link *link) {
         }
         CLOSE(rail->av);
         CLOSE(rail->cq);
+        CLOSE(rail->wait_set);
     }
     for (struct job *job = link->jobs, *next; job; job = next) {
         next = job->next;
