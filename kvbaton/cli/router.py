@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import re
 import resource
 import signal
@@ -96,6 +97,7 @@ def run_front_door(router: Router, ports: Ports, attend: Callable[[Router, Ports
             for task in done:
                 task.result()
 
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # We report a lost node ourselves.
     _allow_many_sockets()
     gc.freeze()  # A full collection would otherwise walk every imported module, and stall every stream.
     uvloop.run(main())

@@ -1,6 +1,7 @@
 """Puts a router on its HTTP and gRPC ports."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -52,6 +54,7 @@ class Ports:
 async def listening(router: Router, ports: Ports) -> AsyncIterator[Ports]:
     """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
     async with AsyncExitStack() as stack:
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         # Cancelling a handler when its client leaves is what cancels the request.
         runner = web.AppRunner(
             application(router), handler_cancellation=True, access_log=None, shutdown_timeout=GOODBYE_SECONDS
@@ -77,6 +80,12 @@ async def listening(router: Router, ports: Ports) -> AsyncIterator[Ports]:
         stack.push_async_callback(server.stop, GOODBYE_SECONDS)
         stack.push_async_callback(router.cluster.close)
         yield Ports(ports.host, listener.getsockname()[1], grpc_port)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would log malformed HTTP with a traceback that quotes it, prompt and all."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 async def _report_health(cluster: Cluster, status: health.aio.HealthServicer) -> None:

@@ -1,6 +1,7 @@
 """Bad input gets one clear error with the right status, and never reaches a decoder."""
 
 import json
+import socket
 
 import grpc
 import pytest
@@ -116,6 +117,15 @@ def test_a_wrong_size_path_method_or_encoding(router):
     )
     assert_refused(http.post("/v1/embeddings"), 404, "/v1/embeddings")
     assert_refused(http.get("/v1/completions"), 405, "method not allowed")
+    headers = {"Content-Encoding": "gzip", "Connection": "close"}
+    assert_refused(http.post("/v1/completions", content=b"plain", headers=headers), 400, "Content-Encoding")
+
+
+def test_malformed_http_is_refused_and_not_quoted_in_the_log(router):
+    with socket.create_connection((router.http.base_url.host, router.http.base_url.port)) as connection:
+        connection.sendall(b'{"prompt": "a secret"}\r\n\r\n')
+        assert b" 400 " in connection.recv(1000)
+    assert "secret" not in router.log
 
 
 NAMES = [
