@@ -1,31 +1,27 @@
 """`kvbaton demo`: streams one answer from a small cluster, and shows where the time to first token went."""
 
 import argparse
+import os
 import sys
 import tempfile
-import time
-import urllib.request
-from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.table import Table
 
-from kvbaton.cli.child import Child, stop
 from kvbaton.cli.demo_model import MODEL, real_model, write_tiny_model
-from kvbaton.cli.serve import STOP_SECONDS
+from kvbaton.cli.placement import count_cores
+from kvbaton.cli.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
 from kvbaton.config import positive
 from kvbaton.errors import RequestError, StartupError
 
 QUESTION = "Why is the sky blue? Answer in a few sentences."
 BAR_WIDTH = 24
+MAX_THREADS = 8
 Readings = dict[tuple[str, str], float]
 """By process ("router", "prefiller" or "decoder") and the metric's name without `kvbaton_`."""
-
-_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     console = Console(highlight=False, markup=False, emoji=False)
+    # With one request the nodes take turns, so they need not divide the cores as they do under load.
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(count_cores(), MAX_THREADS)))
     with ExitStack() as stack:
         if folder := real_model():
             console.print(f"Starting a prefiller, a decoder and a router on {MODEL}.", soft_wrap=True)
@@ -48,37 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
             )
             write_tiny_model(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
             flags = ["--load-format", "dummy"]
-        flags += [
-            "--served-model-name",
-            "demo",
-            "--min-remote-prefill",
-            "0",
-            "--port",
-            "0",
-            "--grpc-port",
-            "0",
-        ]
-        serve = Child(["serve", str(folder), *flags], {})
-        stack.callback(stop, [serve], 2 * STOP_SECONDS)
-        _wait_until_healthy(serve)
+        flags += ["--served-model-name", "demo", "--min-remote-prefill", "0"]
+        serve = stack.enter_context(private_cluster([str(folder), *flags]))
         client = stack.enter_context(Client(str(serve.grpc_address)))
         try:
             _show(console, client, f"http://{serve.http_address}/metrics", arguments)
         except RequestError as error:
             raise StartupError(str(error)) from error
     return 0
-
-
-def _wait_until_healthy(serve: Child) -> None:
-    while not serve.ending:
-        try:
-            if serve.http_address:
-                _HTTP.open(f"http://{serve.http_address}/health", timeout=5).close()
-                return
-        except OSError:
-            pass
-        time.sleep(0.1)
-    raise StartupError(f"`kvbaton serve` {serve.ending}; see its error above")
 
 
 def _show(console: Console, client: Client, router_metrics: str, arguments: argparse.Namespace) -> None:
@@ -108,13 +83,9 @@ def _show(console: Console, client: Client, router_metrics: str, arguments: argp
 
 
 def _read(urls: dict[str, str]) -> Readings:
-    readings: Readings = defaultdict(float)
-    for process, url in urls.items():
-        with _HTTP.open(url, timeout=10) as response:
-            for family in text_string_to_metric_families(response.read().decode()):
-                for sample in family.samples:
-                    readings[process, sample.name.removeprefix("kvbaton_")] += sample.value
-    return readings
+    return {
+        (process, name): value for process, url in urls.items() for name, value in read_metrics(url).items()
+    }
 
 
 def _breakdown(spent: Readings) -> Table:
