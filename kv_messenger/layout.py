@@ -2,28 +2,36 @@
 
 from dataclasses import dataclass
 
-ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A pool is `[layer, page, head, K or V, token, dim]`: any range of a page's heads is one write."""
+    """A rank's pool is `[layer, page, head, K or V, token, dim]`: any range of a page's heads is one write."""
 
     layers: int
     pages: int
     heads: int
+    """On one rank."""
     page_size: int
     head_dim: int
     dtype: str
+    vectors: int = 2
+    """A key and a value, or MLA's one latent."""
+    tp: int = 1
+    dp: int = 1
+    """Attention groups, each of `tp` ranks. A sequence has the same page numbers on all ranks of its group."""
+    replicas: int = 1
+    """How many neighbouring ranks of a group hold the same heads."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.layers, self.pages, self.heads, 2, self.page_size, self.head_dim)
+        return (self.layers, self.pages, self.heads, self.vectors, self.page_size, self.head_dim)
 
     @property
     def page_bytes(self) -> int:
         """Of one page in one layer."""
-        return self.heads * 2 * self.page_size * self.head_dim * ELEMENT_BYTES[self.dtype]
+        return self.heads * self.vectors * self.page_size * self.head_dim * ELEMENT_BYTES[self.dtype]
 
     @property
     def layer_bytes(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from kvbaton.errors import StartupError
+from kvbaton.models.shard import Shard
 
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
@@ -29,9 +30,15 @@ class NodeConfig:
     device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
     dtype: str = _flag(
         "auto",
-        "of weights and KV; auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type or bfloat16",
+        "of weights and activations; auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type or bfloat16",
         choices=("auto", "float32", "bfloat16", "float16", "float", "half"),
     )
+    kv_cache_dtype: str = _flag(
+        "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
+    )
+    tensor_parallel_size: int = _flag(1, "ranks that split each attention group's weights", type=positive)
+    data_parallel_size: int = _flag(1, "attention groups, each with its own requests", type=positive)
+    enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", action="store_true")
     load_format: str = _flag(
         "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
     )
@@ -78,6 +85,9 @@ class NodeConfig:
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         return cls(**{setting.name: getattr(arguments, setting.name) for setting in fields(cls)})
+
+    def shard(self, rank: int) -> Shard:
+        return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)
 
     def to_argv(self) -> list[str]:
         argv = [self.model]

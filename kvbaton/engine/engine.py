@@ -12,12 +12,10 @@ from kvbaton.engine.sizing import choose_device, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
 from kvbaton.engine.stream import CpuStream, CudaStream, Stream
 from kvbaton.errors import StartupError
-from kvbaton.kernels.interface import Kernels
-from kvbaton.kernels.plain import PlainKernels
-from kvbaton.models import rope
+from kvbaton.kernels.choice import choose_kernels
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.models.llama import Llama
-from kvbaton.models.weights import DummyWeights, StoredWeights
+from kvbaton.models.collectives import Collectives
+from kvbaton.models.families import load_model
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +31,13 @@ class Engine:
         stream: Stream = CpuStream() if self.gpu is None else CudaStream(device)
 
         log.info("loading %s on %s as %s", config.model, device, dtype)
-        dummy = config.load_format == "dummy"
-        weights = DummyWeights(dtype, device) if dummy else StoredWeights(checkpoint, dtype, device)
         try:
-            model = Llama(shape, weights)
+            model, share = load_model(
+                checkpoint, Collectives(config.shard(0)), dtype, device, config.load_format == "dummy"
+            )
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
-        self.fingerprint = f"{shape.digest}-{weights.digest}"
+        self.fingerprint = f"{shape.digest}-{share:016x}"
 
         sizes = self.sizes = choose_sizes(config, shape, device, dtype)
         layout = sizes.layout
@@ -52,11 +50,12 @@ class Engine:
         else:
             pool = torch.as_tensor(self.memory, device=device)
             pool.zero_()
-        self.kv = pool.view(dtype).view(layout.shape)
+        self.kv = pool.view(getattr(torch, layout.dtype)).view(layout.shape)
 
-        kernels = self._kernels(shape.heads, device)
-        cos_sin = rope.cos_sin(shape.rope, shape.head_dim, sizes.max_model_len).to(device)
-        self.stages = Stages(model, kernels, self.kv, cos_sin, sizes, sizes.rows if decodes else 0)
+        kernels = choose_kernels(shape, layout, sizes.rows, dtype, device)
+        self.stages = Stages(
+            model, kernels, self.kv, sizes, dtype, shape.vocab_size, sizes.rows if decodes else 0
+        )
         if config.measure_gpu_idle and self.gpu is not None:
             from kvbaton.kernels.signals import IdleClock
 
@@ -72,14 +71,3 @@ class Engine:
         if self.counter:
             kernels.bump(LayerCounter(self.gpu))  # Compiles it, and leaves the real counter at zero.
             self.stages.layer_done = partial(kernels.bump, self.counter)
-
-    def _kernels(self, heads: int, device: torch.device) -> Kernels:
-        if self.gpu is None:
-            return PlainKernels(self.sizes.layout)
-        try:
-            from kvbaton.kernels.cuda import CudaKernels
-        except ImportError as error:
-            raise StartupError(
-                f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu"
-            ) from error
-        return CudaKernels(self.sizes.layout, heads, self.sizes.rows, device)

@@ -59,9 +59,8 @@ def choose_sizes(config: NodeConfig, model: ModelConfig, device: torch.device, d
     length = config.max_model_len or model.max_positions
     if length > model.max_positions:
         raise StartupError(f"--max-model-len {length} is beyond the model's {model.max_positions} positions")
-    one_page = Layout(
-        model.layers, 1, model.kv_heads, config.block_size, model.head_dim, str(dtype).split(".")[1]
-    )
+    kv_dtype = "float8_e4m3fn" if config.kv_cache_dtype != "auto" else str(dtype).removeprefix("torch.")
+    one_page = model.page_layout(config.shard(0), config.block_size, kv_dtype)
     pages = config.num_blocks
     if pages is None:
         room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device, step_tokens, rows)
@@ -82,10 +81,7 @@ def _gpu_room(
     """Worked out, not measured: other nodes may be allocating on this GPU at the same time."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    per_token = (
-        4 * model.hidden_size + 3 * model.mlp_size + (4 * model.heads + 2 * model.kv_heads) * model.head_dim
-    )
-    activations = 2 * step_tokens * per_token * 2  # Two bytes each, and as much again for fragmentation.
+    activations = 2 * step_tokens * model.activation_bytes(config.shard(0))  # Half is for fragmentation.
     sampling = 12 * rows * model.vocab_size * 4  # Fixed tables, and the scratch of top-p and logprobs.
     share = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
     room = min(share, free) - activations - sampling - CUDA_OVERHEAD_BYTES

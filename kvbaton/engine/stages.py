@@ -11,7 +11,7 @@ from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Mirror
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Kernels, Rows, Span
-from kvbaton.models.llama import Llama, Pass
+from kvbaton.models.model import Model, Pass
 from kvbaton.sampling import MAX_LOGPROBS
 from kvbaton.scheduler.pipeline import SLOTS
 
@@ -35,12 +35,23 @@ class Slot:
 
 class Stages:
     def __init__(
-        self, model: Llama, kernels: Kernels, kv: Tensor, cos_sin: Tensor, sizes: Sizes, rows: int
+        self,
+        model: Model,
+        kernels: Kernels,
+        kv: Tensor,
+        sizes: Sizes,
+        dtype: torch.dtype,
+        vocab_size: int,
+        rows: int,
     ) -> None:
         """`rows` is how many sequences can decode at once: none on a prefiller."""
-        self._model, self._kernels, self._cos_sin = model, kernels, cos_sin
+        self._model, self._kernels, self._cos_sin = (
+            model,
+            kernels,
+            model.cos_sin(sizes.max_model_len).to(kv.device),
+        )
         self._kv, self._layers = kv, list(kv)
-        device, vocab_size = kv.device, len(model.head)
+        device = kv.device
         width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
         self.rows = Rows(
             torch.zeros(rows + 1, width, dtype=torch.int32, device=device),
@@ -49,7 +60,7 @@ class Stages:
         )
         self.slots = [Slot(sizes.step_tokens + rows, rows, vocab_size, device) for _ in range(SLOTS)]
         # One for both slots: a step is sampled before the next one's forward pass runs.
-        self._logits = torch.empty(rows, vocab_size, dtype=kv.dtype, device=device)
+        self._logits = torch.empty(rows, vocab_size, dtype=dtype, device=device)
         self.layer_done: Callable[[], None] = lambda: None
         self.idle_clock: Clock | None = None
 
@@ -67,7 +78,16 @@ class Stages:
             attend = self._kernels.begin(slot, inputs[:decodes], self.rows, list(spans))
             wanted = bool(decodes or scored)
             hidden = self._model.forward(
-                Pass(self._kernels, inputs, self._cos_sin, self._layers, attend, self.layer_done, wanted)
+                Pass(
+                    self._kernels,
+                    inputs,
+                    self._layers,
+                    attend,
+                    self.layer_done,
+                    wanted,
+                    len(inputs),
+                    self._cos_sin,
+                )
             )
             if hidden is None:
                 return
@@ -90,7 +110,8 @@ class Stages:
             _score(self._logits[:decodes], results[:, columns.SAMPLED].clamp(min=0), results)
 
     def _project(self, hidden: Tensor) -> Tensor:
-        return torch.mm(hidden, self._model.head.T, out=self._logits[: len(hidden)])
+        self._model.logits(hidden, logits := self._logits[: len(hidden)])
+        return logits
 
     @contextmanager
     def _busy(self) -> Iterator[None]:

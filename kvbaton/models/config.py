@@ -6,7 +6,9 @@ from typing import Any
 
 import xxhash
 
+from kv_messenger import Layout
 from kvbaton.errors import StartupError
+from kvbaton.models.shard import Shard
 
 FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
 ROPE_KEYS = {
@@ -72,6 +74,21 @@ class ModelConfig:
             qk_norm=family == "qwen3",
             dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
         )
+
+    def page_layout(self, shard: Shard, page_size: int, dtype: str) -> Layout:
+        """A pool of one page. Refuses a way of splitting that this model does not allow."""
+        tp = shard.tp
+        if self.heads % tp or (self.kv_heads % tp and tp % self.kv_heads):
+            raise StartupError(
+                f"{self.heads} heads and {self.kv_heads} KV heads cannot be split over {tp} ranks"
+            )
+        heads, replicas = max(1, self.kv_heads // tp), max(1, tp // self.kv_heads)
+        return Layout(self.layers, 1, heads, page_size, self.head_dim, dtype, 2, tp, shard.dp, replicas)
+
+    def activation_bytes(self, shard: Shard) -> int:
+        """A bound on what a rank holds at once in a forward pass, for each token of its group's step."""
+        split = 3 * self.mlp_size + (4 * self.heads + 2 * self.kv_heads) * self.head_dim
+        return 2 * (4 * self.hidden_size + split // shard.tp)
 
     @property
     def digest(self) -> str:

@@ -1,32 +1,17 @@
 """Llama, Qwen2 (biases on queries, keys and values) and Qwen3 (a norm on each query and key head)."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Attend, HeadNorms, Kernels
+from kvbaton.kernels.interface import HeadNorms
+from kvbaton.models import rope
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.model import Pass
 from kvbaton.models.weights import Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What a forward pass runs on."""
-
-    kernels: Kernels
-    inputs: Tensor
-    cos_sin: Tensor
-    kv: list[Tensor]
-    attend: Attend
-    layer_done: Callable[[], None]
-    wants_hidden: bool
-    """If not, the pass is run for its KV alone."""
 
 
 class Linear:
@@ -64,7 +49,7 @@ class Layer:
 
 class Llama:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        self._eps = config.norm_eps
+        self._config = config
         shape = (config.vocab_size, config.hidden_size)
         # Tying fills in whichever of the two is not stored; where both are, both count.
         names = [EMBEDDING, HEAD]
@@ -76,8 +61,7 @@ class Llama:
         self.norm = weights.take("model.norm.weight", config.hidden_size)
 
     def forward(self, step: Pass) -> Tensor | None:
-        """The last layer's normed hidden state of every token, if it is wanted."""
-        kernels, eps = step.kernels, self._eps
+        kernels, eps = step.kernels, self._config.norm_eps
         residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
         x = kernels.rms_norm(residual, self.layers[0].attention_norm, eps)
         for layer, kv, following in zip(self.layers, step.kv, [*self.layers[1:], None], strict=True):
@@ -91,3 +75,9 @@ class Llama:
             x = layer.down(kernels.silu_mul(layer.gate_up(x)))
             x = kernels.add_rms_norm(x, residual, following.attention_norm if following else self.norm, eps)
         return x
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        torch.mm(hidden, self.head.T, out=out)
+
+    def cos_sin(self, positions: int) -> Tensor:
+        return rope.cos_sin(self._config.rope, self._config.head_dim, positions)

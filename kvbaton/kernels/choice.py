@@ -1,0 +1,21 @@
+"""Picks the kernels for a device."""
+
+import torch
+
+from kv_messenger import Layout
+from kvbaton.errors import StartupError
+from kvbaton.kernels.interface import Kernels
+from kvbaton.kernels.plain import PlainKernels
+from kvbaton.models.config import ModelConfig
+
+
+def choose_kernels(
+    model: ModelConfig, layout: Layout, rows: int, dtype: torch.dtype, device: torch.device
+) -> Kernels:
+    if device.type == "cpu":
+        return PlainKernels(layout)
+    try:
+        from kvbaton.kernels.cuda import CudaKernels
+    except ImportError as error:
+        raise StartupError(f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu") from error
+    return CudaKernels(layout, model.heads // layout.tp, rows, device)

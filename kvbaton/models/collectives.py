@@ -1,0 +1,67 @@
+"""What ranks exchange within a step, over torch.distributed. With one rank, each call does nothing."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from kvbaton.models.shard import Shard
+
+
+class Collectives:
+    """Every rank makes one, after `init_process_group`. Over NCCL, CUDA graphs can capture the calls."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self._gloo = shard.world > 1 and distributed.get_backend() == "gloo"
+        self._group = self._column = None
+        if shard.world > 1:
+            ranks = torch.arange(shard.world).view(shard.dp, shard.tp)
+            self._group, _ = distributed.new_subgroups_by_enumeration(ranks.tolist())
+            self._column, _ = distributed.new_subgroups_by_enumeration(ranks.T.tolist())
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the attention group, in place."""
+        if self.shard.tp > 1:
+            self._call(lambda out, _: distributed.all_reduce(out, group=self._group), x, x)
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """From the attention group's leader, in place."""
+        if self.shard.tp > 1:
+            self._call(lambda out, _: distributed.broadcast(out, group=self._group, group_src=0), x, x)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The attention group's `x`, one after another along the first axis."""
+        return self._gather(x, self.shard.tp, self._group)
+
+    def gather_tokens(self, x: Tensor, lines: int) -> Tensor:
+        """Every group's tokens, each group's padded with zeros to `lines`."""
+        if self.shard.dp > 1 and len(x) < lines:
+            x = torch.nn.functional.pad(x, (0, 0, 0, lines - len(x)))
+        return self._gather(x, self.shard.dp, self._column)
+
+    def scatter_sum(self, y: Tensor, own: int) -> Tensor:
+        """Sums what all ranks made of `gather_tokens`, and returns this group's `own` tokens."""
+        if self.shard.dp > 1:
+            out = y.new_empty(len(y) // self.shard.dp, *y.shape[1:])
+            self._call(lambda out, y: distributed.reduce_scatter_tensor(out, y, group=self._column), out, y)
+            y = out[:own]
+        return self.sum(y)
+
+    def _gather(self, x: Tensor, count: int, group: distributed.ProcessGroup | None) -> Tensor:
+        if count == 1:
+            return x
+        out = x.new_empty(count * len(x), *x.shape[1:])
+        self._call(lambda out, x: distributed.all_gather_into_tensor(out, x, group), out, x.contiguous())
+        return out
+
+    def _call(self, collective: Callable[[Tensor, Tensor], object], out: Tensor, x: Tensor) -> None:
+        if self._gloo and out.is_cuda:  # Ranks that share a GPU, which NCCL refuses.
+            staged = out.cpu()
+            collective(staged, x.cpu())
+            out.copy_(staged)
+        else:
+            collective(out, x)

@@ -1,0 +1,36 @@
+"""What the engine asks of a model, whatever its family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kvbaton.kernels.interface import Attend, Kernels
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a forward pass runs on."""
+
+    kernels: Kernels
+    inputs: Tensor
+    kv: list[Tensor]
+    attend: Attend
+    layer_done: Callable[[], None]
+    """Call once a layer's KV is stored on every rank of the attention group."""
+    wants_hidden: bool
+    """If not, the pass is run for its KV alone. The same on all ranks."""
+    most_lines: int
+    """The length of the longest `inputs` among the attention groups."""
+    cos_sin: Tensor
+
+
+class Model(Protocol):
+    def forward(self, step: Pass) -> Tensor | None:
+        """The last layer's normed hidden state of every token, if it is wanted."""
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        """Over the whole vocabulary. Every rank of the attention group calls it."""
+
+    def cos_sin(self, positions: int) -> Tensor: ...
