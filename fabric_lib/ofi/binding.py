@@ -16,6 +16,7 @@ from fabric_lib.pages import Offsets
 
 MAX_RAILS = 8
 NAME_SIZE = 256
+TURNS_SIZE = 4096
 REMOTE = struct.Struct("<QQ")  # `struct remote`
 _EVENT = struct.Struct("qqq")  # `struct event`
 
@@ -136,10 +137,10 @@ def discover(provider: str, host: str | None, gpu: bool) -> tuple[Nic, ...]:
 
 
 class Core:
-    def __init__(self, nics: list[Nic], segments: int, op_bytes: int) -> None:
+    def __init__(self, nics: list[Nic], segments: int, stripe_bytes: int) -> None:
         self._library = _library()
         self._post = _POST(("fl_post", self._library))
-        self._handle = self._library.fl_open(segments, op_bytes)
+        self._handle = self._library.fl_open(segments, stripe_bytes)
         if not self._handle:
             raise MemoryError
         self._events = self._library.fl_events(self._handle)

@@ -18,6 +18,7 @@ enum {
     MAX_OPS = 256,   // writes in flight on a rail
     MAX_RECEIVES = 256,
     MAX_EVENTS = 1024,
+    TURN_STRIDE = 32,  // words, so that turns do not share a cache line
     GREETING = 8,    // bytes
     PAGE_BITS = 12,  // an immediate is `tag << PAGE_BITS | pages`
 };
@@ -27,6 +28,8 @@ struct nic {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_mr *scratch_mr;
+    bool ordered;   // the provider promises that writes land in order, and has room to let us check
+    size_t quick_bytes;  // writes up to this size take a faster path, which small pages should not merge out of
     char *scratch;  // what greetings are sent from and received into; nobody reads it
 };
 
@@ -48,7 +51,7 @@ struct job {
     struct remote target[MAX_RAILS];
     uint32_t tag;
     bool counted;
-    size_t length, pages, posted, landed;
+    size_t length, pages, dealt, landed;
     int64_t offsets[];  // `pages` in the source, then `pages` in the target
 };
 
@@ -56,7 +59,13 @@ struct op {
     struct fi_context2 context;  // first, because its address is what a completion hands back
     struct op *next_free;
     struct job *job;
-    size_t pages;
+    size_t bytes, pages;  // `pages` of the job are known to have landed once this completes
+};
+
+// A rail's share of a job: pages `first` to `end`, of which those before `next` are posted.
+struct stripe {
+    struct job *job;
+    size_t first, next, end;
 };
 
 struct rail {
@@ -68,6 +77,9 @@ struct rail {
     fi_addr_t peer;
     int wait_fd;  // -1 where the provider has none
     bool greeting_due, greeted;
+    int32_t *turn;  // see `take_turn`; null unless the provider shares locks with the peer
+    struct stripe stripe;
+    uint32_t sent, received;  // writes
     size_t bytes_in_flight;
     struct op ops[MAX_OPS], *free_ops;
     struct fi_context2 greeting, receives[MAX_RECEIVES], *spent[MAX_RECEIVES];
@@ -78,10 +90,9 @@ struct link {
     struct link *next;
     int64_t number;
     int32_t *awaited;  // pages still to come, by tag; shared with Python
-    int32_t *turn;     // see `take_turn`; null unless the provider shares locks with the peer
     bool caller, failed;
     int ungreeted;
-    struct job *jobs, *last_job, *posting;
+    struct job *jobs, *last_job, *dealing;
     int rail_count, rails_in_use, next_rail;
     struct rail rails[];
 };
@@ -95,7 +106,8 @@ struct event {
 struct core {
     struct nic nics[MAX_RAILS];
     int nic_count;
-    size_t segments, op_bytes;  // the most that one write may hold
+    size_t segments;      // the most in one write
+    size_t stripe_bytes;  // the most in one stripe, unless a single page is larger
     struct link *links;
     struct pollfd *fds;
     int rail_count;

@@ -20,7 +20,7 @@ from fabric_lib.interface import Region, Written
 from fabric_lib.link import Frame, Link, Write, unawaited
 from fabric_lib.memory import Memory, allocate, attach, share
 from fabric_lib.native import Wait
-from fabric_lib.ofi.binding import Core, Kind, Nic, explain
+from fabric_lib.ofi.binding import TURNS_SIZE, Core, Kind, Nic, explain
 from fabric_lib.ofi.handshake import Hello, unlink_shm
 from fabric_lib.ofi.outbox import SLOT_SIZE, SLOTS, STAGED, UNSTAGED, Outbox, Part, Ring, Wiring, slot_offsets
 from fabric_lib.ofi.regions import Regions
@@ -28,7 +28,7 @@ from fabric_lib.pages import inside, locate
 from fabric_lib.sockets import TcpDoor, UnixDoor
 
 HANDSHAKE_SECONDS = 10.0
-_MERGED_BYTES = 1 << 20
+_STRIPE_BYTES = 512 << 10
 _EARLY_WRITES = 4096
 
 
@@ -53,7 +53,9 @@ class OfiFabric(LinkedFabric[_Rails]):
         self._direct = device is not None and all(nic.reaches_gpu for nic in nics)
         # A card takes one segment with an immediate: given more, efa falls back to sending copies.
         segments = min(nic.segments for nic in nics) if kind in ("tcp", "shm") else 1
-        self._core = Core(nics, segments, min(self._largest, _MERGED_BYTES))
+        if kind == "shm":
+            nics = nics * 2  # The two sides take turns on a rail. With two, one fills while the other drains.
+        self._core = Core(nics, segments, min(self._largest, _STRIPE_BYTES))
         self._regions = Regions(self._core, device, self._direct)
         self._deadlines: dict[int, float] = {}  # of the links that are not up yet
         self._retired: deque[bytes] = deque(maxlen=1024)
@@ -81,7 +83,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         self._deadlines[link.number] = time.monotonic() + HANDSHAKE_SECONDS
         if link.caller:
             if self._kind == "shm":
-                link.state.turn = allocate(4, None)
+                link.state.turn = allocate(TURNS_SIZE, None)
             self._say_hello(link)
 
     def _say_hello(self, link: Link[_Rails]) -> None:
@@ -106,7 +108,7 @@ class OfiFabric(LinkedFabric[_Rails]):
     def _on_hello(self, link: Link[_Rails], theirs: Hello) -> None:
         state = link.state
         if self._kind == "shm" and not link.caller and link.channel.files:
-            state.turn = attach(link.channel.files.popleft(), 4, 0, None)
+            state.turn = attach(link.channel.files.popleft(), TURNS_SIZE, 0, None)
         if not link.caller:
             self._say_hello(link)  # even to a peer that we refuse, so that it can tell why
         if theirs.provider != self._provider:

@@ -1,5 +1,5 @@
 // The hot path: posting pages, reading completions, counting, and sleeping when there is nothing to do.
-// Nothing here assumes an order among writes.
+// Counting assumes no order among writes.
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,8 +9,9 @@
 
 enum {
     BATCH = 64,              // completions in one read
-    WINDOW = 8 << 20,        // bytes in flight on a rail: enough to fill it, and little for a fence to wait on
-    LEAST_SHARE = 64 << 10,  // a job is not spread over rails in writes smaller than this
+    WINDOW = 2 << 20,        // bytes in flight on a rail: enough to fill it, and little for a fence to wait on
+    LEAST_SHARE = 64 << 10,  // a job is not spread over rails in stripes smaller than this
+    MOST_UNREAD = 4096,      // completions; more than a peer can have had in flight
     MOST_PAGES = (1 << PAGE_BITS) - 1,
 };
 
@@ -26,13 +27,13 @@ static bool has_room(const struct core *core) { return core->event_count + BATCH
 // The shm provider spins on locks that live in memory shared with the peer. A peer that froze or died while
 // holding one would hang this thread, and all its other links. So the two sides take turns at calling the
 // provider, and the side that does not get the turn goes on with something else.
-static bool take_turn(struct link *link) {
-    return !link->turn || (!__atomic_load_n(link->turn, __ATOMIC_RELAXED) &&
-                           !__atomic_exchange_n(link->turn, 1, __ATOMIC_ACQUIRE));
+static bool take_turn(struct rail *rail) {
+    return !rail->turn || (!__atomic_load_n(rail->turn, __ATOMIC_RELAXED) &&
+                           !__atomic_exchange_n(rail->turn, 1, __ATOMIC_ACQUIRE));
 }
 
-static void end_turn(struct link *link) {
-    if (link->turn) __atomic_store_n(link->turn, 0, __ATOMIC_RELEASE);
+static void end_turn(struct rail *rail) {
+    if (rail->turn) __atomic_store_n(rail->turn, 0, __ATOMIC_RELEASE);
 }
 
 // Queues a job. It only copies the offsets, so Python keeps the GIL for it.
@@ -48,29 +49,44 @@ int fl_post(struct link *link, int64_t number, const struct region *source, cons
     memcpy(job->offsets + pages, ends, pages * sizeof *ends);
     *(link->jobs ? &link->last_job->next : &link->jobs) = job;
     link->last_job = job;
-    if (!link->posting) link->posting = job;
+    if (!link->dealing) link->dealing = job;
     return 0;
 }
 
-// Posts the job's next pages as one write. Neighbours merge into a segment, on each side by itself.
-static ssize_t post_write(struct core *core, struct link *link, int index, struct job *job) {
-    struct rail *rail = &link->rails[index];
+// Gives a rail the next pages: an even share of the job, so that even a short one uses every NIC.
+static void deal_stripe(struct core *core, struct link *link, struct rail *rail) {
+    struct job *job = link->dealing;
+    size_t bytes = job->pages * job->length / link->rails_in_use + job->length - 1;
+    if (bytes < LEAST_SHARE) bytes = LEAST_SHARE;
+    if (bytes > core->stripe_bytes) bytes = core->stripe_bytes;
+    size_t end = job->dealt + (bytes > job->length ? bytes / job->length : 1);
+    if (end >= job->pages) {
+        end = job->pages;
+        link->dealing = job->next;
+    }
+    rail->stripe = (struct stripe){job, job->dealt, job->dealt, end};
+    job->dealt = end;
+    link->next_rail = (rail - link->rails + 1) % link->rails_in_use;
+}
+
+// Posts the stripe's next pages as one write. Neighbours merge into a segment, on each side by itself.
+static ssize_t post_write(struct core *core, struct rail *rail, int index) {
+    struct stripe *stripe = &rail->stripe;
+    struct job *job = stripe->job;
     const struct remote *target = &job->target[index];
     const size_t length = job->length;
-    size_t limit = job->pages * length / link->rails_in_use;
-    if (limit < LEAST_SHARE) limit = LEAST_SHARE;
-    if (limit > core->op_bytes) limit = core->op_bytes;
-
     struct iovec from[MAX_SEGMENTS];
     struct fi_rma_iov to[MAX_SEGMENTS];
     void *descriptors[MAX_SEGMENTS];
     size_t froms = 0, tos = 0, pages = 0;
-    do {
-        char *start = job->source->address + job->offsets[job->posted + pages];
-        const uint64_t end = target->base + job->offsets[job->pages + job->posted + pages];
+    for (size_t page = stripe->next; page < stripe->end && pages < MOST_PAGES; page++, pages++) {
+        char *start = job->source->address + job->offsets[page];
+        const uint64_t end = target->base + job->offsets[job->pages + page];
         const bool from_joins = froms && (char *)from[froms - 1].iov_base + from[froms - 1].iov_len == start;
         const bool to_joins = tos && to[tos - 1].addr + to[tos - 1].len == end;
         if ((!from_joins && froms == core->segments) || (!to_joins && tos == core->segments)) break;
+        const size_t quick = rail->nic->quick_bytes;
+        if (length <= quick && (pages + 1) * length > quick && !(from_joins && to_joins)) break;
         if (!from_joins) {
             descriptors[froms] = fi_mr_desc(job->source->mrs[index]);
             from[froms++] = (struct iovec){start, 0};
@@ -78,41 +94,40 @@ static ssize_t post_write(struct core *core, struct link *link, int index, struc
         if (!to_joins) to[tos++] = (struct fi_rma_iov){end, 0, target->key};
         from[froms - 1].iov_len += length;
         to[tos - 1].len += length;
-        pages++;
-    } while (job->posted + pages < job->pages && pages < MOST_PAGES && (pages + 1) * length <= limit);
+    }
 
+    // Without FI_DELIVERY_COMPLETE a completion only says that the source may be reused. In software it costs
+    // a reply, so where writes keep their order the last of a stripe answers for all of it.
+    const bool ordered = rail->nic->ordered, last = stripe->next + pages == stripe->end;
+    const size_t confirmed = !ordered ? pages : last ? stripe->end - stripe->first : 0;
+    const uint64_t sequence = ordered ? (uint64_t)rail->sent << 32 : 0;
     struct op *op = rail->free_ops;
     const struct fi_msg_rma message = {
         .msg_iov = from, .desc = descriptors, .iov_count = froms, .addr = rail->peer,
         .rma_iov = to, .rma_iov_count = tos, .context = op,
-        .data = job->tag << PAGE_BITS | (job->counted ? pages : 0)};
-    // Without FI_DELIVERY_COMPLETE, a completion only says that the source may be reused.
-    // Without FI_REMOTE_CQ_DATA, shm would write straight into the peer, past any fence.
-    const ssize_t status = fi_writemsg(rail->ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE | FI_REMOTE_CQ_DATA);
+        .data = sequence | job->tag << PAGE_BITS | (job->counted ? pages : 0)};
+    // Even a write that counts nothing has an immediate. Without one, shm writes into the peer past any fence.
+    const uint64_t flags = FI_COMPLETION | FI_REMOTE_CQ_DATA | (confirmed ? FI_DELIVERY_COMPLETE : 0);
+    const ssize_t status = fi_writemsg(rail->ep, &message, flags);
     if (status) return status;
     rail->free_ops = op->next_free;
-    op->job = job;
-    op->pages = pages;
-    rail->bytes_in_flight += pages * length;
-    job->posted += pages;
-    if (job->posted == job->pages) link->posting = job->next;
+    op->job = job, op->pages = confirmed, op->bytes = confirmed * length;
+    rail->bytes_in_flight += op->bytes;
+    rail->sent++;
+    stripe->next += pages;
+    if (last) stripe->job = NULL;
     return 0;
 }
 
-// Deals writes to the rails in turn, until all are full.
-static bool post_writes(struct core *core, struct link *link) {
-    bool worked = false;
-    for (int full = 0; link->posting && !link->failed && full < link->rails_in_use;) {
-        const int index = link->next_rail;
-        link->next_rail = (index + 1) % link->rails_in_use;
-        const struct rail *rail = &link->rails[index];
-        const bool open = rail->free_ops && rail->bytes_in_flight < WINDOW;
-        const ssize_t status = open ? post_write(core, link, index, link->posting) : -FI_EAGAIN;
-        if (status && status != -FI_EAGAIN) report(core, link, FAILED, -status);
-        full = status ? full + 1 : 0;
-        worked |= !status;
-    }
-    return worked;
+// Posts one stripe, or as much of it as the provider takes.
+static bool post_stripe(struct core *core, struct link *link, int index) {
+    struct rail *rail = &link->rails[index];
+    const uint32_t sent = rail->sent;
+    if (!rail->stripe.job && link->dealing && rail->bytes_in_flight < WINDOW) deal_stripe(core, link, rail);
+    ssize_t status = 0;
+    while (rail->stripe.job && rail->free_ops && !status) status = post_write(core, rail, index);
+    if (status && status != -FI_EAGAIN) report(core, link, FAILED, -status);
+    return rail->sent != sent;
 }
 
 // The caller greets first and the other side answers. After that each side knows that the other can be
@@ -142,9 +157,10 @@ static void count(struct core *core, struct link *link, uint32_t immediate) {
 
 static void land(struct core *core, struct link *link, struct rail *rail, struct op *op) {
     struct job *job = op->job;
-    rail->bytes_in_flight -= op->pages * job->length;
+    rail->bytes_in_flight -= op->bytes;
     op->next_free = rail->free_ops;
     rail->free_ops = op;
+    if (!op->pages) return;
     job->landed += op->pages;
     if (job->landed == job->pages) report(core, link, LANDED, job->number);
     while ((job = link->jobs) && job->landed == job->pages) {
@@ -160,7 +176,9 @@ static void complete(struct core *core, struct link *link, struct rail *rail, co
     if (entry->flags & FI_REMOTE_WRITE) {
         // The context of an incoming write means something only where the write has used up a receive.
         if (receive && (info->mode | info->rx_attr->mode) & FI_RX_CQ_DATA) rail->spent[rail->spent_count++] = context;
-        count(core, link, entry->data);
+        // tcp can lose writes without a word: it drops the connection, and quietly makes another.
+        if (rail->nic->ordered && entry->data >> 32 != rail->received++) report(core, link, FAILED, FI_ECONNRESET);
+        else count(core, link, entry->data);
     } else if (receive) {
         rail->spent[rail->spent_count++] = context;
         if (rail->greeted) return;
@@ -188,19 +206,21 @@ static ssize_t read_completions(struct core *core, struct link *link, struct rai
 }
 
 static bool pump(struct core *core, struct link *link) {
-    if (link->failed || !has_room(core) || !take_turn(link)) return false;
     bool worked = false;
-    for (int i = 0; i < link->rails_in_use && !link->failed; i++) {
+    for (int i = 0, first = link->next_rail; i < link->rails_in_use && !link->failed && has_room(core); i++) {
+        const int index = (first + i) % link->rails_in_use;
+        struct rail *rail = &link->rails[index];
+        if (!take_turn(rail)) continue;
         // Leave nothing in the queue that has been confirmed to the peer: the next turn may be long in coming.
         ssize_t got = BATCH;
-        for (int read = 0; got == BATCH && read <= MAX_OPS && has_room(core); read += BATCH) {
-            got = read_completions(core, link, &link->rails[i]);
-            post_messages(core, link, &link->rails[i]);
+        for (int read = 0; got == BATCH && read < MOST_UNREAD && has_room(core); read += BATCH) {
+            got = read_completions(core, link, rail);
+            post_messages(core, link, rail);
             worked |= got > 0;
         }
+        if (!link->failed) worked |= post_stripe(core, link, index);
+        end_turn(rail);
     }
-    worked |= post_writes(core, link);
-    end_turn(link);
     return worked;
 }
 
@@ -212,7 +232,7 @@ static int take_events(struct core *core) {
 
 // Counts what has already landed on a link. Returns the number of events; call again until there are none.
 int fl_catch_up(struct core *core, struct link *link) {
-    // More rounds than the peer can have had writes in flight, so a peer that keeps writing cannot hold us.
+    // Bounded, so that a peer that keeps writing cannot hold us.
     for (int round = 0; round < 2 * MAX_OPS && !core->event_count; round++)
         if (!pump(core, link)) break;
     return take_events(core);
@@ -231,19 +251,20 @@ static double plan_sleep(struct core *core, bool expecting, int *fd_count) {
     const double idle = now() - core->last_work;
     double sleep = 0.1;
     *fd_count = 1;
-    if (idle < 50e-6) return 0;
     for (struct link *link = core->links; link; link = link->next) {
         const bool busy = link->jobs || link->ungreeted;
         for (int i = 0; i < link->rails_in_use; i++) {
             struct rail *rail = &link->rails[i];
+            // While pages flow, a sleep and a wake-up cost more than the wait.
+            if ((busy || expecting) && idle < 1e-3) return 0;
             // A provider does not signal everything, such as that a connection is made or a queue has room.
             if (busy || rail->greeting_due) sleep = shorter(sleep, 1e-3);
             if (rail->wait_fd >= 0) {
                 if (!safe_to_sleep(rail)) return 0;
                 core->fds[(*fd_count)++] = (struct pollfd){rail->wait_fd, POLLIN, 0};
             } else if (busy || expecting) {
-                // Nothing will wake us: spin while pages flow, then look less often the longer it is quiet.
-                sleep = shorter(sleep, idle < 2e-3 ? 0 : idle < 1 ? NAP : 10 * NAP);
+                // Nothing will wake us, so we look, and less often once it has been quiet for long.
+                sleep = shorter(sleep, idle < 1 ? NAP : 10 * NAP);
             }
         }
     }

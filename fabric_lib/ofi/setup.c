@@ -33,6 +33,8 @@ int fl_discover(const char *provider, const char *host, bool gpu, struct fi_info
     // With a progress thread of the provider's own, closing an endpoint would race with it.
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+    // Order is free on a stream or a queue. On a card it would cost the use of several paths.
+    if (strcmp(provider, "efa") && strcmp(provider, "verbs")) hints->tx_attr->msg_order = FI_ORDER_RMA_WAW;
     uint32_t version = fi_version() < HEADER_VERSION ? fi_version() : HEADER_VERSION;
     int status = fi_getinfo(version, host, NULL, host ? FI_SOURCE : 0, hints, found);
     fi_freeinfo(hints);
@@ -82,11 +84,11 @@ static int register_on(struct nic *nic, void *address, size_t size, int device, 
     return fi_mr_regattr(nic->domain, &attr, flags, mr);
 }
 
-struct core *fl_open(size_t segments, size_t op_bytes) {
+struct core *fl_open(size_t segments, size_t stripe_bytes) {
     struct core *core = calloc(1, sizeof *core);
     if (!core || !(core->fds = malloc(sizeof *core->fds))) return free(core), NULL;
     core->segments = segments < MAX_SEGMENTS ? segments : MAX_SEGMENTS;
-    core->op_bytes = op_bytes;
+    core->stripe_bytes = stripe_bytes;
     return core;
 }
 
@@ -97,6 +99,9 @@ int fl_add_nic(struct core *core, const struct fi_info *info) {
     struct nic *nic = &core->nics[core->nic_count++];
     if (!(nic->info = fi_dupinfo(info)) || !(nic->scratch = aligned_alloc(4096, 4096))) return -FI_ENOMEM;
     memset(nic->scratch, 0, 4096);
+    nic->ordered = info->tx_attr->msg_order & FI_ORDER_RMA_WAW && info->domain_attr->cq_data_size >= 8;
+    if (!strcmp(info->fabric_attr->prov_name, "shm") && fi_version() >= FI_VERSION(2, 0))
+        nic->quick_bytes = info->tx_attr->inject_size;
     // Providers size their buffer pools by these, and an endpoint here has a single peer.
     if (nic->info->tx_attr->size > 2 * MAX_OPS) nic->info->tx_attr->size = 2 * MAX_OPS;
     if (nic->info->rx_attr->size > 2 * MAX_RECEIVES) nic->info->rx_attr->size = 2 * MAX_RECEIVES;
@@ -208,18 +213,19 @@ void fl_close_link(struct core *core, struct link *link) {
     free(link);
 }
 
-int fl_open_link(struct core *core, int64_t number, int32_t *awaited, int32_t *turn, struct link **result) {
+int fl_open_link(struct core *core, int64_t number, int32_t *awaited, int32_t *turns, struct link **result) {
     const int rails = core->nic_count;
     struct pollfd *fds = realloc(core->fds, (1 + core->rail_count + rails) * sizeof *fds);
     if (!fds) return -FI_ENOMEM;
     core->fds = fds;
     struct link *link = calloc(1, sizeof *link + rails * sizeof *link->rails);
     if (!link) return -FI_ENOMEM;
-    *link = (struct link){.number = number, .awaited = awaited, .turn = turn, .rail_count = rails};
+    *link = (struct link){.number = number, .awaited = awaited, .rail_count = rails};
     core->rail_count += rails;
     for (int i = 0; i < rails; i++) {
         link->rails[i].nic = &core->nics[i];
         link->rails[i].wait_fd = -1;
+        link->rails[i].turn = turns ? turns + i * TURN_STRIDE : NULL;
         int status = open_rail(&link->rails[i]);
         if (status) return fl_close_link(core, link), status;
     }

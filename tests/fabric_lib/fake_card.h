@@ -43,6 +43,7 @@ static inline int card_getinfo(uint32_t version, const char *node, const char *s
         info->domain_attr->mr_mode |= modes;
         info->ep_attr->max_msg_size = CARD_LARGEST;
         info->tx_attr->rma_iov_limit = 1;
+        info->domain_attr->cq_data_size = 4;
     }
     return status;
 }
@@ -83,6 +84,7 @@ static inline ssize_t card_writemsg(struct fid_ep *ep, const struct fi_msg_rma *
     struct port *port = port_of(ep);
     assert(message->iov_count == 1 && message->rma_iov_count == 1 && message->desc[0]);
     assert(message->msg_iov->iov_len <= CARD_LARGEST && !(message->data >> 32) && !(flags & FI_MORE));
+    assert(flags & FI_DELIVERY_COMPLETE);
     if (port->in_flight == CARD_QUEUE || ++port->calls % 7 == 0) return -FI_EAGAIN;
     if (message->data >> 12 == REFUSED_TAG && port->calls > 3) return -FI_EIO;
     struct fi_msg_rma sent = *message;

@@ -26,7 +26,11 @@ class Setting:
     fabric: str
     second_libfabric: bool = False
     gpu: str | None = None  # "fake" or "real"
-    card: bool = False
+    shim: str | None = None  # a header that comes between the native core and libfabric
+
+    @property
+    def card(self):
+        return self.shim == "fake_card.h"
 
     @property
     def device(self):
@@ -35,15 +39,15 @@ class Setting:
     @property
     def process(self):
         """Settings that agree in this can share worker processes."""
-        return self.second_libfabric, self.gpu == "fake", self.card
+        return self.second_libfabric, self.gpu == "fake", self.shim
 
     def environment(self):
         environment = dict(os.environ, OPENBLAS_NUM_THREADS="1")
         if self.second_libfabric:
             assert LIBFABRIC_2.exists(), "run scripts/install-libfabric"
             environment["LD_LIBRARY_PATH"] = str(LIBFABRIC_2)
-        if self.card:
-            header = Path(__file__).with_name("fake_card.h")
+        if self.shim:
+            header = Path(__file__).with_name(self.shim)
             flags = f" -include '{header}' -DREVISION={zlib.crc32(header.read_bytes())}"
             environment["CFLAGS"] = environment.get("CFLAGS", "") + flags
         return environment
@@ -55,7 +59,7 @@ SETTINGS = {
     "shm": Setting("shm"),
     "local-fakegpu": Setting("local", gpu="fake"),
     "tcp-fakegpu": Setting("tcp", gpu="fake"),
-    "fakecard": Setting("tcp", gpu="fake", card=True),
+    "fakecard": Setting("tcp", gpu="fake", shim="fake_card.h"),
     "local-cuda": Setting("local", gpu="real"),
     "tcp-cuda": Setting("tcp", gpu="real"),
 }

@@ -13,7 +13,7 @@ import numpy as np
 
 from fabric_lib import Closed, FabricError, LayerCounter, allocate, cuda, open_fabric
 from fabric_lib.ofi import binding
-from fabric_lib.ofi.fabric import OfiFabric
+from fabric_lib.ofi import fabric as ofi_fabric
 from tests.fabric_lib.fake_gpu import FakeDriver
 
 
@@ -30,7 +30,7 @@ class Worker:
         if card_rails:
             nics = [binding.discover("tcp", f"127.0.0.{rail + 1}", False)[0] for rail in range(card_rails)]
             nics = [dataclasses.replace(nic, reaches_gpu=True) for nic in nics]
-            self.fabric = OfiFabric(name, nics, "127.0.0.1", device)
+            self.fabric = ofi_fabric.OfiFabric(name, nics, "127.0.0.1", device)
         else:
             self.fabric = open_fabric(name, device=device)
         self.memory = allocate(size, device)
@@ -114,6 +114,9 @@ class Worker:
                 self.counter.bump()
 
         threading.Timer(0.02, bump).start()
+
+    def set_handshake_seconds(self, seconds):
+        ofi_fabric.HANDSHAKE_SECONDS = seconds
 
     def cpu_seconds(self):
         return time.process_time()

@@ -1,0 +1,38 @@
+# One image for every role: the command picks it. From the repository's root:
+#
+#   docker build -f deploy/Dockerfile -t kvbaton .
+#   docker build -f deploy/Dockerfile -t kvbaton:cpu --build-arg BASE=ubuntu:24.04 --build-arg EXTRAS= \
+#       --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
+#
+# A distribution's libfabric may lack CUDA support, and then GPU pages bounce through the host. For GPUDirect,
+# name a BASE whose libfabric has it, with CFLAGS and LDFLAGS pointing there (docs/fabric.md).
+
+# The devel image, because FlashInfer compiles its kernels with nvcc on first use.
+ARG BASE=nvidia/cuda:13.0.1-devel-ubuntu24.04
+FROM ${BASE}
+
+COPY scripts/install-libfabric /tmp/
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates g++ ibverbs-providers python3-dev python3-venv \
+    && /tmp/install-libfabric \
+    && rm -rf /var/lib/apt/lists/* /tmp/install-libfabric
+
+ENV PATH=/opt/kvbaton/bin:$PATH PIP_NO_CACHE_DIR=1
+# torch has a layer to itself, so that a change to the source does not download it again.
+ARG TORCH_INDEX=
+RUN python3 -m venv /opt/kvbaton && pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
+
+ARG EXTRAS=cuda
+COPY . /tmp/kvbaton
+RUN pip install "/tmp/kvbaton${EXTRAS:+[$EXTRAS]}" && rm -rf /tmp/kvbaton
+
+RUN useradd --create-home --uid 10001 kvbaton
+USER 10001
+WORKDIR /home/kvbaton
+# This compiles the fabric's native core into the image, and fails the build if a write does not arrive.
+# Mount a volume on ~/.cache to keep models and FlashInfer's kernels from one container to the next.
+RUN kvbaton bench fabric --fabric tcp --page-kib 32 --rounds 1
+
+ENTRYPOINT ["kvbaton"]
+CMD ["--help"]
