@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fabric_lib import Arrived, Closed, Pages, Received, Written
@@ -19,14 +20,13 @@ def transfer(sender, outward, receiver, inward, tag=99, offset=0):
     receiver.wait(Arrived, link=inward, tag=tag)
 
 
-def flood(sender, outward, receiver, inward):
+def flood(sender, outward, receiver, inward, page):
     """Keeps both sides inside the provider for a while."""
-    pages = Pages(range(0, 64, 2), 65536)
     receiver.expect(inward, 1, 1 << 30)
-    many = Pages(list(pages.indices) * 16, 65536)
+    pages = Pages(np.tile(np.arange(0, 64, 2), 256), page)
     sender.set_polling(False)
     for _ in range(32):
-        sender.write_pages(outward, 65536, many, receiver.descriptor, many, 1)
+        sender.write_pages(outward, page, pages, receiver.descriptor, pages, 1)
     sender.set_polling(True)
     sender.wait(Written)
 
@@ -76,12 +76,12 @@ def test_a_frozen_receiver_never_counts_pages_that_the_sender_has_reused(start):
     outward, inward = link_up(sender, receiver)
     transfer(sender, outward, receiver, inward)
     receiver.expect(inward, 1, 1)
-    receiver.freeze()
+    receiver.set_polling(False)  # as if frozen just before it reads its queues
     sender.write(outward, 16384, 0, receiver.descriptor, 0, 1)
     time.sleep(0.05)
     sender.fence_now(outward)
     sender.fill(66)
-    receiver.thaw()
+    receiver.set_polling(True)
     receiver.wait(Closed, link=inward)
     assert not receiver.seen(Arrived) or (receiver.load(0, 16384) == 7).all()
 
@@ -112,10 +112,10 @@ def test_a_peer_that_freezes_and_dies_in_mid_transfer_fails_only_its_own_link(st
     other = link_up(survivor, bystander)
     sender, receiver = (victim, survivor) if victim_sends else (survivor, victim)
     outward, inward = link_up(sender, receiver)
-    flood(sender, outward, receiver, inward)
-    for _ in range(5):
+    flood(sender, outward, receiver, inward, 1024)
+    for _ in range(30):
         victim.thaw()
-        time.sleep(0.003)
+        time.sleep(0.001)
         victim.freeze()
         transfer(survivor, other[0], bystander, other[1])
     victim.kill()
@@ -128,7 +128,7 @@ def test_a_peer_that_freezes_and_dies_in_mid_transfer_fails_only_its_own_link(st
 def test_a_killed_sender_takes_no_gpu_memory_from_under_the_receiver(start):
     receiver, bystander, victim = start(), start(), start()
     outward, inward = link_up(victim, receiver)
-    flood(victim, outward, receiver, inward)
+    flood(victim, outward, receiver, inward, 65536)
     victim.kill()
     receiver.wait(Closed, link=inward)
     outward, inward = link_up(bystander, receiver)
