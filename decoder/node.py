@@ -34,8 +34,9 @@ class Answer(Sample):
     request: Request
     matcher: Matcher | None
     transfer: int = -1
+    asked_at: float = 0.0
     since: float = 0.0
-    """When it began to wait for KV, or for its first token."""
+    """When its KV arrived, until the next token."""
 
 
 class Decoder(Node[Answer]):
@@ -68,9 +69,15 @@ class Decoder(Node[Answer]):
         )
         self.messenger = Messenger(receiver, fabric, pool, self._notice)
 
+    @property
+    def idle(self) -> bool:
+        return not self._answers and not self._grammars.queued
+
     def submit(self, request: Request) -> None:
         """On the client's thread. Raises if the request is refused."""
         sampling, requests = request.sampling, request.client.requests
+        if self.draining:
+            raise RequestError("this decoder is shutting down", grpc.StatusCode.UNAVAILABLE)
         if sampling.n > (rows := self.engine.sizes.rows):
             raise RequestError(f"n is {sampling.n}, but this decoder runs at most {rows} sequences at once")
         if len(self.scheduler.waiting) + self._grammars.queued >= MAX_WAITING:
@@ -79,15 +86,15 @@ class Decoder(Node[Answer]):
             )
         requests[request.number] = request
         if sampling.constraint:
-            compiled = self._grammars.compile(sampling.constraint, sampling.n)
+            compiled = self._grammars.compile(sampling.constraint, sampling.n, request.output)
             compiled.add_done_callback(lambda done: self.call(partial(self._compiled, request, done)))
         else:
             self.call(partial(self._enqueue, request))
 
     def cancel(self, request: Request, sample: int | None = None) -> None:
-        """One sample can be cancelled alone once it has produced a token."""
+        """One of several samples can be cancelled alone once it has produced a token."""
         answers = self._answers.get(request, [])
-        if sample is None:
+        if sample is None or request.sampling.n == 1:
             request.cancelled = True
         else:
             answers = [answer for answer in answers if answer.index == sample and answer.output_length]
@@ -101,7 +108,7 @@ class Decoder(Node[Answer]):
     def admitted(self, sample: Answer) -> None:
         if sample.stage is Stage.RECEIVING:
             self.started(sample)
-            sample.transfer, sample.since = next(self._transfers), time.monotonic()
+            sample.transfer, sample.asked_at = next(self._transfers), time.monotonic()
             self._receiving[sample.transfer] = sample
             self.messenger.post(
                 Fetch(sample.transfer, sample.request.prefiller, sample.tokens[:], sample.pages[:])
@@ -158,11 +165,11 @@ class Decoder(Node[Answer]):
         if answer.stage is Stage.FINALIZED:
             reason = FINISH_REASON_STOP if stops else FINISH_REASON_LENGTH
             self._forget_if_over(request)
-        first = answer.output_length == 1
-        if first and answer.since:
+        if answer.since:
             self._first_step.observe(time.monotonic() - answer.since)
+        answer.since, answer.scores_prompt = 0.0, False
         logprobs = None if sampling.logprobs is None else Logprobs.read(results[line], sampling.logprobs)
-        prompt_logprobs = request.prompt_logprobs if first else None
+        prompt_logprobs = request.prompt_logprobs if answer.output_length == 1 else None
         return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, prompt_logprobs)
 
     def _fill_masks(self, answers: list[Answer], masks: np.ndarray) -> None:
@@ -187,25 +194,23 @@ class Decoder(Node[Answer]):
             return
         prompt, sampling = request.prompt, request.sampling
         # Prompt logprobs need the logits of every position, which only a local prefill has.
-        remote = (
-            bool(request.prefiller)
-            and len(prompt) >= self._min_remote_prefill
-            and sampling.prompt_logprobs is None
-        )
+        scored = sampling.prompt_logprobs is not None and not request.output
+        long = len(prompt) + len(request.output) >= self._min_remote_prefill
         lead, *siblings = self._answers[request] = [
             Answer(
-                tokens=list(prompt),
+                tokens=prompt + request.output,
+                prompt_length=len(prompt),
                 limit=len(prompt) + sampling.max_tokens,
                 stop_tokens=sampling.stop_token_ids,
-                remote=remote,
+                remote=bool(request.prefiller) and long and not scored,
                 sampling=sampling,
-                index=index,
+                index=request.first_sample + index,
                 request=request,
                 matcher=request.matchers[index] if request.matchers else None,
             )
             for index in range(sampling.n)
         ]
-        lead.siblings, lead.queued_at = siblings, request.arrived_at
+        lead.siblings, lead.queued_at, lead.scores_prompt = siblings, request.arrived_at, scored
         self.scheduler.add(lead)
 
     def _notice(self, notice: object) -> None:
@@ -218,7 +223,7 @@ class Decoder(Node[Answer]):
     def _fetched(self, fetched: Fetched, now: float) -> None:
         answer = self._receiving.pop(fetched.transfer)
         if fetched.error is None:
-            self._kv_wait.observe(now - answer.since)
+            self._kv_wait.observe(now - answer.asked_at)
         elif answer.stage is Stage.RECEIVING:
             log.warning("no KV from %r, so prefilling here: %r", answer.request.prefiller, fetched.error)
             self._failures.inc()

@@ -44,6 +44,9 @@ class Request:
     sampling: Sampling
     prefiller: str
     arrived_at: float
+    first_sample: int = 0
+    output: list[int] = field(default_factory=list)
+    """What a resumed sample has already produced."""
     matchers: "list[Matcher]" = field(default_factory=list)
     """One for each sample, if it has a constraint."""
     prompt_logprobs: "list[Logprobs]" = field(default_factory=list)

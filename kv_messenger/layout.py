@@ -7,7 +7,7 @@ ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 @dataclass(frozen=True)
 class Layout:
-    """A rank's pool is `[layer, page, head, K or V, token, dim]`: any range of a page's heads is one write."""
+    """A rank's pool is `[layer, page, head, K or V, token, dim]`: a range of a page's heads is one write."""
 
     layers: int
     pages: int
@@ -20,7 +20,7 @@ class Layout:
     """A key and a value, or MLA's one latent."""
     tp: int = 1
     dp: int = 1
-    """Attention groups, each of `tp` ranks. A sequence has the same page numbers on all ranks of its group."""
+    """Attention groups, each of `tp` ranks. A sequence has the same page numbers throughout its group."""
     replicas: int = 1
     """How many neighbouring ranks of a group hold the same heads."""
 

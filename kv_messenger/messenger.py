@@ -38,6 +38,7 @@ class Messenger:
         self._inbox: deque[object] = deque()
         self._writes: dict[int, dict[int, int]] = {}
         self._closing = False
+        self.turned_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="messenger", daemon=True)
         self._thread.start()
 
@@ -66,7 +67,7 @@ class Messenger:
                 while self._inbox:
                     self._handle(self._inbox.popleft())
                 if (now := time.monotonic()) >= next_tick:
-                    next_tick = now + TICK_SECONDS
+                    self.turned_at, next_tick = now, now + TICK_SECONDS
                     self._handle(Tick())
         except Exception as error:
             self._notify(error)

@@ -1,7 +1,8 @@
 """A node's settings. Each field is also a flag, with vLLM's name where vLLM has one."""
 
 import argparse
-from dataclasses import dataclass, field, fields
+import os
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
 from kvbaton.errors import StartupError
@@ -10,6 +11,11 @@ from kvbaton.models.shard import Shard
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
     return field(default=default, metadata={"help": text, **options})
+
+
+def cluster_secret() -> bytes:
+    """Not a flag, because any user of a host can read a command line."""
+    return os.fsencode(os.environ.get("KVBATON_CLUSTER_SECRET", "").strip())
 
 
 def positive(text: str) -> int:
@@ -27,10 +33,11 @@ def port(text: str) -> int:
 @dataclass(frozen=True)
 class NodeConfig:
     model: str
+    secret: bytes = field(default=b"", repr=False)
     device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
     dtype: str = _flag(
         "auto",
-        "of weights and activations; auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type or bfloat16",
+        "of weights and activations; auto is float32 on a CPU, and 16 bits on a GPU",
         choices=("auto", "float32", "bfloat16", "float16", "float", "half"),
     )
     kv_cache_dtype: str = _flag(
@@ -63,6 +70,12 @@ class NodeConfig:
     transfer_timeout: float = _flag(
         60.0, "seconds that a decoder waits for KV before it prefills", type=float
     )
+    stall_timeout: float = _flag(
+        60.0, "seconds that a step may take before the node is unhealthy", type=float
+    )
+    verify_kv: bool = _flag(
+        False, "compare a checksum of the KV that arrives with the sender's", action="store_true"
+    )
     measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock", action="store_true")
 
     def __post_init__(self) -> None:
@@ -70,31 +83,36 @@ class NodeConfig:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
         if self.min_remote_prefill < 0:
             raise StartupError("--min-remote-prefill must be 0 or more")
-        if not self.transfer_timeout > 0:
-            raise StartupError("--transfer-timeout must be above 0")
+        if not (self.transfer_timeout > 0 and self.stall_timeout > 0):
+            raise StartupError("--transfer-timeout and --stall-timeout must be above 0")
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a checkpoint's folder")
         group = parser.add_argument_group("nodes")
-        for setting in fields(cls)[1:]:
+        for setting in _flags(cls):
             shown = "" if setting.default is None or setting.default is False else " (default: %(default)s)"
             options = {**setting.metadata, "help": setting.metadata["help"] + shown}
             group.add_argument(_spell(setting.name), default=setting.default, **options)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
-        return cls(**{setting.name: getattr(arguments, setting.name) for setting in fields(cls)})
+        given = {setting.name: getattr(arguments, setting.name) for setting in _flags(cls)}
+        return cls(arguments.model, cluster_secret(), **given)
 
     def shard(self, rank: int) -> Shard:
         return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)
 
     def to_argv(self) -> list[str]:
         argv = [self.model]
-        for setting in fields(self)[1:]:
+        for setting in _flags(self):
             if (value := getattr(self, setting.name)) != setting.default:
                 argv += [_spell(setting.name)] if value is True else [_spell(setting.name), str(value)]
         return argv
+
+
+def _flags(config: NodeConfig | type[NodeConfig]) -> list[Field[Any]]:
+    return [setting for setting in fields(config) if setting.metadata]
 
 
 def _spell(name: str) -> str:

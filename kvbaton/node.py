@@ -3,6 +3,7 @@
 Other threads (gRPC, the messenger) reach it only through `call`.
 """
 
+import math
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -38,11 +39,28 @@ class Node(Generic[S]):
         self.metrics = NodeMetrics(registry, self.scheduler, engine.stages.idle_clock)
         self._pipeline = Pipeline(self, config.pipeline_depth)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stopping = False
+        self._stall_timeout = config.stall_timeout
+        self._busy_since = math.inf
+        self._stopping = self.draining = False
 
     def call(self, work: Callable[[], None]) -> None:
         """Run `work` on the node's thread, between steps."""
         self._inbox.put(work)
+
+    @property
+    def idle(self) -> bool:
+        """Whether it owes nothing to anybody."""
+        raise NotImplementedError
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a step or the messenger has stood still for too long. For any thread."""
+        return time.monotonic() - min(self._busy_since, self.messenger.turned_at) > self._stall_timeout
+
+    def drain(self) -> None:
+        """Refuse new work, and let `run` return once the rest is done."""
+        self.draining = True
+        self.call(lambda: None)
 
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
@@ -52,7 +70,11 @@ class Node(Generic[S]):
     def run(self) -> None:
         try:
             while not self._stopping:
+                self._busy_since = time.monotonic()
                 if not self.tick():
+                    if self.draining and self.idle and self._inbox.empty():
+                        return
+                    self._busy_since = math.inf
                     self._inbox.get()()
         finally:
             self.messenger.close()

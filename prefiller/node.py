@@ -47,6 +47,10 @@ class Prefiller(Node[Prompt]):
             sender, fabric, fabric.register(engine.memory), self._notice, engine.counter
         )
 
+    @property
+    def idle(self) -> bool:
+        return not self._prompts
+
     def launch(self, slot: int, batch: Batch[Prompt]) -> None:
         chunks = [Progress(chunk.sequence.job, chunk.end, chunk.sequence.pages) for chunk in batch.chunks]
         self.messenger.post(Announce(chunks))
@@ -65,6 +69,7 @@ class Prefiller(Node[Prompt]):
                 prompt = Prompt(
                     tokens=tokens,
                     limit=len(tokens),
+                    prompt_length=len(tokens),
                     sampling=Sampling(0),
                     job=job,
                     queued_at=time.monotonic(),
@@ -86,6 +91,8 @@ class Prefiller(Node[Prompt]):
             return f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {limit}"
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             return "a token id is out of range"
+        if self.draining:
+            return "this prefiller is shutting down"
         if len(self._prompts) >= MAX_WAITING:
             return f"{MAX_WAITING} prompts are queued on this prefiller"
         return None

@@ -18,7 +18,7 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
-from kvbaton.bench.serve import TOKEN_IDS, _count_tokens
+from kvbaton.bench.serve import TOKEN_IDS, count_tokens
 from kvbaton.cli.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
 from kvbaton.config import NodeConfig, positive
@@ -175,14 +175,14 @@ class Load:
                     raise StartupError(f"a request was refused: {await response.text()}")
                 self._started += not turn
                 async for line in response.content:
-                    self._tokens += _count_tokens(line)
+                    self._tokens += count_tokens(line)
 
 
 def _print(readings: dict[tuple[str, int, int], Reading], arguments: argparse.Namespace) -> None:
     columns = ("streams", "depth", "step ms", "GPU idle ms", "tokens/s", "gain", "with a schema")
     steady = Table(*columns, title=f"Steady, from {arguments.context} tokens of context", box=None)
-    columns = ("streams", "T_block ms", "T_pipe ms", "zombies", "predicted gain", "measured gain")
-    short = Table(*columns, title=f"Answers of about {arguments.answer} tokens", box=None)
+    names = ("streams", "T_block ms", "T_pipe ms", "zombies", "predicted gain", "measured gain")
+    short = Table(*names, title=f"Answers of about {arguments.answer} tokens", box=None)
     for streams in arguments.streams:
         for depth in (1, 2):
             reading, schema = readings["steady", streams, depth], readings.get(("schema", streams, depth))

@@ -1,6 +1,6 @@
 """A sequence as the engine sees it, and how it is loaded into its row on the device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -33,20 +33,15 @@ class Sample(Sequence):
     sampling: Sampling
     index: int = 0
     """Among the `n` samples of its request."""
-    prompt_length: int = field(init=False)
+    prompt_length: int
+    scores_prompt: bool = False
+    """Until its first token, if it is the sample of its request that computes prompt logprobs."""
     queued_at: float | None = None
     """Until the node starts on it."""
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self.sampling.prompt_logprobs is not None and not self.output_length and not self.index
 
     @property
     def needs_mask(self) -> bool:

@@ -57,11 +57,16 @@ class Grammars:
     def queued(self) -> int:
         return len(self._compiling)
 
-    def compile(self, constraint: Constraint, samples: int) -> Future[list[Matcher]]:
-        """The future raises `RequestError` for a bad grammar."""
-        future = self._compilers.submit(
-            lambda: [Matcher(self._compiled(constraint).deep_copy()) for _ in range(samples)]
-        )
+    def compile(self, constraint: Constraint, samples: int, output: list[int]) -> Future[list[Matcher]]:
+        """Matchers that have seen `output`. The future raises `RequestError` for a bad grammar."""
+
+        def matcher() -> Matcher:
+            made = Matcher(self._compiled(constraint).deep_copy())
+            for token in output:
+                made.advance(token)
+            return made
+
+        future = self._compilers.submit(lambda: [matcher() for _ in range(samples)])
         self._compiling.add(future)
         future.add_done_callback(self._compiling.discard)
         return future
