@@ -22,8 +22,8 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from kvbaton.config import NodeConfig, port
-from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.ports import EXCLUSIVE, Ports
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 
 if TYPE_CHECKING:
@@ -55,17 +55,12 @@ class Daemon(node_pb2_grpc.NodeServicer):
         ProcessCollector(registry=self.registry)
         self.node: Node[Any] | None = None
         self._role, self._state = role, "loading"
-        self._http = self._bind_http(arguments.host, arguments.port)
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 64 << 20)]
+        ports = Ports(arguments.host, arguments.port, arguments.grpc_port)
+        ports.check_free()
+        self._http = self._serve_http(ports.bind_http())
+        options = [EXCLUSIVE, ("grpc.max_receive_message_length", 64 << 20)]
         self.server = grpc.server(ThreadPoolExecutor(GRPC_THREADS, "grpc"), options=options)
-        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        try:
-            grpc_port = self.server.add_insecure_port(f"{host}:{arguments.grpc_port}")
-        except RuntimeError as error:
-            raise StartupError(
-                f"gRPC port {host}:{arguments.grpc_port} is in use; choose another --grpc-port"
-            ) from error
-        self._listening = f"listening http={host}:{self._http.server_port} grpc={host}:{grpc_port}"
+        self._ports = Ports(ports.host, self._http.socket.getsockname()[1], ports.bind_grpc(self.server))
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
 
@@ -77,7 +72,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
         reflection.enable_server_reflection(names, self.server)
         self.server.start()
         threading.Thread(target=self._http.serve_forever, name="http", daemon=True).start()
-        print(self._listening, flush=True)
+        print(self._ports.announcement, flush=True)
         self._checkpoint = Checkpoint(self.config.model, weights=self.config.load_format != "dummy")
         return self._checkpoint
 
@@ -102,7 +97,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
 
     def Describe(self, request: node_pb2.DescribeRequest, context: grpc.ServicerContext) -> node_pb2.NodeInfo:
         info = node_pb2.NodeInfo(
-            role=self._role, state=self._state, pid=os.getpid(), http_port=self._http.server_port
+            role=self._role, state=self._state, pid=os.getpid(), http_port=self._ports.http
         )
         if self.node:
             sizes = self.node.engine.sizes
@@ -112,7 +107,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
             info.pages_total, info.pages_in_use = sizes.pages, self.node.scheduler.pool.in_use
         return info
 
-    def _bind_http(self, host: str, number: int) -> ThreadingHTTPServer:
+    def _serve_http(self, listener: socket.socket) -> ThreadingHTTPServer:
         daemon = self
 
         class Handler(MetricsHandler):
@@ -126,12 +121,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
                 self.send_response(404 if path != "/health" else 200 if daemon._state == "ready" else 503)
                 self.end_headers()
 
-        class Server(ThreadingHTTPServer):
-            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-        try:
-            return Server((host, number), Handler)
-        except OSError as error:
-            raise StartupError(
-                f"cannot listen on {host}:{number}: {error.strerror}; change --host or --port"
-            ) from error
+        server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
+        server.socket.close()
+        server.socket = listener
+        return server

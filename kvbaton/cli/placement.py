@@ -4,21 +4,43 @@ import ctypes
 import importlib.metadata
 import math
 import os
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.config import NodeConfig
 
 
-def place(config: NodeConfig, nodes: int, gpus: int) -> list[NodeConfig]:
-    """Deals the nodes out over the GPUs. Those on one GPU divide its memory share."""
-    if config.device == "cpu" or (config.device in ("auto", "cuda") and not gpus):
-        return [config] * nodes
-    spread = config.device in ("auto", "cuda")
-    devices = [f"cuda:{i % gpus}" if spread else config.device for i in range(nodes)]
-    share = config.gpu_memory_utilization
+def count_ranks(config: NodeConfig) -> int:
+    return config.tensor_parallel_size * config.data_parallel_size
+
+
+def place(nodes: list[NodeConfig], gpus: int) -> list[NodeConfig]:
+    """Deals the ranks out over the GPUs; a node's ranks take its device and those after it, in a ring.
+
+    All ranks of a node have the same memory share, so the fullest GPU that it touches decides.
+    """
+    device = nodes[0].device
+    kind, _, number = device.partition(":")
+    if (
+        not gpus
+        or kind not in ("auto", "cuda")
+        or (number and not (number.isdecimal() and int(number) < gpus))
+    ):
+        return nodes  # If the device is wrong, the nodes will say so.
+    spans, dealt = [], 0
+    for node in nodes:
+        first = int(number) if number else dealt
+        spans.append([(first + rank) % gpus for rank in range(count_ranks(node))])
+        dealt += count_ranks(node)
+    ranks_on = Counter(gpu for span in spans for gpu in span)
     return [
-        replace(config, device=name, gpu_memory_utilization=share / devices.count(name)) for name in devices
+        replace(
+            node,
+            device=f"cuda:{span[0]}",
+            gpu_memory_utilization=node.gpu_memory_utilization / max(ranks_on[gpu] for gpu in span),
+        )
+        for node, span in zip(nodes, spans, strict=True)
     ]
 
 

@@ -16,8 +16,9 @@ import uvloop
 from kvbaton.config import port
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.ports import Ports
 from kvbaton.router.router import Router
-from kvbaton.router.servers import Ports, listening
+from kvbaton.router.servers import listening
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def run_front_door(router: Router, ports: Ports, attend: Callable[[Router, Ports
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with listening(router, ports) as bound:
-            print(f"listening http={bound.address(bound.http)} grpc={bound.address(bound.grpc)}", flush=True)
+            print(bound.announcement, flush=True)
             tasks = [asyncio.ensure_future(attend(router, bound)), asyncio.ensure_future(stop.wait())]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:

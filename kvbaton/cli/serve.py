@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from kvbaton.cli.child import Child, stop
-from kvbaton.cli.placement import count_cores, count_gpus, place
+from kvbaton.cli.placement import count_cores, count_gpus, count_ranks, place
 from kvbaton.cli.router import add_front_door_arguments, free_ports, make_router, run_front_door
 from kvbaton.config import NodeConfig, positive
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.ports import Ports
 from kvbaton.router.cluster import Node
 from kvbaton.router.router import Router
-from kvbaton.router.servers import Ports
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prefillers", metavar="N", type=_count, default=1, help="with 0, decoders prefill (default: 1)"
     )
     parser.add_argument("--decoders", metavar="N", type=positive, default=1, help="(default: 1)")
+    for side, nodes in (("prefill", "prefillers"), ("decode", "decoders")):
+        for kind, flag in (("tp", "--tensor-parallel-size"), ("dp", "--data-parallel-size")):
+            parser.add_argument(
+                f"--{side}-{kind}", metavar="N", type=positive, help=f"the {nodes}' own {flag}"
+            )
     add_front_door_arguments(parser)
     NodeConfig.add_arguments(parser)
 
@@ -40,9 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     roles = ["prefiller"] * arguments.prefillers + ["decoder"] * arguments.decoders
     # Given the folder, nodes neither ask the hub again nor find a newer revision there.
     config = replace(config, model=str(checkpoint.folder.absolute()))
-    configs = place(config, len(roles), 0 if config.device == "cpu" else count_gpus())
+    configs = [_sharded(config, arguments.prefill_tp, arguments.prefill_dp)] * arguments.prefillers
+    configs += [_sharded(config, arguments.decode_tp, arguments.decode_dp)] * arguments.decoders
+    configs = place(configs, 0 if config.device == "cpu" else count_gpus())
     # torch gives each process a thread for every core, and they spin while they wait for each other.
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, count_cores() // len(roles)))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(
+        max(1, count_cores() // sum(map(count_ranks, configs)))
+    )
     children: dict[Child, str] = {}
     try:
         for role, placed in zip(roles, configs, strict=True):
@@ -52,6 +61,14 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         stop(children, STOP_SECONDS)
     return 0
+
+
+def _sharded(config: NodeConfig, tp: int | None, dp: int | None) -> NodeConfig:
+    return replace(
+        config,
+        tensor_parallel_size=tp or config.tensor_parallel_size,
+        data_parallel_size=dp or config.data_parallel_size,
+    )
 
 
 async def _supervise(children: dict[Child, str], router: Router, ports: Ports) -> None:

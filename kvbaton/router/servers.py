@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
 import grpc
 from aiohttp import web
@@ -13,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvbaton.errors import StartupError
+from kvbaton.ports import EXCLUSIVE, Ports
 from kvbaton.router.cluster import Cluster
 from kvbaton.router.grpc_api import RouterService
 from kvbaton.router.http_api import application
@@ -23,31 +22,6 @@ from kvbaton.wire.v1 import router_pb2, router_pb2_grpc
 SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 GOODBYE_SECONDS = 2.0
 """For clients to be told that their requests have failed."""
-
-
-@dataclass(frozen=True)
-class Ports:
-    host: str
-    http: int
-    grpc: int
-
-    def address(self, port: int) -> str:
-        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
-
-    def check_free(self) -> None:
-        """Says so before any slow work is done, and more clearly than gRPC would."""
-        with self.bind(self.http, "--port"), self.bind(self.grpc, "--grpc-port"):
-            pass
-
-    def bind(self, port: int, flag: str) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        try:
-            return socket.create_server((self.host, port), family=family)
-        except OSError as error:
-            cause = (error.strerror or str(error)).partition(" (while")[0].lower()
-            raise StartupError(
-                f"cannot listen on {self.address(port)}: {cause}; choose another {flag} or --host"
-            ) from error
 
 
 @asynccontextmanager
@@ -61,20 +35,15 @@ async def listening(router: Router, ports: Ports) -> AsyncIterator[Ports]:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        listener = ports.bind(ports.http, "--port")
+        listener = ports.bind_http()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
 
-        server = grpc.aio.server(
-            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
-        )
+        server = grpc.aio.server(options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
         status = health.aio.HealthServicer()
         router_pb2_grpc.add_RouterServicer_to_server(RouterService(router), server)
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        try:
-            grpc_port = server.add_insecure_port(address := ports.address(ports.grpc))
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen on {address}; choose another --grpc-port or --host") from error
+        grpc_port = ports.bind_grpc(server)
         stack.callback(asyncio.create_task(_report_health(router.cluster, status)).cancel)
         await server.start()
         stack.push_async_callback(server.stop, GOODBYE_SECONDS)

@@ -118,5 +118,22 @@ def test_a_missing_model_is_one_error():
     ],
 )
 def test_nodes_spread_over_gpus_and_divide_the_one_that_they_share(device, gpus, expected):
-    placed = place(NodeConfig("model", device=device), 3, gpus)
+    placed = place([NodeConfig("model", device=device)] * 3, gpus)
     assert [(node.device, round(node.gpu_memory_utilization, 6)) for node in placed] == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "expected"),
+    [
+        ("auto", 8, [("cuda:0", 0.9), ("cuda:2", 0.9), ("cuda:6", 0.9)]),
+        ("auto", 6, [("cuda:0", 0.45), ("cuda:2", 0.9), ("cuda:0", 0.45)]),
+        ("auto", 1, [("cuda:0", round(0.9 / 7, 6))] * 3),
+        ("cuda:3", 4, [("cuda:3", 0.3)] * 3),
+    ],
+)
+def test_every_rank_counts_and_a_nodes_fullest_gpu_sets_its_share(device, gpus, expected):
+    nodes = [
+        NodeConfig("model", device=device, tensor_parallel_size=tp, data_parallel_size=dp)
+        for tp, dp in [(2, 1), (2, 2), (1, 1)]
+    ]
+    assert [(node.device, round(node.gpu_memory_utilization, 6)) for node in place(nodes, gpus)] == expected
