@@ -124,7 +124,7 @@ async def _request(
             async for received in response.content.iter_any():
                 now = time.perf_counter() - due
                 *lines, unfinished = (unfinished + received).split(b"\n")
-                outcome.token_times += [now] * sum(map(_count_tokens, lines))
+                outcome.token_times += [now] * sum(map(count_tokens, lines))
         if len(outcome.token_times) != arrival.output_tokens:
             outcome.error = f"got {len(outcome.token_times)} tokens instead of {arrival.output_tokens}"
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -132,7 +132,7 @@ async def _request(
     return outcome
 
 
-def _count_tokens(line: bytes) -> int:
+def count_tokens(line: bytes) -> int:
     if not line.startswith(b"data: {"):
         return 0
     event = json.loads(line[6:])
