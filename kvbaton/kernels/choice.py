@@ -13,7 +13,7 @@ def choose_kernels(
     model: ModelConfig, layout: Layout, rows: int, dtype: torch.dtype, device: torch.device
 ) -> Kernels:
     if device.type == "cpu":
-        return PlainKernels(layout)
+        return PlainKernels(layout, model.softmax_scale, model.latent)
     try:
         from kvbaton.kernels.cuda import CudaKernels
     except ImportError as error:

@@ -11,7 +11,7 @@ from kv_messenger import Layout
 from kvbaton.errors import StartupError
 from kvbaton.kernels import compile, cuda_sampling, rope, signals
 from kvbaton.kernels.decode_attention import DecodeAttention
-from kvbaton.kernels.interface import Attend, Rows, Span
+from kvbaton.kernels.interface import Attend, Matrix, Rows, Span
 from kvbaton.scheduler.pipeline import SLOTS
 
 HEAD_DIMS = (64, 128, 256)
@@ -42,6 +42,9 @@ class CudaKernels:
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
         return x
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return torch.nn.functional.linear(x, weight.values, bias)
 
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
         count, prefill = len(decodes), self._prefills[slot]

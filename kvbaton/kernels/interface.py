@@ -7,6 +7,10 @@ from typing import Protocol
 from torch import Tensor
 
 from fabric_lib import LayerCounter
+from kvbaton.models.config import Mixture
+
+LATENT_NORM_EPS = 1e-6
+"""DeepSeek's norms inside attention do not follow `rms_norm_eps`."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,30 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True)
+class Matrix:
+    values: Tensor
+    """[output, input], or a stack of those."""
+    scales: Tensor | None = None
+    """If the values are FP8, which is never on a CPU: what each block is multiplied by, in float32."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's router, and the experts from `first` on, or slices of them."""
+
+    mixture: Mixture
+    router: Tensor
+    bias: Tensor | None
+    """None: scores are a softmax. Otherwise they are sigmoids, and this is added to them for the choice."""
+    first: int
+    gate_up: Matrix
+    down: Matrix
+
+
 Attend = Callable[[Tensor, Tensor], Tensor]
-"""(queries [token, head, dim], a layer's pages) -> [token, head, dim]"""
+"""(queries [token, head, dim], a layer's pages) -> [token, head, dim]. A latent's value is its key, less the
+rotary part."""
 
 
 class Kernels(Protocol):
@@ -48,10 +74,21 @@ class Kernels(Protocol):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...
+
+    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+        """For each token, the weighted sum of those of its chosen experts that are here."""
+
     def rope_store(
         self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values in their pages, returns the queries."""
+
+    def latent_store(
+        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    ) -> Tensor:
+        """Norms each latent, rotates the key at its end, and stores both. Returns queries that end in the
+        rotated `rotary` [token, head, dim], with the part that meets the latent left to be filled in."""
 
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
         """Completes the decodes' inputs from their rows, and plans attention for them and the spans."""

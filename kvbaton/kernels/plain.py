@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
-from kvbaton.kernels import columns, plain_sampling
-from kvbaton.kernels.interface import Attend, HeadNorms, Rows, Span
+from kvbaton.kernels import columns, plain_experts, plain_sampling
+from kvbaton.kernels.interface import LATENT_NORM_EPS, Attend, HeadNorms, Matrix, Rows, Span
+from kvbaton.models.config import Latent
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,10 @@ class _Group:
 
 
 class PlainKernels:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    mix_experts = staticmethod(plain_experts.mix_experts)
+
+    def __init__(self, layout: Layout, softmax_scale: float, latent: Latent | None = None) -> None:
+        self._layout, self._scale, self._latent = layout, softmax_scale, latent
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -40,21 +43,40 @@ class PlainKernels:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate).mul_(up)
 
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, weight.values, bias)
+
     def rope_store(
         self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
-        heads, size = self._layout.heads, self._layout.page_size
+        heads = self._layout.heads
         qkv = qkv.view(len(qkv), -1, self._layout.head_dim)
         qk, v = qkv[:, :-heads], qkv[:, -heads:]
         if norms:
             q = self.rms_norm(qk[:, :-heads], norms.query, norms.eps)
             qk = torch.cat([q, self.rms_norm(qk[:, -heads:], norms.key, norms.eps)], 1)
-        cos, sin = cos_sin[inputs[:, columns.POSITION], None].chunk(2, -1)
-        left, right = qk.chunk(2, -1)
-        qk = torch.cat([left * cos - right * sin, right * cos + left * sin], -1).to(qkv.dtype)
-        place = inputs[:, columns.PLACE]
-        kv[place // size, :, :, place % size] = torch.stack([qk[:, -heads:], v], 2)
+        qk = _rotate(qk, cos_sin, inputs, interleaved=False)
+        self._store(torch.stack([qk[:, -heads:], v], 2), inputs, kv)
         return qk[:, :-heads]
+
+    def latent_store(
+        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    ) -> Tensor:
+        assert self._latent
+        rank = self._latent.rank
+        qk = _rotate(
+            torch.cat([rotary, latent[:, None, rank:]], 1), cos_sin, inputs, self._latent.interleaved
+        )
+        stored = torch.cat([self.rms_norm(latent[:, :rank], norm, LATENT_NORM_EPS), qk[:, -1]], 1)
+        self._store(stored[:, None, None], inputs, kv)
+        return functional.pad(qk[:, :-1], (rank, 0))
+
+    def _store(self, vectors: Tensor, inputs: Tensor, kv: Tensor) -> None:
+        if kv.dtype != vectors.dtype:  # FP8 has no infinity: what is too large would become NaN.
+            limit = torch.finfo(kv.dtype).max
+            vectors = vectors.clamp(-limit, limit).to(kv.dtype)
+        place, size = inputs[:, columns.PLACE], self._layout.page_size
+        kv[place // size, :, :, place % size] = vectors
 
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
         size, table = self._layout.page_size, rows.table
@@ -82,12 +104,14 @@ class PlainKernels:
         return lambda q, kv: self._attend(q, kv, groups)
 
     def _group(self, tokens: Tensor, positions: Tensor, pages: Tensor) -> _Group:
-        size, heads = self._layout.page_size, self._layout.heads
+        size, heads, vectors = self._layout.page_size, self._layout.heads, self._layout.vectors
         every = torch.arange(int(positions.max()) + 1)
         # Padding repeats a sequence's last key: what lies beyond it may be NaN, which no mask can cancel.
         kept = torch.minimum(every, positions[:, -1:])
         page = pages.gather(1, kept // size).long()
-        keys = (page[:, None] * heads + torch.arange(heads)[:, None]) * 2 * size + (kept % size)[:, None]
+        keys = (page[:, None] * heads + torch.arange(heads)[:, None]) * vectors * size + (kept % size)[
+            :, None
+        ]
         return _Group(
             tokens, keys, None if tokens.shape[1] == len(every) else every <= positions[:, None, :, None]
         )
@@ -96,13 +120,20 @@ class PlainKernels:
         vectors = kv.view(-1, kv.shape[-1])
         out = q.new_empty(q.shape)
         for group in groups:
-            k = functional.embedding(group.keys, vectors)
-            v = functional.embedding(group.keys, vectors[self._layout.page_size :])
+            k = v = functional.embedding(group.keys, vectors).to(q.dtype)
+            if not self._latent:
+                v = functional.embedding(group.keys, vectors[self._layout.page_size :]).to(q.dtype)
             queries = q[group.tokens].transpose(1, 2)
             out[group.tokens] = functional.scaled_dot_product_attention(
-                queries, k, v, group.visible, is_causal=group.visible is None, enable_gqa=True
+                queries,
+                k,
+                v,
+                group.visible,
+                is_causal=group.visible is None,
+                scale=self._scale,
+                enable_gqa=True,
             ).transpose(1, 2)
-        return out
+        return out[..., : self._latent.rank] if self._latent else out
 
     def sample(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor
@@ -111,3 +142,10 @@ class PlainKernels:
 
     def bump(self, counter: LayerCounter) -> None:
         counter.bump()
+
+
+def _rotate(x: Tensor, cos_sin: Tensor, inputs: Tensor, interleaved: bool) -> Tensor:
+    """Interleaved pairs come out as two halves too: queries and keys only have to agree."""
+    cos, sin = cos_sin[inputs[:, columns.POSITION], None].chunk(2, -1)
+    left, right = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], -1).to(x.dtype)

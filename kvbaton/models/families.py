@@ -2,11 +2,21 @@
 
 import torch
 
+from kvbaton.models import deepseek_v3, llama, qwen3_moe
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.llama import Llama
 from kvbaton.models.model import Model
-from kvbaton.models.weights import DummyWeights, StoredWeights
+from kvbaton.models.sources import Dummies, Files
+from kvbaton.models.transformer import Family, Transformer
+from kvbaton.models.weights import Weights
+
+LAYERS: dict[str, Family] = {
+    "llama": llama.layer,
+    "qwen2": llama.layer,
+    "qwen3": llama.layer,
+    "qwen3_moe": qwen3_moe.layer,
+    "deepseek_v3": deepseek_v3.layer,
+}
 
 
 def load_model(
@@ -14,5 +24,8 @@ def load_model(
 ) -> tuple[Model, int]:
     """The model, and this rank's share of its fingerprint. The shares add up, modulo 2**64, to a number that
     depends on every weight and not on how the model is split."""
-    weights = DummyWeights(dtype, device) if dummy else StoredWeights(checkpoint, dtype, device)
-    return Llama(checkpoint.config, weights), int(weights.digest, 16) % 2**64
+    config = checkpoint.config
+    config.check_split(collectives.shard)
+    source = Dummies(dtype, device) if dummy else Files(checkpoint, device)
+    weights = Weights(source, collectives.shard, config.fp8, dtype, device)
+    return Transformer(LAYERS[config.family], config, weights, collectives), int(weights.fingerprint)

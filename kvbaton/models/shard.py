@@ -4,6 +4,21 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Piece:
+    """One of `count` pieces of an axis."""
+
+    index: int
+    count: int
+    first_copy: bool
+    """True on exactly one of the ranks that hold this piece."""
+
+    def of(self, size: int) -> range:
+        """If `count` does not divide the size, the last pieces are shorter."""
+        longest = -(-size // self.count)
+        return range(size)[self.index * longest :][:longest]
+
+
+@dataclass(frozen=True)
 class Shard:
     """A node has `dp` attention groups of `tp` ranks. A request lives in one group; experts span them all."""
 
@@ -25,3 +40,17 @@ class Shard:
     def tp_rank(self) -> int:
         """0 for a group's leader, which samples and counts layers."""
         return self.rank % self.tp
+
+    @property
+    def whole(self) -> Piece:
+        """Of a tensor that every rank holds."""
+        return Piece(0, 1, self.rank == 0)
+
+    def in_group(self, replicas: int = 1) -> Piece:
+        """Of a tensor that each attention group splits, with `replicas` neighbours holding the same piece."""
+        first = self.group == 0 and self.tp_rank % replicas == 0
+        return Piece(self.tp_rank // replicas, self.tp // replicas, first)
+
+    @property
+    def in_node(self) -> Piece:
+        return Piece(self.rank, self.world, True)

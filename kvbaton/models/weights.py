@@ -1,94 +1,72 @@
-"""Where a model takes its tensors from: safetensors files, or a seeded generator."""
-
-from typing import Any, Protocol
+"""Hands a model this rank's pieces of its tensors, and fingerprints them on the way."""
 
 import torch
-import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvbaton.errors import StartupError
-from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.kernels.interface import Matrix
+from kvbaton.models.config import FP8_BLOCK
+from kvbaton.models.fingerprint import Fingerprint
+from kvbaton.models.shard import Piece, Shard
+from kvbaton.models.sources import SCALES, Source
 
-INDEX = "model.safetensors.index.json"
-
-
-class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def take(self, name: str, *shape: int) -> Tensor: ...
-
-    @property
-    def digest(self) -> str:
-        """Of every tensor taken so far."""
+OUTPUTS, INPUTS = 0, 1
+"""The axes of a matrix."""
 
 
-class StoredWeights:
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
-        self._folder, self._dtype, self._device = checkpoint.folder, dtype, device
-        self._hash = xxhash.xxh3_128()
-        self._shards: dict[str, Any] = {}
-        single = (self._folder / "model.safetensors").exists()
-        names = (
-            ["model.safetensors"] if single else checkpoint.read_json(INDEX).get("weight_map", {}).values()
-        )
-        if not names:
-            raise StartupError(
-                f"{self._folder} has neither model.safetensors nor {INDEX}; "
-                "download the weights, or pass --load-format dummy for random ones"
-            )
-        for name in sorted(set(names)):
-            try:
-                shard = safe_open(self._folder / name, "pt")
-            except (OSError, SafetensorError) as error:
-                problem = f"cut short or damaged ({error})" if (self._folder / name).exists() else "missing"
-                raise StartupError(
-                    f"the shard {self._folder / name} is {problem}; download it again"
-                ) from error
-            self._shards.update(dict.fromkeys(shard.keys(), shard))
+class Weights:
+    def __init__(
+        self, source: Source, shard: Shard, fp8: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.shard, self.dtype, self.fingerprint = shard, dtype, Fingerprint(device)
+        self._source, self._fp8, self._device = source, fp8, device
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards
+        return name in self._source
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self:
-            raise StartupError(f"the tensor {name} is missing from the checkpoint in {self._folder}")
-        tensor = self._shards[name].get_tensor(name)
-        if tensor.shape != shape:
+    def take(
+        self, name: str, *shape: int, piece: Piece | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """All of a tensor, or a piece of its first axis."""
+        return self._read(name, shape, piece or self.shard.whole, 0).to(dtype or self.dtype)
+
+    def matrix(self, name: str, outputs: int, inputs: int, piece: Piece, axis: int) -> Matrix:
+        """A projection, which the checkpoint may hold in FP8."""
+        if not (self._fp8 and name + SCALES in self):
+            return Matrix(self._read(name, (outputs, inputs), piece, axis).to(self.dtype))
+        values = self._read(name, (outputs, inputs), piece, axis, fp8=True)
+        blocks = (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))
+        matrix = Matrix(values, self._read(name + SCALES, blocks, piece, axis).float())
+        if self._device.type == "cpu":
+            return Matrix(dequantize(matrix, self.dtype))
+        if inputs % FP8_BLOCK:
             raise StartupError(
-                f"the tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+                f"the FP8 tensor {name} has {inputs} inputs, and a GPU needs a multiple of {FP8_BLOCK}; "
+                "use an unquantized checkpoint, or --device cpu"
             )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise StartupError(
-                f"the tensor {name} is quantized ({tensor.dtype}), which kvbaton does not support"
-            )
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
-        # A copy: the original maps a file, which could change under a running node.
-        return tensor.to(self._device, copy=True).to(self._dtype)
+        return matrix
 
-    @property
-    def digest(self) -> str:
-        return self._hash.hexdigest()
-
-
-class DummyWeights:
-    """The same in every process on one kind of device."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
-        self._hash = xxhash.xxh3_128()
-
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator(self._device).manual_seed(xxhash.xxh32_intdigest(name.encode()))
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
-        # Generators differ among devices and releases, and that would show here.
-        self._hash.update(tensor.flatten()[-64:].view(torch.uint8).cpu().numpy().data)
+    def _read(self, name: str, shape: tuple[int, ...], piece: Piece, axis: int, fp8: bool = False) -> Tensor:
+        held = piece.of(shape[axis])
+        tensor = self._source.read(name, shape, (*[slice(None)] * axis, slice(held.start, held.stop)), fp8)
+        if piece.first_copy and not tensor.is_meta:
+            self.fingerprint.add(name, tensor, *[0] * axis, held.start)
         return tensor
 
-    @property
-    def digest(self) -> str:
-        return self._hash.hexdigest()
+
+def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if matrix.scales is None:
+        return matrix.values
+    outputs, inputs = matrix.values.shape[-2:]
+    scales = matrix.scales.repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
+    return (matrix.values.float() * scales[..., :outputs, :inputs]).to(dtype)
+
+
+def join(matrices: list[Matrix], dtype: torch.dtype) -> Matrix:
+    """One under another. They stay in FP8 if all of them are, and their blocks still line up."""
+    if len(matrices) == 1:
+        return matrices[0]
+    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+    if len(scales) < len(matrices) or any(matrix.values.shape[0] % FP8_BLOCK for matrix in matrices[:-1]):
+        return Matrix(torch.cat([dequantize(matrix, dtype) for matrix in matrices]))
+    return Matrix(torch.cat([matrix.values for matrix in matrices]), torch.cat(scales))

@@ -78,7 +78,7 @@ def test_rope_and_attention_on_scattered_pages(heads, kv_heads, page_size, norme
         queries = kernels.rope_store(qkv.to(device, dtype), norms, cos_sin.to(device), lines, pool)
         return lines.cpu(), rows.cpu(), pool.cpu(), queries, attend(queries, pool)
 
-    expected = run(PlainKernels(layout), "cpu", torch.float32)
+    expected = run(PlainKernels(layout, 128**-0.5), "cpu", torch.float32)
     got = run(cuda_kernels(layout, heads, len(lengths)), DEVICE, torch.bfloat16)
     assert got[0].equal(expected[0])
     assert got[1].equal(expected[1])
@@ -132,7 +132,7 @@ def test_sampling_draws_the_tokens_that_the_plain_sampler_draws(vocab_size, filt
         drawn = decodes[3:, columns.ROW]
         return out[:, columns.SAMPLED].tolist(), rows.table.cpu()[drawn], rows.counts.cpu()[drawn]
 
-    got, expected = run(cuda_sampling.sample, DEVICE), run(PlainKernels(None).sample, "cpu")
+    got, expected = run(cuda_sampling.sample, DEVICE), run(PlainKernels(None, 1).sample, "cpu")
     assert got[0][:3] == [-1, -1, -1]
     assert got[0] == expected[0]
     assert got[1].equal(expected[1])

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, built and saved by transformers."""
 
+import copy
 import json
 import random
 
@@ -22,22 +23,53 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": EOS,
 }
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+FAMILY = {
+    "qwen3_moe": EXPERTS | {"num_experts": 8},
+    "deepseek_v3": EXPERTS
+    | {
+        "n_routed_experts": 16,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 12,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+}
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 128}
 
 
 def save_tiny(folder, family, seed=0, shard_size="1GB", **config):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **TINY | config)
-    )
+    config = copy.deepcopy(TINY | FAMILY.get(family, {}) | config)
+    if family == "deepseek_v3":  # transformers takes a head_dim for that of the rotary part.
+        config |= {
+            "head_dim": config["qk_rope_head_dim"],
+            "num_key_value_heads": config["num_attention_heads"],
+        }
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **config))
     with torch.no_grad():
         # The usual start (norms of one, biases of zero, tiny weights) would hide most mistakes.
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.uniform_(0.6, 1.6)
             else:
-                parameter.normal_(0, 0.3 if parameter.dim() == 1 else 1.3 * parameter.shape[1] ** -0.5)
+                parameter.normal_(0, 0.3 if parameter.dim() == 1 else 1.3 * parameter.shape[-1] ** -0.5)
             parameter.copy_(parameter.bfloat16())
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>"}))

@@ -1,0 +1,88 @@
+"""Where tensors come from: safetensors files, or a seeded generator."""
+
+from typing import Any, Protocol
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvbaton.errors import StartupError
+from kvbaton.models.checkpoint import Checkpoint
+
+INDEX = "model.safetensors.index.json"
+SCALES = "_scale_inv"
+"""After the name of an FP8 matrix, the name of its scales."""
+
+
+class Source(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        """A contiguous copy of a part of a tensor, on the device and in the dtype that it is stored in."""
+
+
+class Files:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._folder, self._device = checkpoint.folder, device
+        self._shards: dict[str, Any] = {}
+        single = (self._folder / "model.safetensors").exists()
+        names = (
+            ["model.safetensors"] if single else checkpoint.read_json(INDEX).get("weight_map", {}).values()
+        )
+        if not names:
+            raise StartupError(
+                f"{self._folder} has neither model.safetensors nor {INDEX}; "
+                "download the weights, or pass --load-format dummy for random ones"
+            )
+        for name in sorted(set(names)):
+            try:
+                shard = safe_open(self._folder / name, "pt")
+            except (OSError, SafetensorError) as error:
+                problem = f"cut short or damaged ({error})" if (self._folder / name).exists() else "missing"
+                raise StartupError(
+                    f"the shard {self._folder / name} is {problem}; download it again"
+                ) from error
+            self._shards.update(dict.fromkeys(shard.keys(), shard))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        if name not in self:
+            raise StartupError(f"the tensor {name} is missing from the checkpoint in {self._folder}")
+        stored = self._shards[name].get_slice(name)
+        if (found := tuple(stored.get_shape())) != shape:
+            raise StartupError(f"the tensor {name} has shape {found}, but config.json implies {shape}")
+        dtype = stored.get_dtype()
+        if fp8 and dtype != "F8_E4M3":
+            raise StartupError(f"the tensor {name} has scales, but is {dtype} and not FP8")
+        if not fp8 and dtype not in ("F16", "BF16", "F32", "F64"):
+            raise StartupError(
+                f"the tensor {name} is quantized ({dtype}); kvbaton supports only FP8 projections, "
+                f"with {name}{SCALES} and a quantization_config"
+            )
+        # A copy: the original maps a file, which could change under a running node.
+        return stored[part].to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+
+class Dummies:
+    """The same in every process on one kind of device, however the model is split."""
+
+    FP8_SPREAD = 32.0
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._generator = dtype, torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(SCALES)
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        mean, spread = 1.0 if name.endswith("norm.weight") else 0.0, self.FP8_SPREAD if fp8 else 0.02
+        if name.endswith(SCALES):
+            mean, spread = spread / self.FP8_SPREAD, 0.1 * spread / self.FP8_SPREAD
+        self._generator.manual_seed(xxhash.xxh3_64_intdigest(name.encode()))
+        whole = torch.empty(shape, dtype=self._dtype, device=self._generator.device)
+        piece = whole.normal_(mean, spread, generator=self._generator)[part]
+        dtype = torch.float8_e4m3fn if fp8 else self._dtype
+        return piece.to(dtype, copy=piece.shape != shape, memory_format=torch.contiguous_format)

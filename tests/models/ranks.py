@@ -1,0 +1,89 @@
+"""A node's ranks as threads, each with its own piece of the model, running one prompt a group."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+
+from kvbaton.kernels import columns
+from kvbaton.kernels.choice import choose_kernels
+from kvbaton.kernels.interface import Rows, Span
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.collectives import Collectives
+from kvbaton.models.families import load_model
+from kvbaton.models.model import Pass
+
+CPU = torch.device("cpu")
+PAGE_SIZE = 8
+
+
+class ThreadCollectives(Collectives):
+    """`meetings` has a barrier and a table for each set of ranks that talk."""
+
+    def __init__(self, shard, meetings=None):
+        self.shard, self._meetings = shard, meetings
+        self._group = range(shard.group * shard.tp, (shard.group + 1) * shard.tp)
+        self._column = range(shard.tp_rank, shard.world, shard.tp)
+
+    def sum(self, x):
+        return x.copy_(sum(self._exchange(x, self._group)))
+
+    def scatter_sum(self, y, own):
+        return self.sum(sum(self._exchange(y, self._column)).chunk(self.shard.dp)[self.shard.group][:own])
+
+    def _gather(self, x, count, group):
+        return torch.cat(self._exchange(x, group))
+
+    def _exchange(self, x, ranks):
+        barrier, table = self._meetings.setdefault(ranks, (threading.Barrier(len(ranks), timeout=20), {}))
+        table[self.shard.rank] = x.clone()
+        barrier.wait()
+        everyones = [table[rank] for rank in ranks]
+        barrier.wait()
+        return everyones
+
+
+@dataclass
+class Result:
+    share: int
+    kv: torch.Tensor
+    logprobs: torch.Tensor | None = None
+
+
+def run_ranks(folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_hidden=True, watch=None):
+    """A result for each rank. A prompt of None is an idle group, whose one line is NaN. `watch(rank, pools)`
+    is called for each layer that is done."""
+    checkpoint, meetings = Checkpoint(str(folder)), {}
+    config, longest = checkpoint.config, max(len(prompt or [0]) for prompt in prompts)
+    layout = config.page_layout(shard, PAGE_SIZE, kv_dtype)
+    layout = replace(layout, pages=layout.pages_for(longest))
+    pools = [torch.full(layout.shape, torch.nan).to(getattr(torch, kv_dtype)) for _ in range(shard.world)]
+
+    def run(rank):
+        collectives = ThreadCollectives(replace(shard, rank=rank), meetings)
+        model, share = load_model(checkpoint, collectives, torch.float32, CPU, dummy)
+        prompt = prompts[collectives.shard.group]
+        if prompt is None:
+            prompt, model.embedding = [0], torch.full_like(model.embedding, torch.nan)
+        inputs = torch.zeros(len(prompt), columns.INPUT_WIDTH, dtype=torch.int32)
+        inputs[:, columns.TOKEN] = torch.tensor(prompt)
+        inputs[:, columns.POSITION] = inputs[:, columns.PLACE] = torch.arange(len(prompt))
+        kernels = choose_kernels(config, layout, 0, torch.float32, CPU)
+        rows = Rows(torch.zeros(1, columns.PAGES + 1, dtype=torch.int32), None, None)
+        attend = kernels.begin(0, inputs[:0], rows, [Span(0, len(prompt), list(range(layout.pages)))])
+        done = (lambda: watch(rank, pools)) if watch else lambda: None
+        step = Pass(
+            kernels, inputs, list(pools[rank]), attend, done, wants_hidden, longest, model.cos_sin(longest)
+        )
+        if (hidden := model.forward(step)) is None:
+            return Result(share, pools[rank])
+        model.logits(hidden, logits := torch.empty(len(prompt), config.vocab_size))
+        return Result(share, pools[rank], logits.log_softmax(1))
+
+    with ThreadPoolExecutor(shard.world) as pool:
+        return list(pool.map(run, range(shard.world)))
+
+
+def fingerprint(results):
+    return sum(result.share for result in results) % 2**64
