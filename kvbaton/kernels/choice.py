@@ -18,4 +18,4 @@ def choose_kernels(
         from kvbaton.kernels.cuda import CudaKernels
     except ImportError as error:
         raise StartupError(f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu") from error
-    return CudaKernels(layout, model.heads // layout.tp, rows, device)
+    return CudaKernels(model, layout, rows, dtype, device)

@@ -4,7 +4,6 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import torch
 from flashinfer import jit
 from flashinfer.jit import activation, env, norm, sampling
 
@@ -13,11 +12,9 @@ from kvbaton.errors import StartupError
 log = logging.getLogger(__name__)
 
 
-def build(backend: str, dtype: torch.dtype, head_dim: int) -> None:
+def build(attention: jit.JitSpec) -> None:
     modules = {
-        "attention": jit.gen_batch_prefill_module(
-            backend, dtype, dtype, dtype, torch.int32, head_dim, head_dim, 0, False, False, False
-        ),
+        "attention": attention,
         "norm": norm.gen_norm_module(),
         "activation": activation.gen_act_and_mul_module("silu"),
         "sampling": sampling.gen_sampling_module(),

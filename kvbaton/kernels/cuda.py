@@ -1,7 +1,5 @@
 """The GPU's kernels: FlashInfer's, and Triton ones where the host must not be asked or fusing pays."""
 
-import itertools
-
 import flashinfer
 import torch
 from torch import Tensor
@@ -9,9 +7,12 @@ from torch import Tensor
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.errors import StartupError
-from kvbaton.kernels import compile, cuda_sampling, rope, signals
+from kvbaton.kernels import compile, cuda_sampling, experts, gemm, rope, signals
+from kvbaton.kernels.chunk_attention import MLA_TILE, GroupedChunks, LatentChunks
 from kvbaton.kernels.decode_attention import DecodeAttention
-from kvbaton.kernels.interface import Attend, Matrix, Rows, Span
+from kvbaton.kernels.interface import Attend, Rows, Span
+from kvbaton.kernels.latent import LatentDecodeAttention, store
+from kvbaton.models.config import ModelConfig
 from kvbaton.scheduler.pipeline import SLOTS
 
 HEAD_DIMS = (64, 128, 256)
@@ -20,60 +21,71 @@ HEAD_DIMS = (64, 128, 256)
 class CudaKernels:
     rms_norm = staticmethod(flashinfer.rmsnorm)
     silu_mul = staticmethod(flashinfer.silu_and_mul)
+    linear = staticmethod(gemm.linear)
+    mix_experts = staticmethod(experts.mix_experts)
     rope_store = staticmethod(rope.rope_store)
     sample = staticmethod(cuda_sampling.sample)
 
-    def __init__(self, layout: Layout, heads: int, rows: int, device: torch.device) -> None:
-        if layout.head_dim not in HEAD_DIMS:
-            raise StartupError(
-                f"a GPU needs a head size in {HEAD_DIMS}, not {layout.head_dim}; use --device cpu"
-            )
-        self._layout, self._heads, self._dtype = layout, heads, getattr(torch, layout.dtype)
-        backend = "fa3" if torch.cuda.get_device_capability(device)[0] == 9 else "fa2"
-        compile.build(backend, self._dtype, layout.head_dim)
+    def __init__(
+        self, model: ModelConfig, layout: Layout, rows: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        _refuse_unsupported(model, layout, dtype, device)
+        heads, self._latent = model.heads // layout.tp, model.latent
+        self._value_dim = model.latent.rank if model.latent else layout.head_dim
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
-        # `plan` stages through a pinned buffer of the wrapper's own, so each slot needs its own wrapper.
-        self._prefills = [
-            flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
-            for _ in range(SLOTS)
-        ]
-        self._decode = DecodeAttention(layout, heads, rows, device)
+        self._chunks: list[GroupedChunks | LatentChunks]
+        if model.latent:
+            shape = (layout, model.latent, model.softmax_scale, heads)
+            self._decode: DecodeAttention = LatentDecodeAttention(*shape, rows, device)
+            self._chunks = [LatentChunks(*shape, dtype, workspace) for _ in range(SLOTS)]
+        else:
+            self._decode = DecodeAttention(layout, heads, rows, device)
+            self._chunks = [GroupedChunks(layout, heads, dtype, workspace) for _ in range(SLOTS)]
+        compile.build(self._chunks[0].module)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
         return x
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        return torch.nn.functional.linear(x, weight.values, bias)
+    def latent_store(
+        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    ) -> Tensor:
+        assert self._latent
+        return store(self._latent, rotary, latent, norm, cos_sin, inputs, kv)
 
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
-        count, prefill = len(decodes), self._prefills[slot]
+        count, chunks = len(decodes), self._chunks[slot]
         if count:
             self._decode.begin(decodes, rows.table)
         if spans:
-            self._plan(prefill, spans)
+            chunks.plan(spans)
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
-            out = torch.empty_like(queries)
+            out = queries.new_empty(*queries.shape[:2], self._value_dim)
             if count:
                 self._decode.run(queries[:count], kv, rows.table, out)
             if spans:
-                prefill.run(queries[count:], (kv[:, :, 0], kv[:, :, 1]), out=out[count:])
+                chunks.run(queries[count:], kv, out[count:])
             return out
 
         return attend
 
-    def _plan(self, prefill: flashinfer.BatchPrefillWithPagedKVCacheWrapper, spans: list[Span]) -> None:
-        layout = self._layout
-        lists = (
-            [0, *itertools.accumulate(span.end - span.start for span in spans)],
-            [0, *itertools.accumulate(len(span.pages) for span in spans)],
-            [page for span in spans for page in span.pages],
-            [(span.end - 1) % layout.page_size + 1 for span in spans],
-        )
-        pinned = [torch.tensor(values, dtype=torch.int32, pin_memory=True) for values in lists]
-        shape = (self._heads, layout.heads, layout.head_dim, layout.page_size)
-        prefill.plan(*pinned, *shape, causal=True, q_data_type=self._dtype)
-
     def bump(self, counter: LayerCounter) -> None:
         signals.bump(counter.address)
+
+
+def _refuse_unsupported(model: ModelConfig, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    latent, fp8_pages = model.latent, layout.dtype == "float8_e4m3fn"
+    capability = torch.cuda.get_device_capability(device)
+    for need, lacking in {
+        f"a head size in {HEAD_DIMS}, not {layout.head_dim}": not latent and layout.head_dim not in HEAD_DIMS,
+        "kv_lora_rank 512 and qk_rope_head_dim 64": latent and (latent.rank, latent.rotary_dim) != (512, 64),
+        f"a number of latent heads on a rank that divides {MLA_TILE}": latent
+        and MLA_TILE % (model.heads // layout.tp),
+        "compute capability 8.9 or later for FP8": (model.fp8 or fp8_pages) and capability < (8, 9),
+        "Hopper and --dtype bfloat16 for latents in FP8": latent
+        and fp8_pages
+        and (capability[0], dtype) != (9, torch.bfloat16),
+    }.items():
+        if lacking:
+            raise StartupError(f"a GPU needs {need}; use --device cpu")

@@ -109,8 +109,8 @@ def _attend(
             real = position < end
             page = tl.load(table + row * WIDTH + columns.PAGES + position // PAGE_SIZE, real, 0).to(tl.int64)
             keys = kv + ((page * KV_HEADS + head) * 2 * PAGE_SIZE + position % PAGE_SIZE)[:, None] * DIM + dim
-            k = tl.load(keys, real[:, None], 0.0)
-            v = tl.load(keys + PAGE_SIZE * DIM, real[:, None], 0.0)
+            k = tl.load(keys, real[:, None], 0.0).to(q.dtype)
+            v = tl.load(keys + PAGE_SIZE * DIM, real[:, None], 0.0).to(q.dtype)
             scores = tl.where(real[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             decay, p = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
@@ -155,11 +155,11 @@ class DecodeAttention:
     def __init__(self, layout: Layout, heads: int, rows: int, device: torch.device) -> None:
         self._layout, self._heads, self._rows = layout, heads, rows
         processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._target = max(1, PROGRAMS_PER_SM * processors // layout.heads)
+        self._target, dim = self._parts_and_dim(processors)
         most = self._target + rows  # Each sequence rounds up by less than one part.
         self._parts = torch.zeros(most, 4, dtype=torch.int32, device=device)
         self._bounds = torch.zeros(rows + 1, dtype=torch.int32, device=device)
-        self._partial = torch.empty(most, heads, layout.head_dim, device=device)
+        self._partial = torch.empty(most, heads, dim, device=device)
         self._weights = torch.empty(most, heads, device=device)
 
     def begin(self, decodes: Tensor, table: Tensor) -> None:
@@ -176,10 +176,20 @@ class DecodeAttention:
         )
 
     def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor) -> None:
-        count, heads, dim = queries.shape
-        kv_heads = self._layout.heads
-        group = heads // kv_heads
-        buffers = (queries, kv, table, self._parts, self._bounds, self._partial, self._weights)
+        count, results = len(queries), (self._partial, self._weights)
+        self._attend(count, table, (queries, kv, table, self._parts, self._bounds, *results))
+        _, heads, dim = self._partial.shape
+        _merge[heads, count](
+            *results, self._bounds, out, heads, dim, num_warps=triton.cdiv(dim, 128), **overlap.options()
+        )
+
+    def _parts_and_dim(self, processors: int) -> tuple[int, int]:
+        """How many parts fill the GPU, and the size of a head's result."""
+        return max(1, PROGRAMS_PER_SM * processors // self._layout.heads), self._layout.head_dim
+
+    def _attend(self, count: int, table: Tensor, buffers: tuple[Tensor, ...]) -> None:
+        kv_heads, dim = self._layout.heads, self._layout.head_dim
+        group = self._heads // kv_heads
         shape = (table.shape[1], kv_heads, group, max(16, triton.next_power_of_2(group)), dim, TILE)
         _attend[kv_heads, self._target + count](
             *buffers,
@@ -190,7 +200,4 @@ class DecodeAttention:
             num_warps=WARPS,
             num_stages=STAGES,
             **overlap.options(),
-        )
-        _merge[heads, count](
-            self._partial, self._weights, self._bounds, out, heads, dim, num_warps=1, **overlap.options()
         )

@@ -1,4 +1,4 @@
-"""Head norms, RoPE and the write into the pages, in one kernel."""
+"""Head norms, RoPE and the write into the pages, in one kernel. A cast to FP8 saturates."""
 
 import triton
 import triton.language as tl

@@ -4,9 +4,12 @@ import copy
 import json
 import random
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support.big_models import BLOCK_FP8
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
@@ -48,9 +51,22 @@ FAMILY = {
     },
 }
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 128}
+GPU_EXPERTS = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
+GPU_SHAPES = {
+    "qwen3_moe": GPU_SHAPE | GPU_EXPERTS,
+    "deepseek_v3": GPU_EXPERTS
+    | {
+        "q_lora_rank": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+}
+"""These also suit FP8, on one or two ranks."""
 
 
-def save_tiny(folder, family, seed=0, shard_size="1GB", **config):
+def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, **config):
     torch.manual_seed(seed)
     config = copy.deepcopy(TINY | FAMILY.get(family, {}) | config)
     if family == "deepseek_v3":  # transformers takes a head_dim for that of the rotary part.
@@ -71,9 +87,33 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", **config):
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    if fp8:
+        store_in_fp8(folder)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>"}))
     return folder
+
+
+def quantize(matrix):
+    """FP8 values, and a scale for each block of 128 x 128."""
+    rows, columns = matrix.shape[-2:]
+    padded = torch.nn.functional.pad(matrix, (0, -columns % 128, 0, -rows % 128))
+    blocks = padded.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    values = (blocks / scales).view(padded.shape)[..., :rows, :columns]
+    return values.to(torch.float8_e4m3fn).contiguous(), scales.squeeze((-3, -1))
+
+
+def store_in_fp8(folder):
+    """As DeepSeek and Qwen do: all projections, but not the routers, the embedding or the head."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
+        tensors[name], scales = quantize(tensors[name])
+        # Random blocks have much the same scale, which would hide the use of a wrong one.
+        tensors[f"{name}_scale_inv"] = scales * torch.empty_like(scales).uniform_(0.6, 1.3)
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=BLOCK_FP8))
 
 
 def byte_tokenizer():

@@ -1,6 +1,11 @@
 """What transformers says, in float32 on the same weights."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -9,7 +14,9 @@ BF16_TOLERANCE = 0.15
 
 class Oracle:
     def __init__(self, model):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = _without_fp8(Path(model), Path(scratch)) or model
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).eval()
 
     @torch.no_grad()
     def logits(self, tokens):
@@ -32,3 +39,17 @@ class Oracle:
             assert (expected.amax(1) - chosen).max() < BF16_TOLERANCE
         elif greedy:
             assert tokens == expected.argmax(1).tolist()
+
+
+def _without_fp8(folder, copy):
+    """transformers runs FP8 only on a GPU, so it gets the numbers that an FP8 checkpoint stands for."""
+    config = json.loads((folder / "config.json").read_text()) if folder.is_dir() else {}
+    if not config.pop("quantization_config", None):
+        return None
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
+        rows, columns = (torch.arange(size) // 128 for size in tensors[name].shape)
+        tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale_inv")[rows[:, None], columns]
+    safetensors.torch.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy

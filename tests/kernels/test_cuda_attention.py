@@ -1,0 +1,123 @@
+"""The GPU's writes into the pages, and its attention over them, against the plain versions."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvbaton.kernels import columns
+from kvbaton.kernels.choice import choose_kernels
+from kvbaton.kernels.interface import HeadNorms, Rows, Span
+from kvbaton.models import rope
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.shard import Shard
+from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
+from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
+
+pytestmark = pytest.mark.gpu
+LENGTHS, CHUNKS = [3000, 1, 2, 16, 17, 64, 65, 129, 700], [(0, 5), (24, 70), (160, 400)]
+
+
+class Step:
+    """Decodes of some lengths and chunks of prompts, on scattered pages. What is not theirs is NaN."""
+
+    def __init__(self, raw, page_size, fp8, lengths, chunks):
+        torch.manual_seed(0)
+        self.config, self.decodes = ModelConfig.parse(raw), len(lengths)
+        self.kv_dtype = FP8 if fp8 else DTYPE
+        every = lengths + [end for _, end in chunks]
+        layout = self.config.page_layout(Shard(), page_size, str(self.kv_dtype).removeprefix("torch."))
+        layout = self.layout = replace(layout, pages=sum(length // page_size + 1 for length in every))
+        free = random.Random(0).sample(range(layout.pages), layout.pages)
+        pages = [[free.pop() for _ in range(layout.pages_for(length))] for length in every]
+
+        def places(sequence, start, end):
+            return [pages[sequence][at // page_size] * page_size + at % page_size for at in range(start, end)]
+
+        self.kv = torch.full(layout.shape[1:], torch.nan)
+        for sequence, stored in enumerate(
+            [length - 1 for length in lengths] + [start for start, _ in chunks]
+        ):
+            place = torch.tensor(places(sequence, 0, stored), dtype=torch.long)
+            vectors = torch.randn(stored, layout.heads, layout.vectors, layout.head_dim)
+            self.kv[place // page_size, :, :, place % page_size] = vectors.to(self.kv_dtype).float()
+        table = self.table = torch.zeros(len(lengths), columns.PAGES + max(map(len, pages))).int()
+        lines = len(lengths) + sum(end - start for start, end in chunks)
+        inputs = self.inputs = torch.zeros(lines, columns.INPUT_WIDTH).int()
+        for line, length in enumerate(lengths):
+            row, known = len(lengths) - 1 - line, pages[line][:-1]
+            table[row, [columns.LENGTH, columns.LAST_TOKEN]] = torch.tensor([length - 1, 7 + line]).int()
+            table[row, columns.PAGES :][: len(known)] = torch.tensor(known)
+            newest = torch.tensor([row, len(known), pages[line][-1]]).int()
+            inputs[line, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = newest
+        line, self.spans = len(lengths), []
+        for sequence, (start, end) in enumerate(chunks, len(lengths)):
+            self.spans.append(Span(start, end, pages[sequence]))
+            inputs[line:][: end - start, columns.POSITION] = torch.arange(start, end)
+            inputs[line:][: end - start, columns.PLACE] = torch.tensor(places(sequence, start, end))
+            line += end - start
+        self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
+
+    def check(self, store):
+        """`store(kernels, put, cos_sin, inputs, kv)` returns queries; `put` moves a tensor to the device."""
+
+        def run(device, dtype, kv_dtype):
+            kernels = choose_kernels(self.config, self.layout, self.decodes, dtype, device)
+            lines, rows = self.inputs.to(device, copy=True), self.table.to(device, copy=True)
+            pool = self.kv.to(kv_dtype).to(device, copy=True)
+            attend = kernels.begin(0, lines[: self.decodes], Rows(rows, None, None), self.spans)
+            queries = store(kernels, lambda x: x.to(device, dtype), self.cos_sin.to(device), lines, pool)
+            return lines.cpu(), rows.cpu(), pool, queries, attend
+
+        lines, rows, pool, queries, attend = run(DEVICE, DTYPE, self.kv_dtype)
+        *expected, plain_attend = run(torch.device("cpu"), torch.float32, torch.float32)
+        assert lines.equal(expected[0])
+        assert rows.equal(expected[1])
+        stored, limit = pool.cpu().float(), torch.finfo(self.kv_dtype).max
+        rounding = {"rtol": 0.07 if self.kv_dtype == FP8 else 0.01, "atol": 0.01}
+        torch.testing.assert_close(stored, expected[2].clamp(-limit, limit), equal_nan=True, **rounding)
+        assert worst_error(queries, expected[3]) < 0.005
+        assert worst_error(attend(queries, pool), plain_attend(queries.cpu().float(), stored)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "page_size", "normed", "fp8", "lengths", "chunks"),
+    [
+        (32, 8, 16, True, False, [1], []),
+        (32, 8, 16, True, False, LENGTHS, CHUNKS),
+        (14, 2, 8, False, False, list(range(1, 400, 7)), [(3, 4)]),
+        (12, 1, 16, True, True, LENGTHS, CHUNKS),
+    ],
+)
+def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chunks):
+    raw = QWEN3_CODER_480B | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    step = Step(raw, page_size, fp8, lengths, chunks)
+    qkv = torch.randn(len(step.inputs), (heads + 2 * kv_heads) * 128).to(DTYPE)
+    qkv[0, -2:] = torch.tensor([1000, -1000])  # Beyond FP8's range.
+    weights = (torch.rand(2, 128) + 1).to(DTYPE)
+
+    def store(kernels, put, *rest):
+        return kernels.rope_store(put(qkv), HeadNorms(*put(weights), 1e-6) if normed else None, *rest)
+
+    step.check(store)
+
+
+@pytest.mark.parametrize(
+    ("heads", "interleaved", "fp8"),
+    [(128, True, False), (8, False, False), (128, True, True), (16, True, True)],
+)
+def test_latent_attention(heads, interleaved, fp8, monkeypatch):
+    monkeypatch.setattr("kvbaton.kernels.chunk_attention.MLA_ITEMS", 100)  # 128 heads take several plans.
+    raw = DEEPSEEK_R1 | {"num_attention_heads": heads, "rope_interleave": interleaved}
+    step = Step(raw, 16, fp8, LENGTHS, CHUNKS)
+    count = len(step.inputs)
+    q, down = torch.randn(count, heads, 192).to(DTYPE), torch.randn(count, 2112).to(DTYPE)
+    absorbed, norm = (torch.randn(count, heads, 512) / 2).to(DTYPE), (torch.rand(512) + 0.5).to(DTYPE)
+
+    def store(kernels, put, *rest):
+        queries = kernels.latent_store(put(q)[..., 128:], put(down)[:, 1536:], put(norm), *rest)
+        queries[..., :512] = put(absorbed)
+        return queries
+
+    step.check(store)

@@ -1,0 +1,70 @@
+"""The GPU's experts and FP8 projections against the plain versions."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvbaton.kernels import plain_experts
+from kvbaton.kernels.interface import Experts, Matrix
+from kvbaton.models.config import Mixture
+from kvbaton.models.weights import dequantize
+from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
+from tests.support.checkpoints import quantize
+
+pytestmark = pytest.mark.gpu
+SOFTMAX = Mixture((), 20, 3, 0, normalized=False)
+GROUPED = Mixture((), 64, 8, 0, normalized=True, gain=2.5, groups=8, chosen_groups=4)
+
+
+def random_matrix(*shape, fp8):
+    """For the GPU, and the same numbers for the CPU."""
+    values = torch.randn(shape) * shape[-1] ** -0.5
+    if not fp8:
+        return Matrix(values.to(DEVICE, DTYPE)), Matrix(values.to(DTYPE).float())
+    values, scales = quantize(values)
+    scales *= 2 ** (torch.rand(scales.shape) * 2 - 1)  # A neighbour's scale must not do just as well.
+    return Matrix(values.to(DEVICE), scales.to(DEVICE)), Matrix(
+        dequantize(Matrix(values, scales), torch.float32)
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 70, 1100])
+def test_an_fp8_projection(tokens):
+    from kvbaton.kernels import gemm
+
+    torch.manual_seed(0)
+    weight, plain = random_matrix(330, 384, fp8=True)
+    runs = torch.randn(tokens, 3, 128) * 10 ** (torch.rand(tokens, 3, 1) * 2)
+    x, bias = runs.flatten(1).to(DTYPE), torch.randn(330).to(DTYPE)
+    got = gemm.linear(x.to(DEVICE), weight, bias.to(DEVICE))
+    assert worst_error(got, x.float() @ plain.values.T + bias) < 0.04
+
+    values, scales = (each.cpu() for each in gemm.quantize(x.to(DEVICE)))
+    assert values.dtype == FP8
+    rounded = values.float() * scales.repeat_interleave(128, 1)
+    assert worst_error(got, rounded @ plain.values.T + bias) < 0.006
+
+
+@pytest.mark.parametrize(
+    ("mixture", "held", "hidden", "size", "fp8"),
+    [(SOFTMAX, range(20), 320, 96, False), (GROUPED, range(16, 48), 384, 256, True)],
+)
+def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, size, fp8):
+    from kvbaton.kernels.experts import mix_experts
+
+    torch.manual_seed(0)
+    # Small multiples of a power of two: the logits are exact, so both sides rank the same numbers.
+    router = torch.randint(-64, 65, (mixture.experts, hidden)) / 1024
+    bias = torch.randn(mixture.experts) / 10 if mixture.groups > 1 else None
+    gate_up = random_matrix(len(held), 2 * size, hidden, fp8=fp8)
+    down = random_matrix(len(held), hidden, size, fp8=fp8)
+    plain = Experts(mixture, router, bias, held.start, gate_up[1], down[1])
+    experts = replace(plain, router=router.to(DEVICE, DTYPE), gate_up=gate_up[0], down=down[0])
+    experts = experts if bias is None else replace(experts, bias=bias.to(DEVICE))
+    for tokens in (2, 60, 300, 900):
+        x = torch.randint(-128, 129, (tokens, hidden)) / 64
+        x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
+        x[0] = torch.nan
+        got = mix_experts(x.to(DEVICE, DTYPE), experts)
+        assert worst_error(got[1:], plain_experts.mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)

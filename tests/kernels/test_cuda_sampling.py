@@ -1,0 +1,62 @@
+"""The GPU's sampler against the plain one."""
+
+import random
+
+import pytest
+import torch
+
+from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.plain import PlainKernels
+from tests.kernels.gpu import DEVICE
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("vocab_size", [300, 151_936])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_sampling_draws_the_tokens_that_the_plain_sampler_draws(vocab_size, filtered):
+    from kvbaton.kernels import cuda_sampling
+
+    torch.manual_seed(0)
+    rng, count = random.Random(0), 96
+    logits = (torch.randn(count, vocab_size) * 3).bfloat16()
+    logits[0, 17] = logits[1] = torch.nan
+    table = torch.randint(-(2**31), 2**31, (count, columns.PAGES), dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31, (count, -(-vocab_size // 32)), dtype=torch.int32)
+    masks[2] = 0
+    decodes = torch.zeros(count, columns.INPUT_WIDTH, dtype=torch.int32)
+    decodes[:, columns.ROW] = torch.randperm(count)
+    decodes[:, columns.MASK] = torch.tensor(
+        [-1, -1, 2] + [rng.choice([-1, line]) for line in range(3, count)]
+    )
+    choices = {
+        columns.LENGTH: range(5000),
+        columns.STRIDE: [1],
+        columns.PENALIZED: [0, 1],
+        columns.BIASED: [0, 1],
+        columns.TOP_K: [vocab_size, *([1, 5, 200] if filtered else [])],
+        columns.TEMPERATURE: [0.0, 0.5, 1.0, 3.0],
+        columns.TOP_P: [1.0, *([1e-6, 0.3, 0.9] if filtered else [])],
+        columns.MIN_P: [0.0, *([0.0, 0.1, 1.0] if filtered else [])],
+        columns.PRESENCE: [0.0, 1.5],
+        columns.FREQUENCY: [0.0, -0.7],
+        columns.REPETITION: [1.0, 1.4],
+    }
+    for column, values in choices.items():
+        view = table.view(torch.float32) if column >= columns.TEMPERATURE else table
+        view[:, column] = torch.tensor(rng.choices(values, k=count))
+    state = (table, torch.randint(0, 6, logits.shape, dtype=torch.int32), torch.randn(logits.shape))
+
+    def run(sample, device):
+        rows = Rows(*(tensor.to(device, copy=True) for tensor in state))
+        out = torch.zeros(count, columns.RESULT_WIDTH, dtype=torch.int32, device=device)
+        sample(logits.to(device), decodes.to(device), rows, masks.to(device), filtered, out)
+        drawn = decodes[3:, columns.ROW]
+        return out[:, columns.SAMPLED].tolist(), rows.table.cpu()[drawn], rows.counts.cpu()[drawn]
+
+    got, expected = run(cuda_sampling.sample, DEVICE), run(PlainKernels(None, 1).sample, "cpu")
+    assert got[0][:3] == [-1, -1, -1]
+    assert got[0] == expected[0]
+    assert got[1].equal(expected[1])
+    assert got[2].equal(expected[2])
