@@ -1,8 +1,10 @@
-"""Times kvbaton's two decode kernels beside FlashInfer's, on the Qwen3-8B head shape. Needs a Hopper GPU.
+"""Times kvbaton's decode kernels beside FlashInfer's, on the heads of Qwen3-8B and DeepSeek-R1.
 
 Each figure is microseconds a layer: the median replay of a CUDA graph of 16 layers, each with its own pages.
+It needs a Hopper GPU.
 """
 
+import functools
 import itertools
 import random
 import statistics
@@ -14,8 +16,11 @@ from kv_messenger import Layout
 from kvbaton.kernels import columns, rope
 from kvbaton.kernels.decode_attention import DecodeAttention
 from kvbaton.kernels.interface import HeadNorms
+from kvbaton.kernels.latent import LatentDecodeAttention
+from kvbaton.models.config import Latent
 
 HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560
+LATENT = Latent(1536, 512, 128, 64, 128, interleaved=True)
 DEVICE = torch.device("cuda", 0)
 BATCHES = {
     "1 x 1,024": [1024],
@@ -53,11 +58,11 @@ def integers(values):
 
 
 class Batch:
-    def __init__(self, lengths):
+    def __init__(self, lengths, heads=HEADS, kv_heads=KV_HEADS, dim=DIM, vectors=2):
         self.lengths = lengths
         total = sum(lengths) // PAGE
-        self.layout = Layout(LAYERS, total, KV_HEADS, PAGE, DIM, "bfloat16")
-        self.pool, self.queries = randn(*self.layout.shape), randn(len(lengths), HEADS, DIM)
+        self.layout = Layout(LAYERS, total, kv_heads, PAGE, dim, "bfloat16", vectors)
+        self.pool, self.queries = randn(*self.layout.shape), randn(len(lengths), heads, dim)
         self.out = torch.empty_like(self.queries)
         free = random.Random(0).sample(range(total), total)
         self.pages = [[free.pop() for _ in range(length // PAGE)] for length in lengths]
@@ -101,6 +106,32 @@ class Batch:
         )
 
 
+class LatentBatch(Batch):
+    SCALE = 576**-0.5
+
+    def __init__(self, lengths, heads):
+        super().__init__(lengths, heads, 1, 576, 1)
+        self.heads, self.out = heads, randn(len(lengths), heads, 512)
+
+    def ours(self):
+        attention = LatentDecodeAttention(self.layout, LATENT, self.SCALE, self.heads, 256, DEVICE)
+        attention.begin(self.inputs, self.table)
+        return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
+
+    def fa3(self):
+        """Planned on the host, which a pipelined decoder cannot do; the plan is not timed."""
+        workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE)
+        wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
+        starts = integers([0, *map(len, self.pages)]).cumsum(0).int()
+        pages = integers([page for own in self.pages for page in own])
+        tables = (integers(range(len(starts))), starts, pages, integers(self.lengths))
+        wrapper.plan(*tables, self.heads, 512, 64, PAGE, False, self.SCALE, torch.bfloat16, torch.bfloat16)
+        queries = self.queries.split(512, 2)
+        return microseconds(
+            lambda kv: wrapper.run(*queries, *kv[:, 0, 0].split(512, 2), out=self.out), self.pool
+        )
+
+
 def time_rope(tokens):
     pool = randn(*Layout(LAYERS, tokens // PAGE + 1, KV_HEADS, PAGE, DIM, "bfloat16").shape)
     qkv, norms = randn(tokens, (HEADS + 2 * KV_HEADS) * DIM), HeadNorms(randn(DIM), randn(DIM), 1e-6)
@@ -118,16 +149,27 @@ def time_rope(tokens):
     )
 
 
-def main():
-    print(torch.cuda.get_device_name(), f"\n{'decode attention':<20}{'ours':>9}{'fa2':>9}{'xqa':>9}")
+def compare(title, make_batch, kernels):
+    print(f"{title:<20}" + "".join(f"{kernel:>9}" for kernel in kernels))
     for name, lengths in BATCHES.items():
-        batch, times, outputs = Batch(lengths), [], []
-        for kernel in (batch.ours, batch.fa2, batch.xqa):
+        batch, times, outputs = make_batch(lengths), [], []
+        for kernel in kernels:
             batch.out.fill_(torch.nan)
-            times.append(kernel())
+            times.append(getattr(batch, kernel)())
             outputs.append(batch.out.clone())
             torch.testing.assert_close(outputs[-1], outputs[0], atol=0.01, rtol=0.02)
         print(f"{name:<20}" + "".join(f"{time:>9.1f}" for time in times))
+
+
+def compare_latent():
+    for heads in (128, 16):  # Under data-parallel attention, and on one rank of eight.
+        compare(f"latent, {heads} heads", functools.partial(LatentBatch, heads=heads), ("ours", "fa3"))
+
+
+def main():
+    print(torch.cuda.get_device_name())
+    compare("decode attention", Batch, ("ours", "fa2", "xqa"))
+    compare_latent()
     print(f"{'norms and RoPE':<20}{'ours':>9}{'theirs':>9}  (ours also stores K and V)")
     for tokens in (1, 128, 8192):
         print(f"{f'{tokens} tokens':<20}" + "".join(f"{time:>9.1f}" for time in time_rope(tokens)))

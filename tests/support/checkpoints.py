@@ -66,7 +66,8 @@ GPU_SHAPES = {
 """These also suit FP8, on one or two ranks."""
 
 
-def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, **config):
+def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, gain=1.3, **config):
+    """`gain` is how much a matrix stretches its input, and with it any rounding error."""
     torch.manual_seed(seed)
     config = copy.deepcopy(TINY | FAMILY.get(family, {}) | config)
     if family == "deepseek_v3":  # transformers takes a head_dim for that of the rotary part.
@@ -81,7 +82,7 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, **config):
             if "norm" in name:
                 parameter.uniform_(0.6, 1.6)
             else:
-                parameter.normal_(0, 0.3 if parameter.dim() == 1 else 1.3 * parameter.shape[-1] ** -0.5)
+                parameter.normal_(0, 0.3 if parameter.dim() == 1 else gain * parameter.shape[-1] ** -0.5)
             parameter.copy_(parameter.bfloat16())
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):

@@ -10,6 +10,8 @@ import torch
 import transformers
 
 BF16_TOLERANCE = 0.15
+FP8_TOLERANCE = 0.6
+"""With three bits of mantissa in activations and KV, the tiny models' logprobs move by about 0.1."""
 
 
 class Oracle:
@@ -29,14 +31,15 @@ class Oracle:
             tokens.append(int(self.logits(tokens)[-1].argmax()))
         return tokens[len(prompt) :]
 
-    def check(self, prompt, tokens, logprobs, *, greedy=True, bf16=False):
-        """In bfloat16 a greedy token may be any that is within the tolerance of the best."""
+    def check(self, prompt, tokens, logprobs, *, greedy=True, bf16=False, tolerance=None):
+        """In bfloat16, or given a tolerance, a greedy token may be any that is that close to the best."""
         assert tokens
+        tolerance = BF16_TOLERANCE if bf16 else tolerance
         expected = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(1)
         chosen = expected[range(len(tokens)), tokens]
-        assert logprobs == pytest.approx(chosen.tolist(), abs=BF16_TOLERANCE if bf16 else 2e-4)
-        if greedy and bf16:
-            assert (expected.amax(1) - chosen).max() < BF16_TOLERANCE
+        assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance or 2e-4)
+        if greedy and tolerance:
+            assert (expected.amax(1) - chosen).max() < tolerance
         elif greedy:
             assert tokens == expected.argmax(1).tolist()
 

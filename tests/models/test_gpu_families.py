@@ -1,0 +1,29 @@
+"""Mixtures, latent attention and FP8 through a decoder on the GPU, against transformers in float32."""
+
+import pytest
+
+from tests.support.checkpoints import GPU_SHAPES, random_prompt
+from tests.support.nodes import Nodes
+from tests.support.oracle import BF16_TOLERANCE, FP8_TOLERANCE, Oracle
+
+pytestmark = pytest.mark.gpu
+# Rounding can flip a near-tie between experts, and the answer with it, unless a token takes all of them.
+# The choice itself is tested on exact logits, with the kernels.
+ALL_EXPERTS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4},
+    "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 2},
+}
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("family", ALL_EXPERTS)
+def test_logprobs_hold_in_graphs_and_beside_chunks(tiny, family, fp8):
+    model = tiny(family, fp8=fp8, gain=0.8 if fp8 else 1.0, **GPU_SHAPES[family], **ALL_EXPERTS[family])
+    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 56, "kv_cache_dtype": "fp8" if fp8 else "auto"}
+    with Nodes(model, prefiller=None, device="cuda", **settings) as nodes:
+        replies = nodes.finish(
+            *(nodes.submit(random_prompt(length), max_tokens=12) for length in (1, 17, 150))
+        )
+    oracle = Oracle(model)
+    for reply in replies:
+        reply.check(oracle, tolerance=FP8_TOLERANCE if fp8 else BF16_TOLERANCE)
