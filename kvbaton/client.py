@@ -1,7 +1,9 @@
 """A Python client for a router's gRPC port, blocking or asyncio. A failed call raises `RequestError`."""
 
 import json
+import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
@@ -23,6 +25,8 @@ __all__ = ["AsyncClient", "Client", "Options", "Prompt", "RequestError"]
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
 """Text, token ids, or messages with a `role` and a `content`."""
+Trust = bool | str | os.PathLike[str]
+"""Whether to use TLS: True trusts the usual authorities, and a path those in that PEM file."""
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", 64 << 20)]
 
@@ -60,15 +64,22 @@ class Options(TypedDict, total=False):
 
 
 class Client:
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+    ) -> None:
+        self._metadata = _authorization(api_key)
+        self._channel = (
+            grpc.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
+            if tls
+            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = router_pb2_grpc.RouterStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateResponse, None, None]:
         """Closing the generator cancels the request. `timeout` is for the whole answer, in seconds."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._metadata)
         try:
             yield from call
         except grpc.RpcError as error:
@@ -78,7 +89,9 @@ class Client:
 
     def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
         try:
-            return self._stub.DescribeCluster(DescribeClusterRequest(), timeout=timeout)
+            return self._stub.DescribeCluster(
+                DescribeClusterRequest(), timeout=timeout, metadata=self._metadata
+            )
         except grpc.RpcError as error:
             raise _failure(error) from None
 
@@ -95,14 +108,21 @@ class Client:
 class AsyncClient:
     """As `Client`. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
+    ) -> None:
+        self._metadata = _authorization(api_key)
+        self._channel = (
+            grpc.aio.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
+            if tls
+            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = router_pb2_grpc.RouterStub(self._channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse, None]:
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._metadata)
         try:
             async for response in call:
                 yield response
@@ -113,7 +133,9 @@ class AsyncClient:
 
     async def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
         try:
-            return await self._stub.DescribeCluster(DescribeClusterRequest(), timeout=timeout)
+            return await self._stub.DescribeCluster(
+                DescribeClusterRequest(), timeout=timeout, metadata=self._metadata
+            )
         except grpc.RpcError as error:
             raise _failure(error) from None
 
@@ -125,6 +147,14 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+
+def _credentials(tls: Trust) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
 
 
 def _request(prompt: Prompt, options: Options) -> GenerateRequest:

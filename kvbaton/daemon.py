@@ -7,11 +7,14 @@ that the node is loading.
 import argparse
 import gc
 import logging
+import math
 import os
+import select
 import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
@@ -21,9 +24,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
+from kvbaton.cli.flags import add_process_arguments
 from kvbaton.config import NodeConfig, port
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.ports import EXCLUSIVE, Ports
+from kvbaton.node_access import Guard
+from kvbaton.ports import EXCLUSIVE, KEEPALIVE, Ports
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 
 if TYPE_CHECKING:
@@ -33,15 +38,18 @@ GRPC_THREADS = 64
 """Each router's stream holds one for as long as it is connected."""
 SWITCH_SECONDS = 0.0002
 """How long the node's thread may have to wait for the GIL. Python's 5 ms are several decode steps."""
+WATCH_SECONDS = 0.25
+FLUSH_SECONDS = 2.0
+"""For routers to read the last tokens of a drain."""
+EXIT_SECONDS = 10.0
+"""A node that has not ended this long after it was stopped is stuck."""
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 log = logging.getLogger(__name__)
 
 
 def add_node_arguments(parser: argparse.ArgumentParser, http_port: int, grpc_port: int) -> None:
     NodeConfig.add_arguments(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument(
-        "--port", type=port, default=http_port, help="for /metrics and /health (default: %(default)s)"
-    )
+    add_process_arguments(parser, http_port)
     parser.add_argument(
         "--grpc-port", type=port, default=grpc_port, help="for routers (default: %(default)s)"
     )
@@ -50,19 +58,34 @@ def add_node_arguments(parser: argparse.ArgumentParser, http_port: int, grpc_por
 class Daemon(node_pb2_grpc.NodeServicer):
     def __init__(self, role: str, arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         self.config = NodeConfig.from_arguments(arguments)
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.node: Node[Any] | None = None
-        self._role, self._state = role, "loading"
+        self._role, self._phase = role, "loading"
+        self._drain_seconds = arguments.drain_timeout
+        self._flush_seconds = 0.0
         ports = Ports(arguments.host, arguments.port, arguments.grpc_port)
         ports.check_free()
-        self._http = self._serve_http(ports.bind_http())
-        options = [EXCLUSIVE, ("grpc.max_receive_message_length", 64 << 20)]
-        self.server = grpc.server(ThreadPoolExecutor(GRPC_THREADS, "grpc"), options=options)
+        if ports.exposed and not self.config.secret:
+            log.warning(
+                "whoever reaches %s can use this node and write into its memory; set KVBATON_CLUSTER_SECRET",
+                ports.host,
+            )
+        self._http = self._http_server(ports.bind_http())
+        self.server = grpc.server(
+            ThreadPoolExecutor(GRPC_THREADS, "grpc"),
+            interceptors=[Guard(self.config.secret)] if self.config.secret else [],
+            options=[EXCLUSIVE, *KEEPALIVE, ("grpc.max_receive_message_length", 64 << 20)],
+        )
         self._ports = Ports(ports.host, self._http.socket.getsockname()[1], ports.bind_grpc(self.server))
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+
+    @property
+    def state(self) -> str:
+        return "stalled" if self._phase == "ready" and self.node and self.node.stalled else self._phase
 
     def listen(self, *services: str) -> Checkpoint:
         """Starts answering, with `services` added to `server` by the caller, and fetches the checkpoint."""
@@ -77,27 +100,29 @@ class Daemon(node_pb2_grpc.NodeServicer):
         return self._checkpoint
 
     def serve(self, node: "Node[Any]") -> None:
-        """Runs the node on this thread until SIGTERM or SIGINT."""
+        """Runs the node on this thread. SIGTERM drains it; SIGINT, or a second signal, stops it at once."""
         gc.collect()
         gc.freeze()  # A full collection over torch's objects would stall a step for tens of milliseconds.
         sys.setswitchinterval(SWITCH_SECONDS)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: node.stop())
-        self.node, self._state = node, "ready"
+        # Python runs handlers on this thread, which a stuck step would keep from them.
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
         self._health.set("", health_pb2.HealthCheckResponse.SERVING)
-        log.info("ready")
+        self.node, self._phase = node, "ready"
+        threading.Thread(target=self._watch, args=(node, signals), name="watch", daemon=True).start()
         node.run()
 
     def __enter__(self) -> "Daemon":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._state = "stopping"
-        self.server.stop(0).wait()
+        self.server.stop(self._flush_seconds).wait()
 
     def Describe(self, request: node_pb2.DescribeRequest, context: grpc.ServicerContext) -> node_pb2.NodeInfo:
         info = node_pb2.NodeInfo(
-            role=self._role, state=self._state, pid=os.getpid(), http_port=self._ports.http
+            role=self._role, state=self.state, pid=os.getpid(), http_port=self._ports.http
         )
         if self.node:
             sizes = self.node.engine.sizes
@@ -107,18 +132,44 @@ class Daemon(node_pb2_grpc.NodeServicer):
             info.pages_total, info.pages_in_use = sizes.pages, self.node.scheduler.pool.in_use
         return info
 
-    def _serve_http(self, listener: socket.socket) -> ThreadingHTTPServer:
+    def _watch(self, node: "Node[Any]", signals: int) -> None:
+        """Keeps gRPC's health true, and acts on signals."""
+        statuses = health_pb2.HealthCheckResponse
+        reported, stop_at = "", math.inf
+        while time.monotonic() < stop_at:
+            if (state := self.state) != reported:
+                reported = state
+                log.log(logging.ERROR if state == "stalled" else logging.INFO, state)
+                self._health.set("", statuses.SERVING if state == "ready" else statuses.NOT_SERVING)
+            if not select.select([signals], [], [], WATCH_SECONDS)[0]:
+                continue
+            number = os.read(signals, 1)[0]
+            if number == signal.SIGTERM and self.state == "ready":
+                self._phase, self._flush_seconds = "stopping", FLUSH_SECONDS
+                stop_at = time.monotonic() + self._drain_seconds
+                node.drain()
+            elif number in _STOP_SIGNALS:
+                break
+        self._phase, self._flush_seconds = "stopping", 0.0
+        self._health.set("", statuses.NOT_SERVING)
+        node.stop()
+        time.sleep(WATCH_SECONDS if node.stalled else EXIT_SECONDS)
+        log.error("the node is stuck, so it exits without cleaning up")
+        os._exit(1)
+
+    def _http_server(self, listener: socket.socket) -> ThreadingHTTPServer:
         daemon = self
 
         class Handler(MetricsHandler):
             registry = daemon.registry
+            timeout = 10  # Each connection has a thread.
 
             def do_GET(self) -> None:
                 path = self.path.partition("?")[0]
                 if path == "/metrics":
                     super().do_GET()
                     return
-                self.send_response(404 if path != "/health" else 200 if daemon._state == "ready" else 503)
+                self.send_response(404 if path != "/health" else 200 if daemon.state == "ready" else 503)
                 self.end_headers()
 
         server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)

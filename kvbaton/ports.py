@@ -10,6 +10,14 @@ from kvbaton.errors import StartupError
 
 EXCLUSIVE = ("grpc.so_reuseport", 0)
 """By default gRPC shares a port with whoever has it, and each gets some of the connections."""
+KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+"""Between routers and nodes. A host that vanishes closes no connection, and would keep its requests."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import json
 import math
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ import numpy as np
 import uvloop
 
 from kvbaton.bench.trace import Arrival, read_trace
+from kvbaton.cli.flags import API_KEY_VARIABLE
 from kvbaton.config import positive
 from kvbaton.errors import StartupError
 
@@ -27,7 +29,12 @@ RESULTS_VERSION = 1
 TOKEN_IDS = 256
 """Prompts draw from the first ids only, which any vocabulary has. Speed does not depend on them."""
 SILENCE_SECONDS = 600
-_LATENCIES = {"ttft_ms": "time to first token", "itl_ms": "inter-token latency", "e2e_ms": "whole request"}
+_LATENCIES = {
+    "ttft_ms": "time to first token",
+    "itl_ms": "inter-token latency",
+    "e2e_ms": "whole request",
+    "refusal_ms": "refusal with 429",
+}
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 
@@ -37,10 +44,13 @@ class Outcome:
     token_times: list[float] = field(default_factory=list)
     """Seconds after the request was due."""
     error: str | None = None
+    refused_after: float | None = None
+    """Seconds until a 429."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="the router (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help=f"the router's (default: ${API_KEY_VARIABLE})")
     parser.add_argument(
         "--trace", type=Path, required=True, help="a CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
     )
@@ -58,7 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError(f"cannot write {arguments.output}; --output must be a file in an existing folder")
     url = arguments.url if "://" in arguments.url else f"http://{arguments.url}"
     url = url.rstrip("/").removesuffix("/v1")
-    model, outcomes, seconds = uvloop.run(_replay(url, arrivals, arguments.speedup, arguments.seed))
+    key = arguments.api_key or next(iter(os.environ.get(API_KEY_VARIABLE, "").split()), None)
+    model, outcomes, seconds = uvloop.run(replay(url, key, arrivals, arguments.speedup, arguments.seed))
     results = {
         "version": RESULTS_VERSION,
         "model": model,
@@ -75,11 +86,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if results["failed"] else 0
 
 
-async def _replay(
-    url: str, arrivals: list[Arrival], speedup: float, seed: int
+async def replay(
+    url: str, key: str | None, arrivals: list[Arrival], speedup: float, seed: int
 ) -> tuple[str, list[Outcome], float]:
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as session:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), timeout=timeout, headers=headers
+    ) as session:
         model = await _served_model(session, url)
         random = np.random.default_rng(seed)
         tasks = []
@@ -108,7 +122,9 @@ async def _served_model(session: aiohttp.ClientSession, url: str) -> str:
         async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
             return (await response.json())["data"][0]["id"]
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-        raise StartupError(f"{url} lists no model ({error}); start `kvbaton serve` or fix --url") from error
+        cure = "fix --api-key" if getattr(error, "status", 0) == 401 else "start `kvbaton serve` or fix --url"
+        cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
+        raise StartupError(f"{url} lists no model ({cause}); {cure}") from error
 
 
 async def _request(
@@ -118,6 +134,8 @@ async def _request(
     headers = {"Content-Type": "application/json"}
     try:
         async with session.post(f"{url}/v1/completions", data=data, headers=headers) as response:
+            if response.status == 429:
+                outcome.refused_after = time.perf_counter() - due
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}: {(await response.text())[:300]}")
             unfinished = b""
@@ -145,6 +163,7 @@ def _summarize(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
     good = [outcome for outcome in outcomes if outcome.error is None]
     prompt_tokens = sum(outcome.arrival.prompt_tokens for outcome in good)
     output_tokens = sum(len(outcome.token_times) for outcome in good)
+    refusals = [outcome.refused_after for outcome in outcomes if outcome.refused_after is not None]
     return {
         "requests": len(outcomes),
         "failed": len(outcomes) - len(good),
@@ -159,6 +178,7 @@ def _summarize(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
             [b - a for outcome in good for a, b in itertools.pairwise(outcome.token_times)]
         ),
         "e2e_ms": _statistics([outcome.token_times[-1] for outcome in good]),
+        "refusal_ms": _statistics(refusals),
     }
 
 

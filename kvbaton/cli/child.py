@@ -35,6 +35,7 @@ class Child:
             errors="replace",
             start_new_session=True,  # Ctrl-C reaches the parent alone, which stops things in order.
         )
+        self._killed = False
         threading.Thread(target=self._read, daemon=True).start()
 
     @property
@@ -44,6 +45,13 @@ class Child:
         if status is None:
             return None
         return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
+
+    def kill(self) -> None:
+        """The whole group: a node has ranks, and may have compilers running."""
+        if not self._killed:  # Later, the number could be another group's.
+            self._killed = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
     def _read(self) -> None:
         assert self.process.stdout
@@ -57,19 +65,18 @@ class Child:
 
 def stop(children: Iterable[Child], seconds: float) -> None:
     """Asks all of them to stop, and kills whatever is left after `seconds`."""
-    running = [child.process for child in children if child.ending is None]
+    running = [child for child in children if child.ending is None]
     deadline = time.monotonic() + seconds
     try:
-        for process in running:
-            process.terminate()
-        for process in running:
+        for child in running:
+            child.process.terminate()
+        for child in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))
+                child.process.wait(max(0, deadline - time.monotonic()))
     finally:
-        for process in running:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # The group: a node may have compilers running.
-            process.wait()
+        for child in running:
+            child.kill()
+            child.process.wait()
 
 
 def _become_daemon(parent: int, argv: list[str]) -> None:

@@ -10,15 +10,19 @@ import re
 import resource
 import signal
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import uvloop
 
-from kvbaton.config import port
+from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
+from kvbaton.config import cluster_secret, port, positive
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.ports import Ports
+from kvbaton.router.access import Keys, Tls
+from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
 from kvbaton.router.router import Router
-from kvbaton.router.servers import listening
+from kvbaton.router.servers import Door, listening
 
 log = logging.getLogger(__name__)
 
@@ -42,30 +46,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument(
-        "--port", type=port, default=8000, help="for HTTP; 0 picks one (default: %(default)s)"
-    )
+    add_process_arguments(parser, 8000)
     parser.add_argument("--grpc-port", type=port, help=f"0 picks one (default: {GRPC_PORT}, if it is free)")
     parser.add_argument(
         "--served-model-name", metavar="NAME", nargs="+", help="what clients call the model (default: MODEL)"
     )
+    access = parser.add_argument_group("access")
+    access.add_argument(
+        "--api-key", metavar="KEY", nargs="+", help=f"clients must send one (default: ${API_KEY_VARIABLE})"
+    )
+    access.add_argument("--ssl-certfile", metavar="PEM", type=Path, help="serve both ports over TLS")
+    access.add_argument("--ssl-keyfile", metavar="PEM", type=Path, help="(default: the certificate's file)")
+    limits = parser.add_argument_group("limits")
+    limits.add_argument(
+        "--max-queued-requests",
+        metavar="N",
+        type=positive,
+        help="prompts that may wait for a first token "
+        f"(default: {QUEUED_PER_SEAT} times the decoders' --max-num-seqs, and at least {MIN_QUEUE})",
+    )
+    for flag, default, text in (
+        ("--queue-timeout", Limits.queue_timeout, "how long a prompt may wait for its first token"),
+        ("--resume-timeout", Limits.resume_timeout, "how long a request may wait for another decoder"),
+    ):
+        limits.add_argument(
+            flag, metavar="SECONDS", type=seconds, default=default, help=f"{text} (default: {default:g})"
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    async def attach(router: Router, _: Ports) -> None:
+    async def attach(_: Door) -> None:
         for role, addresses in (("prefiller", arguments.prefill), ("decoder", arguments.decode)):
             for address in dict.fromkeys(addresses):
                 router.cluster.add(role, address)
         router.cluster.open()
         await asyncio.Event().wait()
 
-    ports = free_ports(arguments)
-    run_front_door(make_router(Checkpoint(arguments.model), arguments), ports, attach)
+    door = make_door(arguments)
+    router = make_router(Checkpoint(arguments.model), arguments, cluster_secret())
+    run_front_door(router, door, arguments.drain_timeout, attach)
     return 0
 
 
-def free_ports(arguments: argparse.Namespace) -> Ports:
+def make_door(arguments: argparse.Namespace) -> Door:
+    keys = Keys(arguments.api_key or os.environ.get(API_KEY_VARIABLE, "").split())
+    certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
+    if keyfile and not certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile")
+    door = Door(_free_ports(arguments), keys, certfile and Tls.load(certfile, keyfile or certfile))
+    if door.ports.exposed and not keys:
+        log.warning("whoever reaches %s can use the model; set --api-key", arguments.host)
+    elif door.ports.exposed and not door.tls:
+        log.warning("API keys reach %s unencrypted; set --ssl-certfile, or use a TLS proxy", arguments.host)
+    return door
+
+
+def _free_ports(arguments: argparse.Namespace) -> Ports:
     ports = Ports(arguments.host, arguments.port, arguments.grpc_port or 0)
     ports.check_free()
     if arguments.grpc_port is None:
@@ -78,20 +114,34 @@ def free_ports(arguments: argparse.Namespace) -> Ports:
     return ports
 
 
-def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Router:
-    return Router(checkpoint, arguments.served_model_name or [arguments.model])
+def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: bytes) -> Router:
+    if not arguments.queue_timeout:
+        raise StartupError("--queue-timeout must be above 0")
+    limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
+    return Router(checkpoint, arguments.served_model_name or [arguments.model], limits, secret)
 
 
-def run_front_door(router: Router, ports: Ports, attend: Callable[[Router, Ports], Awaitable[None]]) -> None:
-    """Serves until `attend`, which gives the router its nodes, raises, or until a signal says to stop."""
+def run_front_door(
+    router: Router, door: Door, drain_seconds: float, attend: Callable[[Door], Awaitable[None]]
+) -> None:
+    """Serves until `attend`, which gives the router its nodes, raises, or until a signal says to stop.
+
+    SIGTERM drains. SIGINT, or a second signal, stops at once.
+    """
 
     async def main() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with listening(router, ports) as bound:
-            print(bound.announcement, flush=True)
-            tasks = [asyncio.ensure_future(attend(router, bound)), asyncio.ensure_future(stop.wait())]
+        terminated, stop = asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGTERM, lambda: (stop if terminated.is_set() else terminated).set())
+
+        async def drain() -> None:
+            await terminated.wait()
+            await router.drain(drain_seconds)
+
+        async with listening(router, door) as bound:
+            print(bound.ports.announcement, flush=True)
+            tasks = [asyncio.ensure_future(work) for work in (attend(bound), drain(), stop.wait())]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:
                 task.cancel()

@@ -1,21 +1,20 @@
 """`kvbaton serve`: a whole cluster on this host. The nodes are child processes, and the router runs here."""
 
 import argparse
-import asyncio
 import logging
 import os
+import secrets
 from dataclasses import replace
 from functools import partial
 
-from kvbaton.cli.child import Child, stop
+from kvbaton.cli.child import stop
 from kvbaton.cli.placement import count_cores, count_gpus, count_ranks, place
-from kvbaton.cli.router import add_front_door_arguments, free_ports, make_router, run_front_door
+from kvbaton.cli.router import add_front_door_arguments, make_door, make_router, run_front_door
+from kvbaton.cli.supervisor import Post, supervise, wait_until_ready
 from kvbaton.config import NodeConfig, positive
-from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.ports import Ports
-from kvbaton.router.cluster import Node
 from kvbaton.router.router import Router
+from kvbaton.router.servers import Door
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = NodeConfig.from_arguments(arguments)
-    ports = free_ports(arguments)
+    door = make_door(arguments)
     checkpoint = Checkpoint(config.model, weights=config.load_format != "dummy")
-    router = make_router(checkpoint, arguments)
+    secret = config.secret or secrets.token_hex(32).encode()  # Other users of this host reach loopback too.
+    router = make_router(checkpoint, arguments, secret)
 
     roles = ["prefiller"] * arguments.prefillers + ["decoder"] * arguments.decoders
     # Given the folder, nodes neither ask the hub again nor find a newer revision there.
@@ -52,14 +52,15 @@ def run(arguments: argparse.Namespace) -> int:
     threads = os.environ.get("OMP_NUM_THREADS") or str(
         max(1, count_cores() // sum(map(count_ranks, configs)))
     )
-    children: dict[Child, str] = {}
+    environment = {"OMP_NUM_THREADS": threads, "KVBATON_CLUSTER_SECRET": os.fsdecode(secret)}
+    posts: list[Post] = []
     try:
         for role, placed in zip(roles, configs, strict=True):
-            argv = [role, *placed.to_argv(), "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"]
-            children[Child(argv, {"OMP_NUM_THREADS": threads})] = role
-        run_front_door(router, ports, partial(_supervise, children))
+            argv = [*placed.to_argv(), "--drain-timeout", str(arguments.drain_timeout)]
+            posts.append(Post(role, argv, environment))
+        run_front_door(router, door, arguments.drain_timeout, partial(_attend, posts, router))
     finally:
-        stop(children, STOP_SECONDS)
+        stop([post.child for post in posts], STOP_SECONDS)
     return 0
 
 
@@ -71,32 +72,11 @@ def _sharded(config: NodeConfig, tp: int | None, dp: int | None) -> NodeConfig:
     )
 
 
-async def _supervise(children: dict[Child, str], router: Router, ports: Ports) -> None:
-    await _wait_until_ready(children, router)
+async def _attend(posts: list[Post], router: Router, door: Door) -> None:
+    await wait_until_ready(posts, router.cluster)
     router.cluster.open()
-    log.info("serving %r at http://%s/v1", router.names[0], ports.address(ports.http))
-    running = dict(children)
-    while True:
-        await asyncio.sleep(0.2)
-        for child in [child for child in running if child.ending]:
-            news = f"the {running.pop(child)} with pid {child.process.pid} {child.ending}"
-            if "decoder" not in running.values():
-                raise StartupError(f"{news}, and no decoder is left")
-            log.warning("%s; the other nodes go on", news)
-
-
-async def _wait_until_ready(children: dict[Child, str], router: Router) -> None:
-    """There is no deadline: loading weights and compiling kernels can take many minutes."""
-    nodes: dict[Child, Node] = {}
-    while len(nodes) < len(children) or any(node.state != "ready" for node in nodes.values()):
-        await asyncio.sleep(0.05)
-        for child, role in children.items():
-            if child.ending:
-                raise StartupError(f"a {role} {child.ending} while the cluster started; see its error above")
-            if child not in nodes and child.grpc_address:
-                nodes[child] = router.cluster.add(role, child.grpc_address)
-            if child in nodes and nodes[child].state == "incompatible":
-                raise StartupError(f"a {role} does not match the router; did the checkpoint change just now?")
+    log.info("serving %r at %s/v1", router.names[0], door.url)
+    await supervise(posts, router.cluster)
 
 
 def _count(text: str) -> int:

@@ -5,13 +5,14 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import grpc
 
 from kvbaton.errors import RequestError
-from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
+from kvbaton.node_access import Metadata
+from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +26,28 @@ class Receiver(Protocol):
 
     def on_failure(self, error: RequestError) -> None: ...
 
+    def on_loss(self, why: str) -> None: ...
+
 
 class Exchange:
     """Lives as long as its stream does. A decoder that comes back gets a new one."""
 
-    def __init__(self, channel: grpc.aio.Channel, address: str, on_close: Callable[[], None]) -> None:
-        self._address = address
+    def __init__(self, channel: grpc.aio.Channel, proof: Metadata, on_close: Callable[[], None]) -> None:
+        self.receivers: dict[int, Receiver] = {}
+        self.heard = False
+        """Set by every message, as a sign of life."""
         self._on_close = on_close
-        self._call = node_pb2_grpc.DecoderStub(channel).Exchange()
+        self._call = node_pb2_grpc.DecoderStub(channel).Exchange(metadata=proof)
         self._ids = itertools.count(1)
-        self._receivers: dict[int, Receiver] = {}
         self._commands: deque[node_pb2.Submit | node_pb2.Cancel] = deque()
         self._has_commands = asyncio.Event()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
         self._closed = False
 
-    def submit(
-        self, receiver: Receiver, prompt: Sequence[int], sampling: generation_pb2.Sampling, prefiller: str
-    ) -> int:
-        request = next(self._ids)
-        self._receivers[request] = receiver
-        self._send(node_pb2.Submit(request=request, prompt=prompt, sampling=sampling, prefiller=prefiller))
+    def submit(self, receiver: Receiver, submit: node_pb2.Submit) -> int:
+        submit.request = request = next(self._ids)
+        self.receivers[request] = receiver
+        self._send(submit)
         return request
 
     def cancel(self, request: int, sample: int | None = None) -> None:
@@ -53,7 +55,7 @@ class Exchange:
 
     def forget(self, request: int) -> None:
         """Whatever still comes for the request is dropped."""
-        self._receivers.pop(request, None)
+        self.receivers.pop(request, None)
 
     def close(self, why: str) -> None:
         if self._closed:
@@ -62,10 +64,10 @@ class Exchange:
         self._call.cancel()
         for task in self._tasks:
             task.cancel()
-        message = f"the decoder at {self._address} {why}; send the request again"
-        for receiver in list(self._receivers.values()):
-            receiver.on_failure(RequestError(message, grpc.StatusCode.UNAVAILABLE))
         self._on_close()
+        for request in list(self.receivers):
+            if receiver := self.receivers.get(request):  # One loss can make several be forgotten.
+                receiver.on_loss(why)
 
     def _send(self, command: node_pb2.Submit | node_pb2.Cancel) -> None:
         self._commands.append(command)
@@ -89,11 +91,11 @@ class Exchange:
                 return  # The reader sees the same end, and reports it.
 
     async def _read(self) -> None:
-        receivers = self._receivers
+        receivers = self.receivers
         why = "stopped"
         try:
             async for outputs in self._call:
-                now = time.monotonic()
+                now, self.heard = time.monotonic(), True
                 for token in outputs.tokens:
                     if receiver := receivers.get(token.request):
                         receiver.on_token(token, now)
@@ -104,7 +106,7 @@ class Exchange:
         except grpc.aio.AioRpcError as error:
             why = f"was lost ({error.details()})"
         except Exception:
-            log.exception("cannot follow the decoder at %s", self._address)
+            log.exception("cannot follow a decoder")
             why = "sent what the router cannot follow"
         finally:
             self.close(why)

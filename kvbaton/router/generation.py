@@ -1,22 +1,14 @@
-"""A query in flight: its decoders' tokens become text here, and wait for the client's task to take them.
-
-Tokens are handled as they arrive, so a stop string ends the work however slowly the client reads.
-"""
+"""A query in flight, as its client's task sees it: tokens wait here to be taken."""
 
 import asyncio
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import grpc
-
 from kvbaton.errors import RequestError
-from kvbaton.router.cluster import Node
-from kvbaton.router.metrics import Metrics
 from kvbaton.text.chat import Chat
-from kvbaton.text.detokenizer import Detokenizer
-from kvbaton.text.stop import StopStrings
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
@@ -57,23 +49,32 @@ class Delta:
 class Generation:
     """Each iteration gives all the tokens that are waiting. Leaving the `with` block cancels the rest."""
 
-    def __init__(self, query: Query, tokenizer: Tokenizer, metrics: Metrics, arrived_at: float) -> None:
+    def __init__(
+        self,
+        query: Query,
+        prompts: list[list[int]],
+        tokenizer: Tokenizer,
+        arrived_at: float,
+        hang_up: Callable[[], object],
+    ) -> None:
         self.query = query
+        self.prompts = prompts
         self.tokenizer = tokenizer
-        self.metrics = metrics
         self.arrived_at = arrived_at
-        self.prompts: list[list[int]] = []
         self.completion_tokens = 0
-        self._requests: list[_Request] = []
-        self._unfinished = 0
+        self.unread_since = math.inf
+        """When the client's task last took tokens, unless it is waiting for more."""
+        self.on_stop: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
+        self._hang_up = hang_up
+        self._unfinished = len(prompts) * query.n
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    def submit(self, prompt: list[int], decoder: Node, prefiller: Node | None) -> None:
-        self._requests.append(_Request(self, len(self.prompts) * self.query.n, prompt, decoder, prefiller))
-        self.prompts.append(prompt)
-        self._unfinished += self.query.n
+    @property
+    def unread(self) -> int:
+        return len(self._deltas)
 
     @property
     def prompt_tokens(self) -> int:
@@ -93,14 +94,20 @@ class Generation:
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        self._cancel()
+        _run(self.on_stop)
         self._wake()
+
+    def abandon(self) -> None:
+        """Drops a client that does not read. It could not be told why."""
+        self.__exit__()
+        self._hang_up()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cancel()
+        _run(self.on_stop)
+        _run(self.on_close)
 
     def __aiter__(self) -> Self:
         return self
@@ -111,124 +118,18 @@ class Generation:
                 raise self._error
             if not self._unfinished:
                 raise StopAsyncIteration
+            self.unread_since = math.inf
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         deltas, self._deltas = self._deltas, []
+        self.unread_since = time.monotonic()
         return deltas
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _cancel(self) -> None:
-        while self._requests:
-            self._requests.pop().cancel()
 
-
-@dataclass(slots=True)
-class _Sample:
-    detokenizer: Detokenizer
-    stops: StopStrings | None
-    tokens: int = 0
-    characters: int = 0
-    last_token_at: float = 0.0
-
-
-class _Request:
-    """One prompt on one decoder."""
-
-    def __init__(
-        self,
-        generation: Generation,
-        first_index: int,
-        prompt: list[int],
-        decoder: Node,
-        prefiller: Node | None,
-    ) -> None:
-        assert decoder.exchange, "a ready decoder has a stream"
-        query = generation.query
-        self._generation = generation
-        self._metrics = generation.metrics
-        self._first_index = first_index
-        self._prompt_length = len(prompt)
-        self._min_tokens = query.sampling.min_tokens
-        self._decoder, self._prefiller, self._exchange = decoder, prefiller, decoder.exchange
-        self._answered = False
-        self._samples = {
-            number: _Sample(
-                Detokenizer(generation.tokenizer, prompt, skip_special_tokens=query.skip_special_tokens),
-                StopStrings(query.stop, include=query.include_stop_str_in_output) if query.stop else None,
-            )
-            for number in range(query.n)
-        }
-        fabric_address = prefiller.info.fabric_address if prefiller else ""
-        self._id = self._exchange.submit(self, prompt, query.sampling, fabric_address)
-        decoder.load += query.n
-        if prefiller:
-            prefiller.load += len(prompt)
-        self._metrics.running.inc()
-
-    def on_token(self, token: node_pb2.Token, now: float) -> None:
-        number = token.sample
-        sample = self._samples.get(number)
-        if sample is None:  # It met a stop string, and the decoder had not heard yet.
-            return
-        if sample.tokens:
-            self._metrics.inter_token_latency.observe(now - sample.last_token_at)
-        elif not self._answered:
-            self._on_first_token(now)
-        self._metrics.generation_tokens.inc()
-        sample.tokens += 1
-        sample.last_token_at = now
-        offset, reason = sample.characters, token.finish_reason
-        text = "" if token.is_stop_token else sample.detokenizer.feed(token.token_id)
-        sample.characters += len(text)
-        if sample.stops:
-            text, matched = sample.stops.feed(text, armed=sample.tokens > self._min_tokens)
-            if matched:
-                if not reason:
-                    self._exchange.cancel(self._id, number)
-                reason = generation_pb2.FINISH_REASON_STOP
-            elif reason:
-                text += sample.stops.held
-        self._generation.put(Delta(self._first_index + number, token, text, offset, reason))
-        if reason:
-            self._finish(number, reason)
-
-    def on_failure(self, error: RequestError) -> None:
-        if self._samples:
-            self._release(error.code)
-            self._generation.fail(error)
-
-    def cancel(self) -> None:
-        if self._samples:
-            self._exchange.cancel(self._id)
-            self._release(grpc.StatusCode.CANCELLED)
-
-    def _on_first_token(self, now: float) -> None:
-        self._answered = True
-        self._metrics.time_to_first_token.observe(now - self._generation.arrived_at)
-        self._metrics.prompt_tokens.inc(self._prompt_length)
-        self._release_prefiller()
-
-    def _finish(self, number: int, reason: generation_pb2.FinishReason) -> None:
-        del self._samples[number]
-        self._decoder.load -= 1
-        self._metrics.successes.labels(FINISH_REASONS[reason]).inc()
-        if not self._samples:
-            self._metrics.e2e_request_latency.observe(time.monotonic() - self._generation.arrived_at)
-            self._release(grpc.StatusCode.OK)
-
-    def _release(self, code: grpc.StatusCode) -> None:
-        self._exchange.forget(self._id)
-        self._decoder.load -= len(self._samples)
-        self._samples.clear()
-        self._release_prefiller()
-        self._metrics.running.dec()
-        if code != grpc.StatusCode.OK:
-            self._metrics.failures.labels(code.name).inc()
-
-    def _release_prefiller(self) -> None:
-        if self._prefiller:
-            self._prefiller.load -= self._prompt_length
-            self._prefiller = None
+def _run(callbacks: list[Callable[[], None]]) -> None:
+    while callbacks:
+        callbacks.pop()()

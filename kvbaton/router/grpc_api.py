@@ -1,26 +1,78 @@
 """The `kvbaton.v1.Router` service."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any, cast
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from kvbaton.errors import RequestError
+from kvbaton.node_access import HEALTH_METHODS
+from kvbaton.router.access import Keys
 from kvbaton.router.fields import parse_object
 from kvbaton.router.generation import Delta, Prompt, Query
+from kvbaton.router.metrics import Metrics
 from kvbaton.router.router import Router
 from kvbaton.text.chat import Chat
-from kvbaton.wire.v1 import router_pb2, router_pb2_grpc
+from kvbaton.wire.v1 import router_pb2
+
+SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 
 
-class RouterService(router_pb2_grpc.RouterServicer):
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Guards all but health checks. A call without a key is refused before its message is read."""
+
+    def __init__(self, keys: Keys, metrics: Metrics) -> None:
+        self._keys, self._metrics = keys, metrics
+
+    async def intercept_service(
+        self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith(HEALTH_METHODS):
+                with self._metrics.counting_refusals():
+                    self._keys.check(
+                        cast(str, dict(details.invocation_metadata or ()).get("authorization", ""))
+                    )
+        except RequestError as error:
+            code, message = error.code, str(error)
+
+            async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
+                await context.abort(code, message)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class RouterService:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def Generate(
-        self, request: router_pb2.GenerateRequest, context: grpc.aio.ServicerContext
+    @property
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Messages arrive as bytes: a refused one is never parsed, and a corrupt one gets a clear error."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(
+                self._generate, response_serializer=router_pb2.GenerateResponse.SerializeToString
+            ),
+            "DescribeCluster": grpc.unary_unary_rpc_method_handler(
+                self._describe_cluster, response_serializer=router_pb2.ClusterInfo.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def _generate(
+        self, message: bytes, context: grpc.aio.ServicerContext
     ) -> AsyncIterator[router_pb2.GenerateResponse]:
+        task = asyncio.current_task()
+        assert task
         try:
-            with await self._router.generate(_query(request)) as generation:
+            with self._router.metrics.counting_refusals():
+                self._router.admit()
+                request = _parse(message)
+                generation = await self._router.generate(_query(request), task.cancel)
+            with generation:
                 first = True
                 async for deltas in generation:
                     responses = _responses(deltas, logprobs=request.sampling.HasField("logprobs"))
@@ -38,10 +90,17 @@ class RouterService(router_pb2_grpc.RouterServicer):
             # The message travels as metadata, which clients limit to 8 KiB once it is percent-encoded.
             await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"))
 
-    async def DescribeCluster(
-        self, request: router_pb2.DescribeClusterRequest, context: grpc.aio.ServicerContext
+    async def _describe_cluster(
+        self, message: bytes, context: grpc.aio.ServicerContext
     ) -> router_pb2.ClusterInfo:
         return router_pb2.ClusterInfo(nodes=await self._router.cluster.describe(), models=self._router.names)
+
+
+def _parse(message: bytes) -> router_pb2.GenerateRequest:
+    try:
+        return router_pb2.GenerateRequest.FromString(message)
+    except DecodeError:
+        raise RequestError("the message is not a GenerateRequest; build it from router.proto") from None
 
 
 def _query(request: router_pb2.GenerateRequest) -> Query:

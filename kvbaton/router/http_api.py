@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -10,11 +12,14 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvbaton.errors import RequestError
+from kvbaton.router.access import Keys
 from kvbaton.router.fields import parse_object
 from kvbaton.router.generation import Generation, Query
+from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.openai_requests import Presentation, read_chat_completion, read_completion, read_tokenize
 from kvbaton.router.openai_responses import ChatCompletion, Completion, Reply, to_json
-from kvbaton.router.router import MAX_REQUEST_BYTES, Router
+from kvbaton.router.router import Router
+from kvbaton.router.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,7 @@ _STATUSES = {
     grpc.StatusCode.FAILED_PRECONDITION: 400,
     grpc.StatusCode.OUT_OF_RANGE: 400,
     grpc.StatusCode.UNIMPLEMENTED: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
@@ -33,12 +39,23 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_OPEN_PATHS = ("/health", "/metrics")
+"""Probes and scrapers need no key."""
+_BODY = "the request's body"
 _INTERNAL = RequestError("the router failed on this request; its log has the cause", grpc.StatusCode.INTERNAL)
 
 
-def application(router: Router) -> web.Application:
+def application(router: Router, keys: Keys) -> web.Application:
     endpoints = _Endpoints(router)
-    app = web.Application(middlewares=[_openai_errors], client_max_size=MAX_REQUEST_BYTES)
+
+    @web.middleware
+    async def check_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in _OPEN_PATHS:
+            with router.metrics.counting_refusals():
+                keys.check(request.headers.get("Authorization", ""))
+        return await handler(request)
+
+    app = web.Application(middlewares=[_openai_errors, check_key] if keys else [_openai_errors])
     app.add_routes(
         [
             web.post("/v1/completions", endpoints.completions),
@@ -58,15 +75,18 @@ class _Endpoints:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started_at = int(time.time())
+        self._uploads = Uploads()
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, Completion, *read_completion(await _body(request)))
+        return await self._answer(request, Completion, read_completion)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatCompletion, *read_chat_completion(await _body(request)))
+        return await self._answer(request, ChatCompletion, read_chat_completion)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        model, prompt, add_special_tokens = read_tokenize(await _body(request))
+        model, prompt, add_special_tokens = read_tokenize(
+            parse_object(await self._uploads.read(request), _BODY)
+        )
         self._router.check_model(model)
         [ids] = await self._router.tokenize([prompt], add_special_tokens)
         return web.json_response(
@@ -103,14 +123,33 @@ class _Endpoints:
         return card | {"max_model_len": self._router.max_model_len}
 
     async def _answer(
-        self, request: web.Request, form: type[Reply], query: Query, shown: Presentation
+        self,
+        request: web.Request,
+        form: type[Reply],
+        read: Callable[[dict[str, Any]], tuple[Query, Presentation]],
     ) -> web.StreamResponse:
-        with await self._router.generate(query) as generation:
+        def hang_up() -> None:
+            if request.transport:
+                request.transport.abort()  # Closing would wait for the client to read what is buffered.
+
+        router = self._router
+        with router.metrics.counting_refusals():
+            router.admit()
+            body = await self._uploads.read(request)
+            router.admit()  # Others may have come in while it arrived.
+            query, shown = read(parse_object(body, _BODY))
+            generation = await router.generate(query, hang_up)
+        with generation:
             reply = form(generation, shown, query.model or self._router.names[0])
             if shown.stream:
                 return await _stream(request, generation, reply)
             deltas = [delta async for waiting in generation for delta in waiting]
-            return web.Response(body=reply.whole(deltas), content_type="application/json")
+            response = web.Response(body=reply.whole(deltas), content_type="application/json")
+            # Sent here, where a drain waits for it and a client that does not read is dropped.
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+            return response
 
 
 async def _stream(request: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:
@@ -130,13 +169,6 @@ async def _stream(request: web.Request, generation: Generation, reply: Reply) ->
         _, body = _describe(error if isinstance(error, RequestError) else _INTERNAL)
         await response.write(f"data: {body}\n\ndata: [DONE]\n\n".encode())
     return response
-
-
-async def _body(request: web.Request) -> dict[str, Any]:
-    try:
-        return parse_object(await request.read(), "the request's body")
-    except web.RequestPayloadError as error:
-        raise RequestError("the request's body does not match its Content-Encoding or its length") from error
 
 
 @web.middleware
@@ -160,6 +192,8 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
         status, body = _describe(_INTERNAL)
     if status in (429, 503):
         headers["Retry-After"] = "1"
+    elif status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     return web.Response(status=status, text=body, content_type="application/json", headers=headers)
 
 

@@ -1,6 +1,11 @@
 """What a router measures: latencies as clients see them, from a request's arrival."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from kvbaton.errors import RequestError
 
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 
@@ -8,6 +13,7 @@ _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
 
         def seconds(name: str, text: str) -> Histogram:
             return Histogram(f"kvbaton_{name}_seconds", text, buckets=_SECONDS, registry=registry)
@@ -26,6 +32,19 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Tokens generated for clients.")
         self.successes = counter("request_success", "Samples that ended, by reason.", "finished_reason")
         self.failures = counter("request_failure", "Submitted prompts that failed, by gRPC status.", "code")
-        self.running = Gauge(
-            "kvbaton_num_requests_running", "Prompts that are with a decoder now.", registry=registry
+        self.refusals = counter("request_refusal", "Calls turned away by the router, by gRPC status.", "code")
+        self.resumes = counter("request_resume", "Prompts started again on a decoder, by cause.", "cause")
+        self.waiting = Gauge(
+            "kvbaton_num_requests_waiting", "Prompts that have no first token yet.", registry=registry
         )
+        self.running = Gauge(
+            "kvbaton_num_requests_running", "Prompts taken on and not ended.", registry=registry
+        )
+
+    @contextmanager
+    def counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            self.refusals.labels(error.code.name).inc()
+            raise

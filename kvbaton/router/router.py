@@ -1,24 +1,26 @@
-"""The one request path under gRPC and HTTP: tokenize, check, choose nodes, submit."""
+"""The one request path under gRPC and HTTP: admit, tokenize, check, dispatch."""
 
 import asyncio
 import dataclasses
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 
 from kvbaton.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.cluster import Cluster
+from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
+from kvbaton.router.limits import MAX_CHOICES, Limits
 from kvbaton.router.metrics import Metrics
 from kvbaton.text.chat import Chat, ChatTemplate
 from kvbaton.text.stop import check_stop_strings
 from kvbaton.text.tokenizer import Tokenizer
 
-MAX_REQUEST_BYTES = 16 << 20
-MAX_CHOICES = 1024
-"""Prompts times n."""
+log = logging.getLogger(__name__)
+
 MAX_CHARACTERS_PER_TOKEN = 128
 """No real text averages more, so a longer one is refused without spending seconds on tokenizing it."""
 INLINE_CHARACTERS = 1024
@@ -26,11 +28,14 @@ INLINE_CHARACTERS = 1024
 
 
 class Router:
-    def __init__(self, checkpoint: Checkpoint, names: Sequence[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: Sequence[str], limits: Limits, secret: bytes) -> None:
         self.names = names
         self.tokenizer = Tokenizer(checkpoint)
-        self.cluster = Cluster(checkpoint.config.digest)
+        self.cluster = Cluster(checkpoint.config.digest, secret)
         self.metrics = Metrics()
+        self._limits = limits
+        self._dispatcher = Dispatcher(self.cluster, limits, self.metrics)
+        self._tokenizing = 0
         self._template = ChatTemplate(checkpoint)
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
 
@@ -45,8 +50,21 @@ class Router:
                 grpc.StatusCode.NOT_FOUND,
             )
 
-    async def generate(self, query: Query) -> Generation:
-        """Either every prompt is submitted or none. Use the result in a `with` block."""
+    def admit(self) -> None:
+        """Refuses a request that cannot be served now. It is cheap, and comes before any work on one."""
+        self.cluster.require_ready()
+        queue = self._dispatcher.unanswered
+        self._check_queue(len(queue) + self._tokenizing)
+        # Behind such a wait, a newcomer would likely reach its deadline, and be refused only then.
+        waited = time.monotonic() - next(iter(queue)).generation.arrived_at if queue else 0
+        if waited > self._limits.queue_timeout / 2:
+            raise _overloaded(f"the oldest queued request has waited {waited:.0f} s")
+
+    async def generate(self, query: Query, hang_up: Callable[[], object]) -> Generation:
+        """Call `admit` just before. Either every prompt is submitted or none.
+
+        Use the result in a `with` block. `hang_up` drops the client, if it stops reading.
+        """
         arrived_at = time.monotonic()
         self.check_model(query.model)
         if query.stop:
@@ -58,17 +76,27 @@ class Router:
             )
         prompts = await self.tokenize(query.prompts, query.add_special_tokens)
         admission = dataclasses.replace(self._admission, max_model_len=self.max_model_len)
-        for prompt in prompts:
-            admission.check(prompt, query.sampling)
+        samplings = [admission.check(prompt, query.sampling) for prompt in prompts]
 
         # Nothing awaits from here on, so the nodes that are ready stay so.
         self.cluster.require_ready()
-        generation = Generation(query, self.tokenizer, self.metrics, arrived_at)
-        for prompt in prompts:
-            decoder = self.cluster.choose("decoder", len(prompt))
-            assert decoder, "the prompt was admitted against every ready decoder's limit"
-            generation.submit(prompt, decoder, self.cluster.choose("prefiller", len(prompt)))
+        generation = Generation(query, prompts, self.tokenizer, arrived_at, hang_up)
+        self._dispatcher.submit(generation, samplings)
         return generation
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits for the others to end."""
+        self.cluster.shut()
+        log.info("stopping, after at most %g s for %d requests", seconds, len(self._dispatcher.generations))
+        deadline = time.monotonic() + seconds
+        while self._dispatcher.generations and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def close(self) -> None:
+        self.cluster.shut()
+        message = "the router is stopping; send the request again"
+        self._dispatcher.fail_all(RequestError(message, grpc.StatusCode.UNAVAILABLE))
+        await self.cluster.close()
 
     async def tokenize(self, prompts: Sequence[Prompt], add_special_tokens: bool | None) -> list[list[int]]:
         max_model_len = self.max_model_len
@@ -78,7 +106,17 @@ class Router:
 
         if sum(map(_characters, prompts)) <= INLINE_CHARACTERS:
             return encode_all()
-        return await asyncio.to_thread(encode_all)
+        self._check_queue(self._tokenizing)
+        self._tokenizing += 1
+        try:
+            return await asyncio.to_thread(encode_all)
+        finally:
+            self._tokenizing -= 1
+
+    def _check_queue(self, queued: int) -> None:
+        seats = sum(node.info.max_num_seqs for node in self.cluster.able("decoder"))
+        if queued >= self._limits.queue_length(seats):
+            raise _overloaded(f"{queued} requests are queued")
 
     def _encode(self, prompt: Prompt, add_special_tokens: bool | None, max_model_len: int) -> list[int]:
         if isinstance(prompt, list):
@@ -93,6 +131,12 @@ class Router:
                 f"{len(text)} characters; shorten the prompt"
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def _overloaded(why: str) -> RequestError:
+    return RequestError(
+        f"the cluster is overloaded: {why}; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
+    )
 
 
 def _characters(prompt: Prompt) -> int:

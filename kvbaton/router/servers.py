@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 
 import grpc
 from aiohttp import web
@@ -13,42 +14,62 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton.ports import EXCLUSIVE, Ports
+from kvbaton.router.access import Keys, Tls
 from kvbaton.router.cluster import Cluster
-from kvbaton.router.grpc_api import RouterService
+from kvbaton.router.grpc_api import SERVICE, KeyCheck, RouterService
 from kvbaton.router.http_api import application
-from kvbaton.router.router import MAX_REQUEST_BYTES, Router
-from kvbaton.wire.v1 import router_pb2, router_pb2_grpc
+from kvbaton.router.limits import MAX_REQUEST_BYTES
+from kvbaton.router.router import Router
 
-SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 GOODBYE_SECONDS = 2.0
 """For clients to be told that their requests have failed."""
 
 
+@dataclass(frozen=True)
+class Door:
+    ports: Ports
+    keys: Keys
+    tls: Tls | None
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.ports.address(self.ports.http)}"
+
+
 @asynccontextmanager
-async def listening(router: Router, ports: Ports) -> AsyncIterator[Ports]:
+async def listening(router: Router, door: Door) -> AsyncIterator[Door]:
     """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
+    ports, tls = door.ports, door.tls
     async with AsyncExitStack() as stack:
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         # Cancelling a handler when its client leaves is what cancels the request.
         runner = web.AppRunner(
-            application(router), handler_cancellation=True, access_log=None, shutdown_timeout=GOODBYE_SECONDS
+            application(router, door.keys),
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=GOODBYE_SECONDS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         listener = ports.bind_http()
-        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        await web.SockSite(
+            runner, listener, backlog=socket.SOMAXCONN, ssl_context=tls.http if tls else None
+        ).start()
 
-        server = grpc.aio.server(options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+        server = grpc.aio.server(
+            interceptors=[KeyCheck(door.keys, router.metrics)] if door.keys else [],
+            options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
+        )
         status = health.aio.HealthServicer()
-        router_pb2_grpc.add_RouterServicer_to_server(RouterService(router), server)
+        server.add_generic_rpc_handlers([RouterService(router).handler])
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        grpc_port = ports.bind_grpc(server)
+        grpc_port = ports.bind_grpc(server, tls.grpc if tls else None)
         stack.callback(asyncio.create_task(_report_health(router.cluster, status)).cancel)
         await server.start()
         stack.push_async_callback(server.stop, GOODBYE_SECONDS)
-        stack.push_async_callback(router.cluster.close)
-        yield Ports(ports.host, listener.getsockname()[1], grpc_port)
+        stack.push_async_callback(router.close)
+        yield replace(door, ports=Ports(ports.host, listener.getsockname()[1], grpc_port))
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -59,8 +80,10 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 async def _report_health(cluster: Cluster, status: health.aio.HealthServicer) -> None:
     states = health_pb2.HealthCheckResponse
+    changed = asyncio.Event()
+    cluster.watchers.append(changed.set)
     while True:
-        cluster.changed.clear()
+        changed.clear()
         for service in (health.OVERALL_HEALTH, SERVICE):
             await status.set(service, states.SERVING if cluster.ready else states.NOT_SERVING)
-        await cluster.changed.wait()
+        await changed.wait()

@@ -22,7 +22,8 @@ ARRIVALS = [Arrival(0, 30, 4), Arrival(0.75, 7, 1), Arrival(2, 100, 6)]
 def cluster(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("model"), kind=None)
     decoder = FakeNode(model)
-    router = RouterProcess(model, "--decode", decoder.address)
+    router = RouterProcess(model, "--decode", decoder.address, "--api-key", "key")
+    router.http.headers["Authorization"] = "Bearer key"
     try:
         yield router.wait_until_ready(), decoder
     finally:
@@ -47,6 +48,8 @@ def bench(cluster, tmp_path):
                 "serve",
                 "--url",
                 cluster[0].url,
+                "--api-key",
+                "key",
                 "--trace",
                 str(trace),
                 "--output",
@@ -97,6 +100,7 @@ def test_short_and_refused_answers_are_failures(bench, decoder):
     assert (status, results["failed"], results["output_tokens"], results["itl_ms"]) == (1, 2, 1, None)
     assert short == "got 1 tokens instead of 4"
     assert refused.startswith("HTTP 429")
+    assert results["refusal_ms"]["max"] > 0
 
 
 @pytest.mark.parametrize(

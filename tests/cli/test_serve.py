@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 
+import grpc
 import psutil
 import pytest
 
 from kvbaton.cli.placement import place
+from kvbaton.client import Client
 from kvbaton.config import NodeConfig
+from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import eventually
 from tests.support.cluster import Cluster, Process
 from tests.text.tokenizer_kinds import write_checkpoint
@@ -53,26 +56,33 @@ def fail_to_serve(*arguments):
     return result.stderr
 
 
-def test_it_is_healthy_once_all_nodes_are_and_serves_while_a_decoder_is_left(model, capfd):
-    with Process("serve", model, *DUMMY, "--decoders", 2, "--min-remote-prefill", 0) as serve:
+def test_it_is_healthy_once_all_nodes_are_and_starts_those_that_die_again(model, capfd):
+    with Process("serve", model, *DUMMY, "--min-remote-prefill", 0) as serve:
         cluster = Cluster(serve)
         assert cluster.client.get("/health").status_code == 503
         eventually(lambda: cluster.client.get("/health").is_success, 120)
         nodes = cluster.nodes()
         states = sorted((node["role"], node["state"]) for node in nodes)
-        assert states == [("decoder", "ready"), ("decoder", "ready"), ("prefiller", "ready")]
+        assert states == [("decoder", "ready"), ("prefiller", "ready")]
         answer, _ = cluster.complete([5] * 40)
         assert cluster.metric("prefiller", "kv_sent_bytes_total") > 0
 
-        last, *others = sorted(nodes, key=lambda node: node["role"])
-        for node in others:
-            os.kill(node["pid"], signal.SIGKILL)
-        eventually(lambda: [node["state"] for node in cluster.nodes()].count("unreachable") == 2)
-        assert cluster.complete([5] * 40)[0] == answer
+        with grpc.insecure_channel(nodes[0]["address"]) as channel, pytest.raises(grpc.RpcError) as refusal:
+            node_pb2_grpc.NodeStub(channel).Describe(node_pb2.DescribeRequest())
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
-        os.kill(last["pid"], signal.SIGKILL)
-        assert serve.process.wait(20) == 1
-    assert "died of signal 9, and no decoder is left" in capfd.readouterr().err
+        body = {"prompt": [5] * 40, "max_tokens": 400, "temperature": 0, "ignore_eos": True}
+        with Client(serve.grpc) as client:
+            responses = [next(stream := client.generate(**body))]
+            for node in nodes:
+                os.kill(node["pid"], signal.SIGKILL)
+            responses += stream
+        tokens = [token for response in responses for token in response.token_ids]
+        assert (len(tokens), tokens[:20]) == (400, answer)
+        for old, new in zip(nodes, cluster.wait_until_ready(2).nodes(), strict=True):
+            assert (new["address"], new["metrics_url"]) == (old["address"], old["metrics_url"])
+            assert new["pid"] != old["pid"]
+    assert "died of signal 9; it starts again" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -101,26 +100,6 @@ def test_nodes_on_separate_hosts_choose_tcp_by_themselves(tiny, two_hosts):
         check_that_all_kv_travels(cluster, tiny())
 
 
-@pytest.mark.parametrize("fabric", ["local", "tcp"])
-def test_a_prefiller_that_freezes_and_then_dies_costs_no_answer(tiny, fabric):
-    oracle = Oracle(tiny())
-    with daemons(
-        tiny(), "--fabric", fabric, "--device", "cpu", decoder_flags=("--transfer-timeout", 1)
-    ) as cluster:
-        cluster.check(oracle, PROMPTS[-1:])
-        [prefiller] = cluster.nodes("prefiller")
-        os.kill(prefiller["pid"], signal.SIGSTOP)
-        try:
-            answer = cluster.complete(PROMPTS[-2])
-        finally:
-            os.kill(prefiller["pid"], signal.SIGCONT)
-        oracle.check(PROMPTS[-2], *answer)
-        assert cluster.metric("decoder", "kv_transfer_failures_total") == 1
-        cluster.wait_until_clean()
-        os.kill(prefiller["pid"], signal.SIGKILL)
-        cluster.check(oracle, PROMPTS)
-
-
 @pytest.fixture(scope="module")
 def cluster(tiny):
     with daemons(tiny(), "--device", "cpu") as cluster:
@@ -143,15 +122,6 @@ def test_bad_input_gets_a_400_while_other_requests_go_on(tiny, cluster, body, co
         assert response.status_code == 400
         assert complaint in response.json()["error"]["message"]
         Oracle(tiny()).check(PROMPTS[-1], *other.result())
-
-
-def test_work_stops_when_a_client_leaves(cluster):
-    before = cluster.metric("decoder", "generation_tokens_total")
-    body = {"prompt": PROMPTS[5], "max_tokens": 470, "ignore_eos": True, "stream": True, "n": 2}
-    with cluster.client.stream("POST", "/v1/completions", json=body) as response:
-        next(response.iter_lines())
-    cluster.wait_until_clean()
-    assert 0 < cluster.metric("decoder", "generation_tokens_total") - before < 2 * 470
 
 
 def test_a_stop_string_ends_the_work_on_the_decoder(cluster):

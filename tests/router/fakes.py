@@ -1,6 +1,8 @@
 """Scripted nodes on real gRPC ports, and a real router process in front of them."""
 
+import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.node_access import Guard
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +57,7 @@ def tokens(submit, ids, *, sample=0, finish=LENGTH):
 class FakeNode:
     """As a decoder, it answers each submit with the `Token`s and `Failure`s that `script` returns."""
 
-    def __init__(self, model, role="decoder", port=0, **info):
+    def __init__(self, model, role="decoder", port=0, secret=b"", **info):
         digest = Checkpoint(str(model)).config.digest
         usual = {
             "state": "ready",
@@ -62,12 +65,15 @@ class FakeNode:
             "http_port": 9,
             "config_digest": digest,
             "max_model_len": 2048,
+            "max_num_seqs": 256,
         }
         self.info = node_pb2.NodeInfo(role=role, **usual | info)
         self.reset()
         self._outbox = queue.SimpleQueue()
         options = [("grpc.max_receive_message_length", 64 << 20)]
-        self._server = grpc.server(ThreadPoolExecutor(8), options=options)
+        self._server = grpc.server(
+            ThreadPoolExecutor(8), interceptors=[Guard(secret)] if secret else [], options=options
+        )
         node_pb2_grpc.add_NodeServicer_to_server(self, self._server)
         node_pb2_grpc.add_DecoderServicer_to_server(self, self._server)
         self.port = self._server.add_insecure_port(f"127.0.0.1:{port}")
@@ -75,13 +81,17 @@ class FakeNode:
         self._server.start()
 
     def reset(self):
-        """Back to repeating the prompt's last token, up to `max_tokens`."""
+        """Back to repeating the prompt's last token, `max_tokens` times, or thrice if unlimited."""
         self.submits, self.cancels = [], []
         self.script = lambda submit: [
             token
             for sample in range(submit.sampling.n or 1)
-            for token in tokens(submit, submit.prompt[-1:] * (submit.sampling.max_tokens or 3), sample=sample)
+            for token in tokens(submit, submit.prompt[-1:] * self._length(submit), sample=sample)
         ]
+
+    def _length(self, submit):
+        wanted = submit.sampling.max_tokens
+        return 3 if len(submit.prompt) + wanted == self.info.max_model_len else wanted
 
     def say(self, ids, finish=LENGTH):
         self.script = lambda submit: tokens(submit, ids, finish=finish)
@@ -93,6 +103,11 @@ class FakeNode:
                 failures=[item for item in items if isinstance(item, node_pb2.Failure)],
             )
         )
+
+    def hang_up(self):
+        """Ends the stream, as a decoder's death does."""
+        self._outbox, outbox = queue.SimpleQueue(), self._outbox
+        outbox.put(None)
 
     def stop(self):
         self._server.stop(0).wait()
@@ -107,8 +122,9 @@ class FakeNode:
             try:
                 for message in commands:
                     for submit in message.submits:
-                        self.submits.append(submit)
-                        self.send(*self.script(submit))
+                        if self._outbox is outbox:
+                            self.submits.append(submit)
+                            self.send(*self.script(submit))
                     self.cancels += message.cancels
             except grpc.RpcError:
                 pass
@@ -120,12 +136,26 @@ class FakeNode:
 
 
 class RouterProcess:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, constants=None, environment=None):
+        """`constants` maps dotted names to values that replace the router's own."""
+        program = "".join(
+            f"import {name.rpartition('.')[0]}; {name} = {value!r}; "
+            for name, value in (constants or {}).items()
+        )
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         ports = ["--port", "0", "--grpc-port", "0"]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "kvbaton", "router", str(model), *ports, *flags],
+            [
+                sys.executable,
+                "-c",
+                f"{program}import runpy; runpy.run_module('kvbaton', run_name='__main__')",
+                "router",
+                str(model),
+                *ports,
+                *flags,
+            ],
             cwd=ROOT,
+            env=os.environ | (environment or {}),
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
@@ -156,7 +186,7 @@ class RouterProcess:
 
     def stop(self):
         self.http.close()
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.communicate(timeout=20)
         finally:

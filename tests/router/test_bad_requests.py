@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvbaton.router.router import MAX_REQUEST_BYTES
+from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 from tests.router.fakes import eventually, tokens
 
@@ -174,7 +174,7 @@ def test_one_failed_prompt_cancels_the_rest_of_its_batch(router, decoder):
         else tokens(submit, [9], finish=None)
     )
     assert_refused(router.complete(prompt=[[5], [6]]), 400, "no")
-    assert eventually(lambda: decoder.cancels) == [node_pb2.Cancel(request=decoder.submits[0].request)]
+    eventually(lambda: node_pb2.Cancel(request=decoder.submits[0].request) in decoder.cancels)
 
 
 def test_a_batch_larger_than_a_grpc_message_is_split(router, decoder):

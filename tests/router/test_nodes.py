@@ -1,6 +1,7 @@
 """Nodes that come late, differ, die and return, and clients that leave."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def test_the_cluster_is_described_afresh(router, decoder):
 
 def test_a_decoder_may_load_late_die_in_mid_stream_and_return(model, own):
     decoder = own(FakeNode(model, state="loading"))
-    router = own(RouterProcess(model, "--decode", decoder.address))
+    router = own(RouterProcess(model, "--decode", decoder.address, "--resume-timeout", "0.5"))
     assert serving(router) == (503, False)
     assert "is loading" in eventually(lambda: router.states() == ["loading"] and router.complete().text)
     decoder.info.state = "ready"
@@ -69,6 +70,7 @@ def test_a_decoder_may_load_late_die_in_mid_stream_and_return(model, own):
         [last] = events(lines)
     assert last["error"]["code"] == 503
     assert decoder.address in last["error"]["message"]
+    assert "no decoder took over within 0.5 s" in last["error"]["message"]
     refusal = router.complete()
     assert (refusal.status_code, refusal.headers["Retry-After"], serving(router)) == (503, "1", (503, False))
     assert router.http.get("/v1/cluster").json()["nodes"][0]["pid"] is None
@@ -137,7 +139,7 @@ def test_a_router_that_is_stopped_tells_its_clients(model, own):
         router.http.stream("POST", "/v1/completions", json=STREAM) as http,
     ):
         next(stream := client.generate([5]))
-        router.process.terminate()
+        router.process.send_signal(signal.SIGINT)
         assert "the router is stopping" in events(http.iter_lines())[-1]["error"]["message"]
         with pytest.raises(Exception, match="the router is stopping"):
             next(stream)

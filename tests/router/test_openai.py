@@ -130,7 +130,7 @@ def test_a_chat_is_templated_as_transformers_does_with_parts_and_a_developer(cli
         model="tiny", messages=sent, extra_body={"return_token_ids": True}
     )
     assert decoder.submits[0].prompt == response.prompt_token_ids == expected
-    assert not decoder.submits[0].sampling.HasField("max_tokens")
+    assert decoder.submits[0].sampling.max_tokens == 2048 - len(decoder.submits[0].prompt)
     assert router.http.post("/tokenize", json={"messages": sent}).json()["tokens"] == expected
 
 
@@ -179,7 +179,8 @@ def test_every_sampling_field_reaches_the_decoder(router, decoder):
     router.complete(**settings).raise_for_status()
     router.complete(max_tokens=None, temperature=None, tools=[], suffix="", user="me").raise_for_status()
     sent = [submit.sampling for submit in decoder.submits]
-    assert sent == [generation_pb2.Sampling(**settings), generation_pb2.Sampling()]
+    filled_in = generation_pb2.Sampling(max_tokens=2046, seed=sent[1].seed)
+    assert sent == [generation_pb2.Sampling(**settings), filled_in]
 
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"const": "é"}}}

@@ -1,23 +1,32 @@
 """A cluster of real processes, used over HTTP as a client would."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 
 class Process:
-    """`kvbaton ARGUMENTS` on free ports. `prefix` is a command that it runs under."""
+    """`kvbaton ARGUMENTS` on free ports. `prefix` is a command that it runs under, and `module` what
+    runs in place of `kvbaton`."""
 
-    def __init__(self, *arguments, prefix=()):
+    def __init__(self, *arguments, prefix=(), module=("kvbaton",), environment=None):
         ports = [] if "--grpc-port" in arguments else ["--port", "0", "--grpc-port", "0"]
-        command = [*prefix, sys.executable, "-m", "kvbaton", *map(str, arguments), *ports]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        command = [*prefix, sys.executable, "-m", *map(str, (*module, *arguments)), *ports]
+        self.process = subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | (environment or {}),
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         self.http, self.grpc = re.fullmatch(
             r"listening http=(\S+) grpc=(\S+)\n", self.process.stdout.readline()
         ).groups()
@@ -54,7 +63,8 @@ class Cluster:
         ]
 
     def metric(self, role, name):
-        pages = [self.client.get(node["metrics_url"]).text for node in self.nodes(role)]
+        urls = ["/metrics"] if role == "router" else [node["metrics_url"] for node in self.nodes(role)]
+        pages = [self.client.get(url).text for url in urls]
         families = [family for page in pages for family in text_string_to_metric_families(page)]
         return sum(
             each.value for family in families for each in family.samples if each.name == f"kvbaton_{name}"

@@ -88,6 +88,11 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(tmp_path, co
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ (cycler | attr('__init__')).__globals__ }}", "unsafe"),
+        ("{{ ('{0.__class__.__mro__}' | attr('format'))(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{% for _ in range(10 ** 9) %}{% endfor %}", "too big"),
         (None, "no chat template"),
     ],
 )

@@ -1,0 +1,92 @@
+"""Keeps the nodes of `kvbaton serve` running: starts them, and starts them again when they end or hang."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+from kvbaton.cli.child import Child
+from kvbaton.errors import StartupError
+from kvbaton.router.cluster import Cluster
+from kvbaton.router.node import Node
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0
+STEADY_SECONDS = 10.0
+"""A node that was ready for this long starts again after the shortest pause. Otherwise the pause doubles."""
+HUNG_SECONDS = 30.0
+"""A node that was ready, and has been stalled or silent for this long since, is killed."""
+TICK_SECONDS = 0.1
+
+
+class Post:
+    """A node's place in the cluster, which one process after another holds."""
+
+    def __init__(self, role: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.role = role
+        self.node: Node | None = None
+        self._argv, self._environment = [role, *argv, "--host", "127.0.0.1"], environment
+        self._pause = FIRST_PAUSE
+        self._ready_at, self._hung_seconds = math.inf, 0.0
+        self._restart_at: float | None = None
+        self.child = self._start(None, None)
+
+    async def attach(self, cluster: Cluster) -> None:
+        """Tells the router where the process listens, once it has said so."""
+        address = self.child.grpc_address
+        if address and not (self.node and self.node.address == address):
+            if self.node:
+                await cluster.remove(self.node)
+            self.node = cluster.add(self.role, address)
+
+    def tend(self, now: float) -> None:
+        child = self.child
+        if self._restart_at is not None:
+            if now >= self._restart_at:
+                # On the same ports. If those were taken it never listened, and the next gets free ones.
+                self.child = self._start(child.http_address, child.grpc_address)
+                self._restart_at, self._ready_at, self._hung_seconds = None, math.inf, 0.0
+        elif child.ending:
+            child.kill()
+            if now - self._ready_at > STEADY_SECONDS:
+                self._pause = FIRST_PAUSE
+            news = f"the {self.role} with pid {child.process.pid} {child.ending}"
+            log.warning("%s; it starts again in %g s", news, self._pause)
+            self._restart_at, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE)
+        elif self.node and self.node.state == "ready" and self.node.info.pid == child.process.pid:
+            self._ready_at, self._hung_seconds = min(self._ready_at, now), 0.0
+        elif self.node and self.node.state in ("stalled", "unreachable") and self._ready_at < now:
+            self._hung_seconds += TICK_SECONDS  # Not by the clock, which also runs while we are suspended.
+            if self._hung_seconds > HUNG_SECONDS:
+                log.warning("the %s with pid %d hangs, so it is killed", self.role, child.process.pid)
+                child.kill()
+
+    def _start(self, http: str | None, grpc: str | None) -> Child:
+        http_port, grpc_port = ((address or ":0").rpartition(":")[2] for address in (http, grpc))
+        return Child([*self._argv, "--port", http_port, "--grpc-port", grpc_port], self._environment)
+
+
+async def wait_until_ready(posts: Sequence[Post], cluster: Cluster) -> None:
+    """There is no deadline: loading weights and compiling kernels can take many minutes."""
+    while not all(post.node and post.node.state == "ready" for post in posts):
+        await asyncio.sleep(TICK_SECONDS / 2)
+        for post in posts:
+            if post.child.ending:
+                raise StartupError(
+                    f"a {post.role} {post.child.ending} while the cluster started; see its error above"
+                )
+            await post.attach(cluster)
+            if post.node and post.node.state == "incompatible":
+                raise StartupError(
+                    f"a {post.role} does not match the router; did the checkpoint change just now?"
+                )
+
+
+async def supervise(posts: Sequence[Post], cluster: Cluster) -> None:
+    while True:
+        for post in posts:
+            await post.attach(cluster)
+            post.tend(time.monotonic())
+        await asyncio.sleep(TICK_SECONDS)
