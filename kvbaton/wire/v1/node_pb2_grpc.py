@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class NodeStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -42,7 +43,8 @@ class NodeStub(object):
 
 
 class NodeServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """
 
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -67,7 +69,8 @@ def add_NodeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Node(object):
-    """Missing associated documentation comment in .proto file."""
+    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """
 
     @staticmethod
     def Describe(request,
