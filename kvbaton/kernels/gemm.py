@@ -13,7 +13,7 @@ from torch import Tensor
 from kvbaton.kernels import overlap
 from kvbaton.kernels.interface import Matrix
 from kvbaton.kernels.overlap import wait_for_inputs
-from kvbaton.models.config import FP8_BLOCK
+from kvbaton.models.config_json import FP8_BLOCK
 
 BLOCK = tl.constexpr(FP8_BLOCK)
 BAND = 8

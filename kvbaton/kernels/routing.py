@@ -20,17 +20,19 @@ class Routes(NamedTuple):
     pairs: Tensor
     """[expert, count]. Their order varies from run to run, but no result depends on it."""
     weights: Tensor
-    """[token, choice]: zero if that expert is on another rank."""
+    """[token, choice]: zero if that expert is on another rank, or the token is all zeros."""
 
 
 @triton.jit(do_not_specialize=["first"])
 def _route(
+    x: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     weights: tl.tensor,
     first: int,
+    HIDDEN: tl.constexpr,
     HELD: tl.constexpr,
     CHOSEN: tl.constexpr,
     NORMALIZED: tl.constexpr,
@@ -72,7 +74,14 @@ def _route(
     chosen, local, pair = choice >= 0, expert - first, token * CHOSEN + choice
     if NORMALIZED:
         score /= tl.sum(tl.where(chosen, score, 0.0)) + 1e-20
-    here = chosen & (local >= 0) & (local < HELD)
+    # Zeros pad a group to the longest one. Experts make nothing of them, and all would crowd the same few.
+    content = tl.sum((real & (logit != 0)).to(tl.int32))
+    if content == 0:
+        for start in range(0, HIDDEN, 1024):
+            column = start + tl.arange(0, 1024)
+            values = tl.load(x + token.to(tl.int64) * HIDDEN + column, column < HIDDEN, 0.0)
+            content += tl.sum((values != 0).to(tl.int32))
+    here = chosen & (local >= 0) & (local < HELD) & (content > 0)
     tl.store(weights + pair, tl.where(here, score * GAIN, 0.0), chosen)
     place = tl.atomic_add(counts + local, 1, here, sem="relaxed")
     tl.store(pairs + local * tl.num_programs(0) + place, pair, here)
@@ -89,7 +98,8 @@ def route(x: Tensor, experts: Experts) -> Routes:
     groups, members = mixture.groups, mixture.experts // mixture.groups
     rule = (mixture.chosen, mixture.normalized, mixture.gain, mixture.chosen_groups, groups, members)
     lanes = (triton.next_power_of_2(groups), max(32, triton.next_power_of_2(members)))
+    shape = (x.shape[1], held, *rule, *lanes)
     _route[(len(x),)](
-        logits, experts.bias, *routes, experts.first, held, *rule, *lanes, num_warps=1, **overlap.options()
+        x, logits, experts.bias, *routes, experts.first, *shape, num_warps=1, **overlap.options()
     )
     return routes

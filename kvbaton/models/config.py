@@ -1,4 +1,4 @@
-"""A model's shape, read from any of the spellings of a Hugging Face `config.json`."""
+"""A model's shape, from its Hugging Face `config.json`, and the ways in which it can be split."""
 
 import json
 import math
@@ -9,23 +9,8 @@ import xxhash
 
 from kv_messenger import Layout
 from kvbaton.errors import StartupError
+from kvbaton.models.config_json import FP8_BLOCK, read_count, read_family, read_rope, refuse_unsupported
 from kvbaton.models.shard import Shard
-
-FAMILIES = {
-    "LlamaForCausalLM": "llama",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-    "Qwen3MoeForCausalLM": "qwen3_moe",
-    "DeepseekV3ForCausalLM": "deepseek_v3",
-}
-FP8_BLOCK = 128
-"""An FP8 matrix has a scale for each square of this size."""
-ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor",),
-}
 
 
 @dataclass(frozen=True)
@@ -84,29 +69,29 @@ class ModelConfig:
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "ModelConfig":
-        family = _family(raw)
-        _refuse_unsupported(raw, family)
-        heads, hidden_size = _count(raw, "num_attention_heads"), _count(raw, "hidden_size")
-        layers = _count(raw, "num_hidden_layers")
+        family = read_family(raw)
+        refuse_unsupported(raw, family)
+        heads, hidden_size = read_count(raw, "num_attention_heads"), read_count(raw, "hidden_size")
+        layers = read_count(raw, "num_hidden_layers")
         if latent := _latent(raw) if family == "deepseek_v3" else None:
             kv_heads, head_dim = 1, latent.rank + latent.rotary_dim
         else:
-            kv_heads = _count(raw, "num_key_value_heads", heads)
-            head_dim = _count(raw, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
+            kv_heads = read_count(raw, "num_key_value_heads", heads)
+            head_dim = read_count(raw, "head_dim", 128 if family == "qwen3" else hidden_size // heads)
         if heads % kv_heads:
             raise StartupError(
                 f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly"
             )
-        positions = _count(raw, "max_position_embeddings", 2048 if family == "llama" else 32768)
-        rope = _rope(raw, positions)
+        positions = read_count(raw, "max_position_embeddings", 2048 if family == "llama" else 32768)
+        rope = read_rope(raw, positions)
         if rope["rope_type"] == "yarn":
             positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
         attention_bias = family != "qwen2" and bool(raw.get("attention_bias"))
         return cls(
             family=family,
-            vocab_size=_count(raw, "vocab_size"),
+            vocab_size=read_count(raw, "vocab_size"),
             hidden_size=hidden_size,
-            mlp_size=_count(raw, "intermediate_size"),
+            mlp_size=read_count(raw, "intermediate_size"),
             layers=layers,
             heads=heads,
             kv_heads=kv_heads,
@@ -200,55 +185,13 @@ class ModelConfig:
         return xxhash.xxh3_64_hexdigest(json.dumps(asdict(self), sort_keys=True).encode())
 
 
-def _family(raw: dict[str, Any]) -> str:
-    name = (raw.get("architectures") or [raw.get("model_type")])[0]
-    family = FAMILIES.get(name, name)
-    if family not in FAMILIES.values():
-        raise StartupError(f"config.json: unknown architecture {name!r}; kvbaton runs {', '.join(FAMILIES)}")
-    return family
-
-
-def _refuse_unsupported(raw: dict[str, Any], family: str) -> None:
-    """Ignoring any of these would give wrong answers."""
-    sliding = raw.get("use_sliding_window") or "sliding_attention" in (raw.get("layer_types") or ())
-    rope = raw.get("rope_parameters") or {}
-    quantization = raw.get("quantization_config") or {}
-    block_fp8 = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK] * 2, "activation_scheme": "dynamic"}
-    fixed = {
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
-        "moe_layer_freq": 1,
-        "attention_bias": False,
-    }
-    for what, present in {
-        "quantized weights other than FP8 in blocks of 128 x 128 (quantization_config)": quantization
-        and any(quantization.get(key) != value for key, value in block_fp8.items()),
-        **{
-            f"{key} = {raw.get(key)!r}": family == "deepseek_v3" and raw.get(key, value) != value
-            for key, value in fixed.items()
-        },
-        "sliding-window attention": sliding,
-        f"the activation {raw.get('hidden_act')!r}": raw.get("hidden_act", "silu") not in ("silu", "swish"),
-        "a partial_rotary_factor": {**raw, **rope}.get("partial_rotary_factor") not in (None, 1),
-    }.items():
-        if present:
-            raise StartupError(f"config.json asks for {what}, which kvbaton does not support")
-
-
-def _count(raw: dict[str, Any], key: str, default: int | None = None, least: int = 1) -> int:
-    value = default if raw.get(key) is None else raw[key]
-    if not isinstance(value, int) or value < least:
-        raise StartupError(f"config.json: {key} must be an integer of at least {least}, not {value!r}")
-    return value
-
-
 def _latent(raw: dict[str, Any]) -> Latent:
     return Latent(
-        query_rank=None if raw.get("q_lora_rank") is None else _count(raw, "q_lora_rank"),
-        rank=_count(raw, "kv_lora_rank"),
-        plain_dim=_count(raw, "qk_nope_head_dim"),
-        rotary_dim=_count(raw, "qk_rope_head_dim"),
-        value_dim=_count(raw, "v_head_dim"),
+        query_rank=None if raw.get("q_lora_rank") is None else read_count(raw, "q_lora_rank"),
+        rank=read_count(raw, "kv_lora_rank"),
+        plain_dim=read_count(raw, "qk_nope_head_dim"),
+        rotary_dim=read_count(raw, "qk_rope_head_dim"),
+        value_dim=read_count(raw, "v_head_dim"),
         interleaved=bool(raw.get("rope_interleave", True)),
     )
 
@@ -257,23 +200,23 @@ def _mixture(raw: dict[str, Any], family: str, layers: int) -> Mixture | None:
     if family not in ("qwen3_moe", "deepseek_v3"):
         return None
     key = "num_experts" if family == "qwen3_moe" else "n_routed_experts"
-    experts = _count(raw, key, raw.get("num_local_experts"))
-    chosen, size = _count(raw, "num_experts_per_tok"), _count(raw, "moe_intermediate_size")
+    experts = read_count(raw, key, raw.get("num_local_experts"))
+    chosen, size = read_count(raw, "num_experts_per_tok"), read_count(raw, "moe_intermediate_size")
     if family == "qwen3_moe":
-        step, dense = _count(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
+        step, dense = read_count(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
         sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)
         mixture = Mixture(sparse, experts, chosen, size, bool(raw.get("norm_topk_prob")))
     else:
         mixture = Mixture(
-            tuple(range(_count(raw, "first_k_dense_replace", least=0), layers)),
+            tuple(range(read_count(raw, "first_k_dense_replace", least=0), layers)),
             experts,
             chosen,
             size,
             normalized=bool(raw.get("norm_topk_prob", True)),
             gain=float(raw.get("routed_scaling_factor", 2.5)),
-            groups=_count(raw, "n_group"),
-            chosen_groups=_count(raw, "topk_group"),
-            shared_size=size * _count(raw, "n_shared_experts", least=0),
+            groups=read_count(raw, "n_group"),
+            chosen_groups=read_count(raw, "topk_group"),
+            shared_size=size * read_count(raw, "n_shared_experts", least=0),
         )
     groups, best = mixture.groups, mixture.chosen_groups
     if experts % groups or experts < 2 * groups or best > groups or chosen > experts // groups * best:
@@ -281,17 +224,3 @@ def _mixture(raw: dict[str, Any], family: str, layers: int) -> Mixture | None:
             f"config.json: a token cannot choose {chosen} of {experts} experts from {best} of {groups} groups"
         )
     return mixture
-
-
-def _rope(raw: dict[str, Any], positions: int) -> dict[str, Any]:
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
-    kind = rope["rope_type"] = rope.get("rope_type", rope.pop("type", "default"))
-    rope["rope_theta"] = float(rope.get("rope_theta", raw.get("rope_theta") or 10000))
-    if kind not in ROPE_KEYS:
-        raise StartupError(f"config.json: unknown rope_type {kind!r}; kvbaton has {', '.join(ROPE_KEYS)}")
-    if missing := [key for key in ROPE_KEYS[kind] if key not in rope]:
-        raise StartupError(f"config.json: rope_type {kind!r} needs {', '.join(missing)}")
-    if kind in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", positions)
-    return rope

@@ -19,7 +19,7 @@ class Fingerprint:
         # Elements are widened to 8 bytes, so a CPU takes what fits in its cache.
         self._batch = 1 << (17 if device.type == "cpu" else 24)
 
-    def add(self, name: str, piece: Tensor, row: int, column: int = 0) -> None:
+    def add(self, name: str, piece: Tensor, row: int, column: int) -> None:
         """`piece` begins at that row and column of its tensor. A vector is one column."""
         if not piece.numel():
             return

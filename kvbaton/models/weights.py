@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvbaton.errors import StartupError
 from kvbaton.kernels.interface import Matrix
-from kvbaton.models.config import FP8_BLOCK
+from kvbaton.models.config_json import FP8_BLOCK
 from kvbaton.models.fingerprint import Fingerprint
 from kvbaton.models.shard import Piece, Shard
 from kvbaton.models.sources import SCALES, Source
@@ -50,7 +50,7 @@ class Weights:
         held = piece.of(shape[axis])
         tensor = self._source.read(name, shape, (*[slice(None)] * axis, slice(held.start, held.stop)), fp8)
         if piece.first_copy and not tensor.is_meta:
-            self.fingerprint.add(name, tensor, *[0] * axis, held.start)
+            self.fingerprint.add(name, tensor, *((0, held.start) if axis == INPUTS else (held.start, 0)))
         return tensor
 
 

@@ -68,3 +68,14 @@ def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, 
         x[0] = torch.nan
         got = mix_experts(x.to(DEVICE, DTYPE), experts)
         assert worst_error(got[1:], plain_experts.mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
+
+
+def test_lines_of_zeros_reach_no_expert():
+    from kvbaton.kernels.routing import route
+
+    x = torch.zeros(3, 1280, dtype=DTYPE, device=DEVICE)
+    x[1, -1] = 1  # Its logits are zero too.
+    matrix = Matrix(x.new_empty(SOFTMAX.experts, 0, 0))
+    routes = route(x, Experts(SOFTMAX, x.new_zeros(SOFTMAX.experts, 1280), None, 0, matrix, matrix))
+    assert routes.counts.sum() == SOFTMAX.chosen
+    assert routes.weights.count_nonzero(1).tolist() == [0, SOFTMAX.chosen, 0]

@@ -1,6 +1,5 @@
 """Tiny random checkpoints, built and saved by transformers."""
 
-import copy
 import json
 import random
 
@@ -69,7 +68,8 @@ GPU_SHAPES = {
 def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, gain=1.3, **config):
     """`gain` is how much a matrix stretches its input, and with it any rounding error."""
     torch.manual_seed(seed)
-    config = copy.deepcopy(TINY | FAMILY.get(family, {}) | config)
+    # A copy, which transformers may change. The `tiny` fixture needs tuples where transformers wants lists.
+    config = json.loads(json.dumps(TINY | FAMILY.get(family, {}) | config))
     if family == "deepseek_v3":  # transformers takes a head_dim for that of the rotary part.
         config |= {
             "head_dim": config["qk_rope_head_dim"],
