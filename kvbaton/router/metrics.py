@@ -1,9 +1,13 @@
 """What a router measures: latencies as clients see them, from a request's arrival."""
 
+import itertools
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from kvbaton.errors import RequestError
 
@@ -24,12 +28,10 @@ class Metrics:
         self.time_to_first_token = seconds(
             "time_to_first_token", "From a prompt's arrival to its first token."
         )
-        self.inter_token_latency = seconds("inter_token_latency", "Between two tokens of a sample.")
         self.e2e_request_latency = seconds(
             "e2e_request_latency", "From a prompt's arrival to its last token."
         )
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a first token.")
-        self.generation_tokens = counter("generation_tokens", "Tokens generated for clients.")
         self.successes = counter("request_success", "Samples that ended, by reason.", "finished_reason")
         self.failures = counter("request_failure", "Submitted prompts that failed, by gRPC status.", "code")
         self.refusals = counter("request_refusal", "Calls turned away by the router, by gRPC status.", "code")
@@ -39,6 +41,27 @@ class Metrics:
         )
         self.running = Gauge(
             "kvbaton_num_requests_running", "Prompts taken on and not ended.", registry=registry
+        )
+        # These move with every token, and the library's locks would show in the router's speed.
+        self.generation_tokens = 0
+        self._gaps, self._gap_seconds = [0] * (len(_SECONDS) + 1), 0.0
+        registry.register(self)
+
+    def observe_gap(self, seconds: float) -> None:
+        self._gaps[bisect_left(_SECONDS, seconds)] += 1
+        self._gap_seconds += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(
+            "kvbaton_generation_tokens", "Tokens generated for clients.", self.generation_tokens
+        )
+        bounds = [*map(floatToGoString, _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, itertools.accumulate(self._gaps), strict=True))
+        yield HistogramMetricFamily(
+            "kvbaton_inter_token_latency_seconds",
+            "Between two tokens of a sample.",
+            buckets,
+            self._gap_seconds,
         )
 
     @contextmanager

@@ -114,12 +114,12 @@ class Request:
         if sample is None:  # It met a stop string, and the decoder had not heard yet.
             return
         if sample.output:
-            self._metrics.inter_token_latency.observe(now - sample.last_token_at)
+            self._metrics.observe_gap(now - sample.last_token_at)
         elif not self.tokens:
             self._on_first_token(now)
         if self._prefiller:
             self._release_prefiller()
-        self._metrics.generation_tokens.inc()
+        self._metrics.generation_tokens += 1
         self.tokens += 1
         sample.output.append(token_id)
         sample.last_token_at = now
