@@ -94,10 +94,13 @@ def two_hosts():
         yield ("ip", "netns", "exec", names[0])
 
 
-def test_nodes_on_separate_hosts_choose_tcp_by_themselves(tiny, two_hosts):
+def test_nodes_on_separate_hosts_choose_tcp_by_themselves_and_warn_that_they_have_no_secret(
+    tiny, two_hosts, capfd
+):
     hosts = {"prefiller_flags": ("--host", "192.0.2.1"), "decoder_flags": ("--host", "192.0.2.2")}
     with daemons(tiny(), "--device", "cpu", prefiller_prefix=two_hosts, **hosts) as cluster:
         check_that_all_kv_travels(cluster, tiny())
+    assert capfd.readouterr().err.count("set KVBATON_CLUSTER_SECRET") == 2
 
 
 @pytest.fixture(scope="module")
