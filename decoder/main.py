@@ -3,8 +3,9 @@
 import argparse
 
 from decoder.exchange import DecoderService
-from fabric_lib import open_fabric
+from kvbaton.config import NodeConfig
 from kvbaton.daemon import Daemon, add_node_arguments
+from kvbaton.ranks.host import run_host
 from kvbaton.wire.v1 import node_pb2_grpc
 
 
@@ -13,15 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.node_rank:
+        return run_host(NodeConfig.from_arguments(arguments), decodes=True)
     with Daemon("decoder", arguments) as daemon:
         service = DecoderService()
         node_pb2_grpc.add_DecoderServicer_to_server(service, daemon.server)
         config, checkpoint = daemon.config, daemon.listen("kvbaton.v1.Decoder")
         from decoder.node import Decoder
-        from kvbaton.engine.engine import Engine
 
-        engine = Engine(config, checkpoint, decodes=True)
-        fabric = open_fabric(config.fabric, host=arguments.host, device=engine.gpu)
-        service.decoder = Decoder(config, checkpoint, engine, fabric, daemon.registry)
+        service.decoder = Decoder(config, checkpoint, daemon.registry)
         daemon.serve(service.decoder)
     return 0

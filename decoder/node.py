@@ -13,16 +13,15 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from decoder.request import Client, Failure, Request, Token
-from fabric_lib import Fabric
-from kv_messenger import Abandon, Fetch, Fetched, Hello, Messenger, Receiver
+from kv_messenger import Abandon, Fetch, Fetched, Receiver
 from kvbaton.config import NodeConfig
-from kvbaton.engine.engine import Engine
 from kvbaton.engine.sample import Logprobs, Sample
 from kvbaton.errors import RequestError
 from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.node import MAX_WAITING, Node
-from kvbaton.scheduler.batch import Batch, Stage
+from kvbaton.node import MAX_WAITING, Node, Work
+from kvbaton.ranks.team import Team
+from kvbaton.scheduler.batch import Stage
 from kvbaton.text.grammar import Grammars, Matcher, forbid
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
@@ -40,16 +39,11 @@ class Answer(Sample):
 
 
 class Decoder(Node[Answer]):
-    def __init__(
-        self,
-        config: NodeConfig,
-        checkpoint: Checkpoint,
-        engine: Engine,
-        fabric: Fabric,
-        registry: CollectorRegistry,
-    ) -> None:
-        super().__init__(config, engine, fabric, registry)
-        self.admission = checkpoint.admission(engine.sizes.max_model_len)
+    def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
+        team = Team(config, checkpoint, decodes=True)
+        receiver = Receiver(team.hello, config.transfer_timeout, config.secret, config.verify_kv)
+        super().__init__(config, team, receiver, registry)
+        self.admission = checkpoint.admission(team.engine.sizes.max_model_len)
         self._min_remote_prefill = config.min_remote_prefill
         self._grammars = Grammars(checkpoint)
         self._answers: dict[Request, list[Answer]] = {}
@@ -63,11 +57,7 @@ class Decoder(Node[Answer]):
         self._failures = metrics.counter("kv_transfer_failures", "Transfers replaced by a local prefill.")
         self._kv_wait = metrics.seconds("kv_wait", "From asking a prefiller until all KV has arrived.")
         self._first_step = metrics.seconds("first_step", "From the arrival of KV to the first token.")
-        pool = fabric.register(engine.memory)
-        receiver = Receiver(
-            Hello(engine.fingerprint, engine.sizes.layout, pool.descriptor), config.transfer_timeout
-        )
-        self.messenger = Messenger(receiver, fabric, pool, self._notice)
+        self.messenger.start()
 
     @property
     def idle(self) -> bool:
@@ -80,7 +70,7 @@ class Decoder(Node[Answer]):
             raise RequestError("this decoder is shutting down", grpc.StatusCode.UNAVAILABLE)
         if sampling.n > (rows := self.engine.sizes.rows):
             raise RequestError(f"n is {sampling.n}, but this decoder runs at most {rows} sequences at once")
-        if len(self.scheduler.waiting) + self._grammars.queued >= MAX_WAITING:
+        if sum(len(each.waiting) for each in self.schedulers) + self._grammars.queued >= MAX_WAITING:
             raise RequestError(
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
@@ -102,7 +92,7 @@ class Decoder(Node[Answer]):
             if answer.stage is Stage.RECEIVING:
                 self.messenger.post(Abandon(answer.transfer))
             if answer.stage is not Stage.FINALIZED:
-                self.scheduler.finish(answer)
+                self.schedulers[answer.group].finish(answer)
         self._forget_if_over(request)
 
     def admitted(self, sample: Answer) -> None:
@@ -111,37 +101,45 @@ class Decoder(Node[Answer]):
             sample.transfer, sample.asked_at = next(self._transfers), time.monotonic()
             self._receiving[sample.transfer] = sample
             self.messenger.post(
-                Fetch(sample.transfer, sample.request.prefiller, sample.tokens[:], sample.pages[:])
+                Fetch(
+                    sample.transfer, sample.request.prefiller, sample.tokens[:], sample.pages[:], sample.group
+                )
             )
 
-    def launch(self, slot: int, batch: Batch[Answer]) -> None:
-        super().launch(slot, batch)
-        for answer in batch.joins:
-            self.started(answer)
-            self.metrics.prompt_tokens.inc()
+    def notice(self, notice: object) -> None:
+        if isinstance(notice, Fetched):
+            self.call(partial(self._fetched, notice, time.monotonic()))
 
-    def finalize(self, slot: int, batch: Batch[Answer]) -> None:
-        lines, masks = self.engine.runner.masks(slot)
-        if lines:
-            self._fill_masks([batch.decodes[line] for line in lines], masks)
-        super().finalize(slot, batch)
+    def masks(self, work: Work[Answer]) -> np.ndarray | None:
+        answers = [work.batch.decodes[line] for line in work.step.masked]
+        if not answers:
+            return None
+        masks = self._grammars.masks([answer.matcher for answer in answers])
+        for answer, mask in zip(answers, masks, strict=True):
+            if answer.stage is Stage.FINALIZED:
+                continue
+            if answer.matcher and (error := answer.matcher.error):
+                self._fail(answer.request, error)
+            elif answer.output_length < answer.sampling.min_tokens:
+                forbid(mask, answer.stop_tokens)
+        return masks
 
-    def commit(self, slot: int, batch: Batch[Answer]) -> None:
-        runner = self.engine.runner
-        results = runner.read(slot)
-        for chunk, lines in runner.scored(batch):
-            request = chunk.sequence.request
-            read = partial(Logprobs.read, alternatives=request.sampling.prompt_logprobs or 0)
-            request.prompt_logprobs[chunk.start :] = map(read, results[lines.start : lines.stop])
+    def committed(self, work: Work[Answer], results: np.ndarray) -> None:
+        scheduler, batch, step = work
+        for chunk, lines in zip(batch.chunks, step.scored, strict=True):
+            if lines:
+                request = chunk.sequence.request
+                read = partial(Logprobs.read, alternatives=request.sampling.prompt_logprobs or 0)
+                request.prompt_logprobs[chunk.start :] = map(read, results[slice(*lines)])
         tokens = results[: len(batch.decodes), columns.SAMPLED].tolist()
-        live = self.scheduler.commit(batch, tokens)
+        live = scheduler.commit(batch, tokens)
         outputs: dict[Client, list[Token | Failure]] = defaultdict(list)
         for line in live:
             answer = batch.decodes[line]
             if not answer.request.cancelled:  # By the failure of a sibling, earlier in this loop.
                 outputs[answer.request.client].append(self._report(answer, tokens[line], results, line))
-        for client, step in outputs.items():
-            client.outputs.put(step)
+        for client, output in outputs.items():
+            client.outputs.put(output)
         self._generated.inc(len(live))
         self._zombies.inc(len(tokens) - len(live))
 
@@ -160,7 +158,7 @@ class Decoder(Node[Answer]):
             self.cancel(request)
             return Failure(request.number, error)
         if stops and answer.stage is not Stage.FINALIZED:
-            self.scheduler.finish(answer)
+            self.schedulers[answer.group].finish(answer)
         reason = FINISH_REASON_UNSPECIFIED
         if answer.stage is Stage.FINALIZED:
             reason = FINISH_REASON_STOP if stops else FINISH_REASON_LENGTH
@@ -171,16 +169,6 @@ class Decoder(Node[Answer]):
         logprobs = None if sampling.logprobs is None else Logprobs.read(results[line], sampling.logprobs)
         prompt_logprobs = request.prompt_logprobs if answer.output_length == 1 else None
         return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, prompt_logprobs)
-
-    def _fill_masks(self, answers: list[Answer], masks: np.ndarray) -> None:
-        self._grammars.fill([answer.matcher for answer in answers], masks)
-        for answer, mask in zip(answers, masks, strict=False):
-            if answer.stage is Stage.FINALIZED:
-                continue
-            if answer.matcher and (error := answer.matcher.error):
-                self._fail(answer.request, error)
-            elif answer.output_length < answer.sampling.min_tokens:
-                forbid(mask, answer.stop_tokens)
 
     def _compiled(self, request: Request, compiled: Future[list[Matcher]]) -> None:
         try:
@@ -196,6 +184,7 @@ class Decoder(Node[Answer]):
         # Prompt logprobs need the logits of every position, which only a local prefill has.
         scored = sampling.prompt_logprobs is not None and not request.output
         long = len(prompt) + len(request.output) >= self._min_remote_prefill
+        group = min(range(len(self.schedulers)), key=lambda group: self.schedulers[group].load)
         lead, *siblings = self._answers[request] = [
             Answer(
                 tokens=prompt + request.output,
@@ -204,6 +193,7 @@ class Decoder(Node[Answer]):
                 stop_tokens=sampling.stop_token_ids,
                 remote=bool(request.prefiller) and long and not scored,
                 sampling=sampling,
+                group=group,
                 index=request.first_sample + index,
                 request=request,
                 matcher=request.matchers[index] if request.matchers else None,
@@ -211,14 +201,7 @@ class Decoder(Node[Answer]):
             for index in range(sampling.n)
         ]
         lead.siblings, lead.queued_at, lead.scores_prompt = siblings, request.arrived_at, scored
-        self.scheduler.add(lead)
-
-    def _notice(self, notice: object) -> None:
-        """On the messenger's thread."""
-        if isinstance(notice, Fetched):
-            self.call(partial(self._fetched, notice, time.monotonic()))
-        elif isinstance(notice, Exception):
-            self.messenger_failed(notice)
+        self.schedulers[group].add(lead)
 
     def _fetched(self, fetched: Fetched, now: float) -> None:
         answer = self._receiving.pop(fetched.transfer)
@@ -229,7 +212,7 @@ class Decoder(Node[Answer]):
             self._failures.inc()
             answer.remote = False
         answer.since = now if fetched.error is None else 0.0
-        self.scheduler.received(answer, complete=fetched.error is None)
+        self.schedulers[answer.group].received(answer, complete=fetched.error is None)
 
     def _fail(self, request: Request, error: RequestError) -> None:
         self.cancel(request)

@@ -2,7 +2,8 @@
 
 from kv_messenger.layout import Layout
 from kv_messenger.messages import Hello
-from kv_messenger.messenger import Messenger
+from kv_messenger.messenger import Messenger, Relay
+from kv_messenger.port import Port
 from kv_messenger.receiver import Abandon, Fetch, Fetched, Receiver
 from kv_messenger.sender import Announce, Progress, Refuse, Requested, Sender, Sent
 
@@ -14,9 +15,11 @@ __all__ = [
     "Hello",
     "Layout",
     "Messenger",
+    "Port",
     "Progress",
     "Receiver",
     "Refuse",
+    "Relay",
     "Requested",
     "Sender",
     "Sent",

@@ -1,22 +1,165 @@
-"""Two nodes may exchange KV only if it means the same on both."""
+"""How two nodes become peers. They may exchange KV only if they share a secret and it means the same on both.
 
-from kv_messenger.messages import Hello, ProtocolError
+receiver                    sender
+Knock          ->
+               <-  Challenge   proves the secret, before it is given any memory key
+Hello          ->              proves the secret; the layout, and the pools' descriptors
+               <-  Hello       the layout, and the ranks' addresses
+Join           ->              on each further link
+               <-  Ready
+"""
+
+import hmac
+import itertools
+import secrets
+from abc import abstractmethod
+from dataclasses import replace
+
+from kv_messenger import planner
+from kv_messenger.actions import Called, Connect, Connected, Fence, Link, Send
+from kv_messenger.messages import Challenge, Hello, Join, Knock, Message, ProtocolError, Ready, encode
+from kv_messenger.peers import CONTROL, Peer, Side
+
+NONCE_BYTES = 16
+MAX_RANKS = 1024
+
+
+def check(ours: Hello, theirs: Hello) -> None:
+    layout = theirs.layout
+    if (
+        min(layout.pages, layout.heads, layout.tp, layout.dp, layout.replicas) < 1
+        or layout.tp % layout.replicas
+    ):
+        raise ProtocolError("handshake refused: the peer's layout is not one that a model can have")
+    if not layout.tp * layout.dp == len(theirs.ranks) <= MAX_RANKS:
+        raise ProtocolError(f"handshake refused: the peer must name each of its ranks, {MAX_RANKS} at most")
+    there = _terms(theirs)
+    for term, value in _terms(ours).items():
+        if there[term] != value:
+            raise ProtocolError(
+                f"handshake refused: {term} differs: {value!r} here, {there[term]!r:.80} there"
+            )
 
 
 def _terms(hello: Hello) -> dict[str, object]:
     layout = hello.layout
     return {
-        "KV dtype (--dtype)": layout.dtype,
+        "KV dtype (--dtype, --kv-cache-dtype)": layout.dtype,
         "page size (--block-size)": layout.page_size,
         "layer count": layout.layers,
-        "KV head count": layout.heads,
-        "head size": layout.head_dim,
+        "KV head count": layout.heads * layout.tp // layout.replicas,
+        "head size": (layout.vectors, layout.head_dim),
         "model fingerprint (config and weights)": hello.fingerprint,
     }
 
 
-def check(ours: Hello, theirs: Hello) -> None:
-    there = _terms(theirs)
-    for term, value in _terms(ours).items():
-        if there[term] != value:
-            raise ProtocolError(f"handshake refused: {term} differs: {value!r} here, {there[term]!r} there")
+def _proof(secret: bytes, purpose: bytes, peer: Peer) -> bytes:
+    return hmac.digest(secret, purpose + peer.nonces, "sha256")
+
+
+def _verify(given: bytes, expected: bytes) -> None:
+    if not hmac.compare_digest(given, expected):
+        raise ProtocolError("handshake refused: the cluster secret (KVBATON_CLUSTER_SECRET) differs")
+
+
+class Caller(Side):
+    """The receiver's half."""
+
+    def __init__(self, hello: Hello, timeout: float, secret: bytes) -> None:
+        super().__init__(hello, timeout, secret)
+        self._tokens = itertools.count()
+        self._dialled: dict[int, tuple[Peer, tuple[int, int]]] = {}
+
+    @abstractmethod
+    def _welcome(self, peer: Peer) -> None:
+        """The peer has become ready."""
+
+    def _call(self, address: str) -> Peer:
+        peer = Peer(self._now, nonces=secrets.token_bytes(NONCE_BYTES))
+        self._dial(peer, CONTROL, address)
+        return peer
+
+    def _dial(self, peer: Peer, ranks: tuple[int, int], address: str) -> None:
+        self._dialled[token := next(self._tokens)] = peer, ranks
+        peer.uncut += 1
+        self._out.append(Connect(ranks[1], address, token))
+
+    def _on(self, event: object) -> None:
+        match event:
+            case Connected(token, link):
+                peer, ranks = self._dialled.pop(token)
+                peer.links[ranks], self._by_link[link] = link, peer
+                first = (
+                    Knock(peer.nonces)
+                    if ranks == CONTROL
+                    else Join(_proof(self._secret, b"join", peer), link.rank)
+                )
+                self._out.append(
+                    Send(link, encode(first)) if peer.fenced is None else Fence(link, peer.fenced)
+                )
+            case Called(link):
+                self._out.append(Fence(link, "this node receives KV and sends none"))
+
+    def _greet(self, peer: Peer, link: Link, message: Message) -> None:
+        challenged = len(peer.nonces) > NONCE_BYTES
+        match message:
+            case Challenge(nonce, proof) if not challenged and len(nonce) == NONCE_BYTES:
+                peer.nonces += nonce
+                _verify(proof, _proof(self._secret, b"sender", peer))
+                self._send(peer, replace(self._hello, proof=_proof(self._secret, b"receiver", peer)))
+            case Hello() if challenged and not peer.hello:
+                check(self._hello, message)
+                peer.hello = message
+                for ranks in sorted(planner.rank_pairs(message.layout, self._hello.layout) - {CONTROL}):
+                    self._dial(peer, ranks, message.ranks[ranks[0]].decode(errors="replace"))
+            case Ready() if peer.hello:
+                peer.ready = True
+                self._welcome(peer)
+            case _:
+                raise ProtocolError(f"unexpected {type(message).__name__} in the handshake")
+
+
+class Callee(Side):
+    """The sender's half."""
+
+    def _on(self, event: object) -> None:
+        if isinstance(event, Called):
+            self._by_link[event.link] = Peer(self._now, {CONTROL: event.link}, uncut=1)
+
+    def _greet(self, peer: Peer, link: Link, message: Message) -> None:
+        match message:
+            case Knock(nonce) if not peer.nonces and not link.rank and len(nonce) == NONCE_BYTES:
+                peer.nonces = nonce + (ours := secrets.token_bytes(NONCE_BYTES))
+                self._send(peer, Challenge(ours, _proof(self._secret, b"sender", peer)))
+            case Hello() if peer.nonces and not peer.hello:
+                _verify(message.proof, _proof(self._secret, b"receiver", peer))
+                check(self._hello, message)
+                peer.hello = message
+                self._send(peer, self._hello)
+                self._count_links(peer)
+            case Join(ticket, rank) if not peer.nonces:
+                self._join(link, ticket, (link.rank, rank))
+            case _:
+                raise ProtocolError(f"unexpected {type(message).__name__} in the handshake")
+
+    def _join(self, link: Link, ticket: bytes, ranks: tuple[int, int]) -> None:
+        for peer in dict.fromkeys(self._by_link.values()):
+            joining = peer.hello and not peer.ready and peer.fenced is None
+            if (
+                joining
+                and hmac.compare_digest(ticket, _proof(self._secret, b"join", peer))
+                and ranks in self._missing(peer)
+            ):
+                peer.links[ranks], self._by_link[link] = link, peer
+                peer.uncut += 1
+                self._count_links(peer)
+                return
+        raise ProtocolError("no handshake waits for this link")
+
+    def _missing(self, peer: Peer) -> set[tuple[int, int]]:
+        return planner.rank_pairs(self._hello.layout, peer.terms.layout) - peer.links.keys()
+
+    def _count_links(self, peer: Peer) -> None:
+        if not self._missing(peer):
+            peer.ready = True
+            self._send(peer, Ready())

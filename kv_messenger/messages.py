@@ -1,7 +1,7 @@
 """What a receiver and a sender say to each other. There is no "done": the receiver counts."""
 
-from dataclasses import astuple, dataclass, fields
-from typing import Any, get_origin
+from dataclasses import astuple, dataclass, fields, is_dataclass
+from typing import Any, get_args, get_origin
 
 import msgpack
 
@@ -15,14 +15,47 @@ class ProtocolError(Exception):
 
 
 @dataclass(frozen=True)
-class Hello:
-    """Each side's first message."""
+class Knock:
+    nonce: bytes
 
+
+@dataclass(frozen=True)
+class Challenge:
+    nonce: bytes
+    proof: bytes
+
+
+@dataclass(frozen=True)
+class Hello:
     fingerprint: str
     """Of the model's config and weights."""
     layout: Layout
-    region: bytes
-    """The descriptor of the receiver's pool. Empty from a sender."""
+    ranks: list[bytes]
+    """For each rank: a sender's fabric address, or the descriptor of a receiver's pool."""
+    proof: bytes = b""
+
+
+@dataclass(frozen=True)
+class Join:
+    """The one message on a link between other ranks than the two first."""
+
+    ticket: bytes
+    rank: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Every link has joined."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    pass
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -31,6 +64,18 @@ class Prefill:
     tag: int
     tokens: list[int]
     pages: list[int]
+    source_group: int
+    target_group: int
+    seed: int
+    verify: bool
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """Of what was sent on each route, if the receiver asked."""
+
+    transfer: int
+    values: list[int]
 
 
 @dataclass(frozen=True)
@@ -46,8 +91,8 @@ class Drained:
     reason: str
 
 
-Message = Hello | Prefill | Cancel | Drained
-_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Hello, Prefill, Cancel, Drained)}
+Message = Knock | Challenge | Hello | Join | Ready | Beat | Goodbye | Prefill | Checksums | Cancel | Drained
+_KINDS: dict[str, type] = {kind.__name__: kind for kind in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
@@ -58,18 +103,18 @@ def decode(payload: bytes) -> Message:
     try:
         protocol, *rest = msgpack.unpackb(payload)
         if protocol != PROTOCOL:
-            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {protocol!r} there")
+            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {protocol!r:.20} there")
         kind, values = rest
         return _build(_KINDS[kind], values)
     except (ValueError, TypeError, KeyError) as error:
-        raise ProtocolError(f"malformed message: {error!r}") from error
+        raise ProtocolError(f"malformed message ({type(error).__name__})") from error
 
 
 def _build(kind: Any, value: Any) -> Any:
-    if kind is Layout or kind in _KINDS.values():
+    if is_dataclass(kind) and isinstance(kind, type) and type(value) is list:
         return kind(*(_build(field.type, item) for field, item in zip(fields(kind), value, strict=True)))
-    if type(value) is not (get_origin(kind) or kind) or (
-        type(value) is list and set(map(type, value)) - {int}
-    ):
+    if type(value) is not (get_origin(kind) or kind):
+        raise TypeError(f"expected {kind}")
+    if type(value) is list and set(map(type, value)) - set(get_args(kind)):
         raise TypeError(f"expected {kind}")
     return value

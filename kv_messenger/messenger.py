@@ -1,98 +1,92 @@
-"""Runs a sender or a receiver on a fabric, in a thread of its own."""
+"""The threads that drive ports. A node's first rank runs the messenger, and each other rank a relay."""
 
 import logging
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
-from fabric_lib import Closed, Fabric, LayerCounter, Region, Written
-from kv_messenger.actions import Connect, Connected, Expect, Fence, Forget, Landed, Send, Tick, Watch, Write
-from kv_messenger.messages import encode
-from kv_messenger.receiver import Abandon, Fetch, Receiver
-from kv_messenger.sender import Announce, Refuse, Sender
+from kv_messenger.actions import Action, Cut, Report, Tick
+from kv_messenger.peers import Side
+from kv_messenger.port import Port
 
 TICK_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
-class Messenger:
-    """`notify` is called on the messenger's thread: with `Fetched` by a receiver, with `Requested` and
-    `Sent` by a sender, and with the exception if the thread fails. A sender needs the layer `counter`."""
-
-    def __init__(
-        self,
-        side: Sender | Receiver,
-        fabric: Fabric,
-        pool: Region,
-        notify: Callable[[object], None],
-        counter: LayerCounter | None = None,
-    ) -> None:
-        self._side, self._fabric, self._pool, self._notify, self._counter = (
-            side,
-            fabric,
-            pool,
-            notify,
-            counter,
-        )
+class _Driver(ABC):
+    def __init__(self, port: Port, notify: Callable[[object], None]) -> None:
+        self._port, self._notify = port, notify
         self._inbox: deque[object] = deque()
-        self._writes: dict[int, dict[int, int]] = {}
         self._closing = False
         self.turned_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="messenger", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
-    def post(self, command: Fetch | Abandon | Announce | Refuse) -> None:
-        self._inbox.append(command)
-        self._fabric.wake()
+    def post(self, item: object) -> None:
+        """From any thread."""
+        self._inbox.append(item)
+        self._port.fabric.wake()
 
     def close(self) -> None:
         self._closing = True
-        self._fabric.wake()
+        self._port.fabric.wake()
         self._thread.join()
-        self._fabric.close()
+        self._port.fabric.close()
+
+    @abstractmethod
+    def _handle(self, item: object) -> None: ...
 
     def _run(self) -> None:
-        next_tick = 0.0
         try:
             while not self._closing:
-                for event in self._fabric.poll(TICK_SECONDS):
-                    if isinstance(event, Closed):
-                        log.info("link %d closed: %r", event.link, event.reason)
-                        self._writes.pop(event.link, None)
-                    if isinstance(event, Written):
-                        self._handle(Landed(self._writes[event.link].pop(event.write)))
-                    else:
-                        self._handle(event)
+                self._inbox.extend(self._port.poll(TICK_SECONDS))
+                if (now := time.monotonic()) >= self.turned_at + TICK_SECONDS:
+                    self.turned_at = now
+                    self._inbox.append(Tick())
                 while self._inbox:
                     self._handle(self._inbox.popleft())
-                if (now := time.monotonic()) >= next_tick:
-                    self.turned_at, next_tick = now, now + TICK_SECONDS
-                    self._handle(Tick())
         except Exception as error:
             self._notify(error)
 
-    def _handle(self, event: object) -> None:
-        fabric = self._fabric
-        for action in self._side.handle(event, time.monotonic()):
-            match action:
-                case Write(link, job, plan, region, tag):
-                    write = fabric.write_pages(
-                        link, plan.length, self._pool, plan.source, region, plan.target, tag
-                    )
-                    self._writes.setdefault(link, {})[write] = job
-                case Send(link, message):
-                    fabric.send(link, encode(message))
-                case Expect(link, tag, count):
-                    fabric.expect(link, tag, count)
-                case Forget(link, tag):
-                    fabric.forget(link, tag)
-                case Fence(link, reason):
-                    fabric.fence(link, reason)
-                case Watch(until):
-                    assert self._counter, "a sender needs a layer counter"
-                    fabric.watch(self._counter, until)
-                case Connect(address):
-                    self._handle(Connected(address, fabric.connect(address)))
-                case notice:
-                    self._notify(notice)
+
+class Messenger(_Driver):
+    """Post commands to it (`Fetch` and `Abandon`, or `Announce` and `Refuse`), and the reports of relays.
+
+    On its thread, `notify` gets the notices (`Fetched`, or `Requested` and `Sent`), or the exception if the
+    thread fails, and `forward` gets the actions that other ranks must carry out.
+    """
+
+    def __init__(
+        self,
+        side: Side,
+        port: Port,
+        notify: Callable[[object], None],
+        forward: Callable[[Action], None] | None = None,
+    ) -> None:
+        super().__init__(port, notify)
+        self._side, self._forward = side, forward
+
+    def _handle(self, item: object) -> None:
+        if isinstance(item, Cut) and not item.link.rank:
+            log.info("link %d closed: %r", item.link.number, item.reason)
+        for outcome in self._side.handle(item, time.monotonic()):
+            if not isinstance(outcome, Action):
+                self._notify(outcome)
+            elif outcome.rank:
+                assert self._forward, "a node of several ranks needs `forward`"
+                self._forward(outcome)
+            elif report := self._port.execute(outcome):
+                self._inbox.append(report)
+
+
+class Relay(_Driver):
+    """Post the messenger's actions to it. `notify` gets the reports for the messenger, or an exception."""
+
+    def _handle(self, item: object) -> None:
+        report = self._port.execute(item) if isinstance(item, Action) else item
+        if isinstance(report, Report):
+            self._notify(report)

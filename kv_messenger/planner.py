@@ -1,9 +1,10 @@
-"""From two layouts, the sender's writes and the receiver's count. Pure functions.
+"""From two layouts, the sender's writes and the receiver's count. Pure functions, which both sides call.
 
-The unit of counting is one page of one layer. All tokens of a prompt but the last are sent.
+A route moves a range of heads from one rank to another. Each page of each layer on a route counts one.
+The fabric merges pages that are neighbours on both sides. All tokens of a prompt but the last are sent.
 """
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import dataclass
 
 from fabric_lib import Pages
@@ -11,10 +12,47 @@ from kv_messenger.layout import Layout
 
 
 @dataclass(frozen=True)
+class Route:
+    source_rank: int
+    target_rank: int
+    source_head: int
+    target_head: int
+    """The first head, counted within each rank."""
+    heads: int
+
+
+@dataclass(frozen=True)
 class PagedWrite:
     length: int
     source: Pages
     target: Pages
+
+
+def routes(source: Layout, target: Layout, source_group: int, target_group: int, seed: int) -> list[Route]:
+    """Every head of every target rank gets one source. Where several ranks hold it, `seed` picks one."""
+    found = []
+    for rank in range(target.tp):
+        start = rank // target.replicas * target.heads
+        end = start + target.heads
+        for block in range(start // source.heads, -(-end // source.heads)):
+            first, last = max(start, block * source.heads), min(end, (block + 1) * source.heads)
+            holder = source_group * source.tp + block * source.replicas + (seed + rank) % source.replicas
+            found.append(
+                Route(
+                    holder, target_group * target.tp + rank, first % source.heads, first - start, last - first
+                )
+            )
+    return found
+
+
+def rank_pairs(source: Layout, target: Layout) -> set[tuple[int, int]]:
+    """The (source rank, target rank) of every route that any transfer can take."""
+    choices = itertools.product(range(source.dp), range(target.dp), range(source.replicas))
+    return {
+        (route.source_rank, route.target_rank)
+        for choice in choices
+        for route in routes(source, target, *choice)
+    }
 
 
 def pages_sent(layout: Layout, prompt_tokens: int) -> int:
@@ -29,14 +67,16 @@ def pages_ready(layout: Layout, prompt_tokens: int, computed: int) -> int:
 
 
 def expected_count(layout: Layout, prompt_tokens: int) -> int:
+    """On each route."""
     return layout.layers * pages_sent(layout, prompt_tokens)
 
 
 def plan_layer(
-    source: Layout, target: Layout, layer: int, source_pages: Sequence[int], target_pages: Sequence[int]
+    source: Layout, target: Layout, route: Route, layer: int, source_pages: list[int], target_pages: list[int]
 ) -> PagedWrite:
+    head_bytes = source.page_bytes // source.heads
     return PagedWrite(
-        source.page_bytes,
-        Pages(source_pages, source.page_bytes, layer * source.layer_bytes),
-        Pages(target_pages, target.page_bytes, layer * target.layer_bytes),
+        route.heads * head_bytes,
+        Pages(source_pages, source.page_bytes, layer * source.layer_bytes + route.source_head * head_bytes),
+        Pages(target_pages, target.page_bytes, layer * target.layer_bytes + route.target_head * head_bytes),
     )

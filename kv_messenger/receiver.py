@@ -1,21 +1,23 @@
-"""The decoder's side of a transfer, as a state machine with no I/O and no clock.
+"""The decoder's side of a transfer.
 
-Every `Fetch` gets exactly one `Fetched`, and only when nothing more can land in its pages: the count is
-reached, the sender confirmed that it drained, or the link is closed. A deadline alone frees nothing.
+Every `Fetch` gets exactly one `Fetched`, and only when nothing more can land in its pages: every count is
+reached, the sender confirmed that it drained, or the peer is lost. A deadline alone frees nothing.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from fabric_lib import TAG_LIMIT, Accepted, Arrived, Closed, Received
-from kv_messenger import handshake, planner
-from kv_messenger.actions import Connect, Connected, Expect, Fence, Forget, Send, Tick
-from kv_messenger.messages import Cancel, Drained, Hello, Prefill, ProtocolError, decode
+from fabric_lib import TAG_LIMIT
+from kv_messenger import planner
+from kv_messenger.actions import Armed, Digest, Digested, Expect, Filled, Forget, Link
+from kv_messenger.handshake import Caller
+from kv_messenger.messages import Cancel, Checksums, Drained, Hello, Message, Prefill, ProtocolError
+from kv_messenger.peers import Peer
 
 DRAIN_SECONDS = 2.0
 """How long a sender has to confirm a cancel before it is fenced."""
 REST_SECONDS = 2.0
-"""How long fetches from an address fail at once after its link closed."""
+"""How long fetches from an address fail at once after its peer was lost."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Fetch:
     address: str
     tokens: list[int]
     pages: list[int]
+    group: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,104 +43,148 @@ class Fetched:
     error: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Transfer:
     fetch: Fetch
+    peer: Peer
+    tag: int
     deadline: float
-    link: int = -1
-    tag: int = -1
+    request: Prefill | None = None
+    routes: list[planner.Route] = field(default_factory=list)
+    unarmed: set[Link] = field(default_factory=set)
+    unfilled: set[Link] = field(default_factory=set)
+    asked: bool = False
     cancelled: str | None = None
+    sent_sums: list[int] | None = None
+    own_sums: dict[int, int] = field(default_factory=dict)
 
 
-class Receiver:
-    def __init__(self, hello: Hello, timeout: float) -> None:
-        self._hello = hello
-        self._timeout = timeout
+class Receiver(Caller):
+    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"", verify: bool = False) -> None:
+        super().__init__(hello, timeout, secret)
+        self._verify = verify
         self._transfers: dict[int, _Transfer] = {}
         self._by_tag: dict[int, _Transfer] = {}
         self._tags = (number % TAG_LIMIT for number in itertools.count())
-        self._links: dict[str, int] = {}
+        self._peers: dict[str, Peer] = {}
         self._resting: dict[str, tuple[float, str]] = {}
 
-    def handle(self, event: object, now: float) -> list[object]:
+    def _on(self, event: object) -> None:
         match event:
             case Fetch():
-                return self._fetch(event, now)
-            case Connected(address, link):
-                self._links[address] = link
-                waiting = [each for each in self._transfers.values() if each.tag < 0]
-                return [Send(link, self._hello), *(action for each in waiting for action in self._ask(each))]
-            case Arrived(link, tag) if tag in self._by_tag and self._by_tag[tag].link == link:
-                return [self._end(self._by_tag[tag], None)]
-            case Abandon(number) if number in self._transfers:
-                return self._cancel(self._transfers[number], "cancelled", now)
-            case Received(link, payload):
-                try:
-                    return self._read(link, payload)
-                except ProtocolError as error:
-                    return [Fence(link, str(error))]
-            case Accepted(link):
-                return [Fence(link, "this node receives KV and sends none")]
-            case Closed(link, reason):
-                for address in [address for address, known in self._links.items() if known == link]:
-                    del self._links[address]
-                    self._resting[address] = (now + REST_SECONDS, reason)
-                return [
-                    self._end(each, reason) for each in list(self._transfers.values()) if each.link == link
-                ]
-            case Tick():
-                return self._expire(now)
-        return []
+                self._fetch(event)
+            case Armed(link, tag) if (transfer := self._by_tag.get(tag)) and link in transfer.unarmed:
+                transfer.unarmed.remove(link)
+                if not transfer.unarmed and transfer.request:  # Not sooner: a write would find no counter.
+                    transfer.asked = True
+                    self._send(transfer.peer, transfer.request)
+            case Filled(link, tag) if (transfer := self._by_tag.get(tag)) and link in transfer.unfilled:
+                transfer.unfilled.remove(link)
+                if not transfer.unfilled:
+                    self._arrive(transfer)
+            case Digested(number, route, value) if transfer := self._transfers.get(number):
+                transfer.own_sums[route] = value
+                self._compare(transfer)
+            case Abandon(number) if transfer := self._transfers.get(number):
+                self._cancel(transfer, "cancelled")
+            case _:
+                super()._on(event)
 
-    def _fetch(self, fetch: Fetch, now: float) -> list[object]:
-        until, reason = self._resting.get(fetch.address, (now, ""))
-        if now < until:
-            return [Fetched(fetch.transfer, reason)]
-        transfer = self._transfers[fetch.transfer] = _Transfer(fetch, now + self._timeout)
-        return self._ask(transfer) if fetch.address in self._links else [Connect(fetch.address)]
+    def _fetch(self, fetch: Fetch) -> None:
+        until, reason = self._resting.get(fetch.address, (self._now, ""))
+        if self._now < until:
+            self._out.append(Fetched(fetch.transfer, reason))
+            return
+        peer = self._peers[fetch.address] = self._peers.get(fetch.address) or self._call(fetch.address)
+        tag = next(tag for tag in self._tags if tag not in self._by_tag)
+        transfer = _Transfer(fetch, peer, tag, self._now + self._timeout)
+        self._transfers[fetch.transfer] = self._by_tag[tag] = transfer
+        if peer.ready:
+            self._arm(transfer)
 
-    def _ask(self, transfer: _Transfer) -> list[object]:
-        fetch, layout = transfer.fetch, self._hello.layout
-        transfer.link = self._links[fetch.address]
-        transfer.tag = next(tag for tag in self._tags if tag not in self._by_tag)
-        self._by_tag[transfer.tag] = transfer
-        pages = fetch.pages[: planner.pages_sent(layout, len(fetch.tokens))]
-        return [
-            Expect(transfer.link, transfer.tag, planner.expected_count(layout, len(fetch.tokens))),
-            Send(transfer.link, Prefill(fetch.transfer, transfer.tag, fetch.tokens, pages)),
+    def _welcome(self, peer: Peer) -> None:
+        for transfer in self._of(peer):
+            self._arm(transfer)
+
+    def _arm(self, transfer: _Transfer) -> None:
+        fetch, peer, ours = transfer.fetch, transfer.peer, self._hello.layout
+        theirs = peer.terms.layout
+        # Scrambled, so that the choice of replicas cannot fall into step with that of groups.
+        seed = fetch.transfer * 0x9E3779B1 % 2**32 >> 12
+        group = self._least_loaded_group(peer, seed)
+        pages = fetch.pages[: planner.pages_sent(ours, len(fetch.tokens))]
+        transfer.request = Prefill(
+            fetch.transfer, transfer.tag, fetch.tokens, pages, group, fetch.group, seed, self._verify
+        )
+        transfer.routes = planner.routes(theirs, ours, group, fetch.group, seed)
+        links = [peer.links[route.source_rank, route.target_rank] for route in transfer.routes]
+        transfer.unarmed, transfer.unfilled = set(links), set(links)
+        self._out += [
+            Expect(link, transfer.tag, planner.expected_count(ours, len(fetch.tokens))) for link in links
         ]
 
-    def _read(self, link: int, payload: bytes) -> list[object]:
-        match decode(payload):
-            case Hello() as theirs:
-                handshake.check(self._hello, theirs)
-                return []
-            case Drained(number, reason):
-                transfer = self._transfers.get(number)
-                if transfer is None or transfer.link != link:  # Its count filled while the cancel travelled.
-                    return []
-                return [Forget(link, transfer.tag), self._end(transfer, transfer.cancelled or reason)]
-            case other:
-                raise ProtocolError(f"a sender may not send {type(other).__name__}")
+    def _least_loaded_group(self, peer: Peer, seed: int) -> int:
+        """The receiver chooses, because it arms its counters before the sender hears of the transfer."""
+        groups = peer.terms.layout.dp
+        loads = dict.fromkeys([(seed // 1024 + offset) % groups for offset in range(groups)], 0)
+        for other in self._of(peer) if groups > 1 else ():
+            if other.request:
+                loads[other.request.source_group] += len(other.request.tokens)
+        return min(loads, key=loads.__getitem__)
 
-    def _cancel(self, transfer: _Transfer, reason: str, now: float) -> list[object]:
-        if transfer.cancelled:
-            return []
-        transfer.cancelled, transfer.deadline = reason, now + DRAIN_SECONDS
-        return [Send(transfer.link, Cancel(transfer.fetch.transfer))]
+    def _arrive(self, transfer: _Transfer) -> None:
+        if not (transfer.request and transfer.request.verify):
+            self._end(transfer, None)
+            return
+        number, pages = transfer.fetch.transfer, transfer.request.pages
+        for index, route in enumerate(transfer.routes):
+            self._out.append(Digest(route.target_rank, number, index, pages, route.target_head, route.heads))
 
-    def _expire(self, now: float) -> list[object]:
-        self._resting = {address: rest for address, rest in self._resting.items() if now < rest[0]}
-        actions: list[object] = []
-        for transfer in self._transfers.values():
-            if now < transfer.deadline:
-                continue
+    def _compare(self, transfer: _Transfer) -> None:
+        if transfer.sent_sums is not None and len(transfer.own_sums) == len(transfer.routes):
+            same = dict(enumerate(transfer.sent_sums)) == transfer.own_sums
+            self._end(transfer, None if same else "the checksum of the KV that arrived is not the sender's")
+
+    def _read(self, peer: Peer, message: Message) -> None:
+        if not isinstance(message, Drained | Checksums):
+            raise ProtocolError(f"a sender may not send {type(message).__name__}")
+        transfer = self._transfers.get(message.transfer)
+        if transfer is None or transfer.peer is not peer:  # It ended while the message travelled.
+            return
+        if isinstance(message, Drained):
+            self._end(transfer, transfer.cancelled or f"{message.reason:.500}")
+        else:
+            transfer.sent_sums = message.values
+            self._compare(transfer)
+
+    def _cancel(self, transfer: _Transfer, reason: str) -> None:
+        if not transfer.asked:
+            self._end(transfer, reason)
+        elif not transfer.cancelled:
+            transfer.cancelled, transfer.deadline = reason, self._now + DRAIN_SECONDS
+            self._send(transfer.peer, Cancel(transfer.fetch.transfer))
+
+    def _expire(self) -> None:
+        self._resting = {address: rest for address, rest in self._resting.items() if self._now < rest[0]}
+        for transfer in [each for each in self._transfers.values() if self._now >= each.deadline]:
             if transfer.cancelled:
-                actions.append(Fence(transfer.link, f"the sender did not drain within {DRAIN_SECONDS:g} s"))
+                self._fence(transfer.peer, f"the sender did not drain within {DRAIN_SECONDS:g} s")
             else:
-                actions += self._cancel(transfer, f"no KV within {self._timeout:g} s", now)
-        return actions
+                self._cancel(transfer, f"no KV within {self._timeout:g} s")
 
-    def _end(self, transfer: _Transfer, error: str | None) -> Fetched:
+    def _lose(self, peer: Peer, reason: str) -> None:
+        [address] = [address for address, known in self._peers.items() if known is peer]
+        del self._peers[address]
+        self._resting[address] = (self._now + REST_SECONDS, reason)
+        for transfer in self._of(peer):
+            self._end(transfer, reason)
+
+    def _of(self, peer: Peer) -> list[_Transfer]:
+        return [transfer for transfer in self._transfers.values() if transfer.peer is peer]
+
+    def _end(self, transfer: _Transfer, error: str | None) -> None:
         del self._transfers[transfer.fetch.transfer], self._by_tag[transfer.tag]
-        return Fetched(transfer.fetch.transfer, error)
+        self._out += [
+            *(Forget(link, transfer.tag) for link in transfer.unfilled),
+            Fetched(transfer.fetch.transfer, error),
+        ]

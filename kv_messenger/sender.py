@@ -1,26 +1,29 @@
-"""The prefiller's side of a transfer, as a state machine with no I/O and no clock.
+"""The prefiller's side of a transfer.
 
-The node announces each batch before it runs. The layer counter rises by one for each layer of each batch,
-so its value says which layer of which batch is ready to go. Every `Requested` job gets exactly one `Sent`,
-and only when none of its writes is still reading its pages.
+The node announces each batch before it runs. A group's layer counter rises by one for each layer of each of
+its batches, so its value says which layer of which batch is ready to go. Every `Requested` job gets exactly
+one `Sent`, and only when none of its writes is still reading its pages.
 """
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from fabric_lib import TAG_LIMIT, Advanced, Closed, Received
-from kv_messenger import handshake, planner
-from kv_messenger.actions import Fence, Landed, Send, Tick, Watch, Write
-from kv_messenger.messages import Cancel, Drained, Hello, Prefill, ProtocolError, decode
+from fabric_lib import TAG_LIMIT
+from kv_messenger import planner
+from kv_messenger.actions import Counted, Digest, Digested, Landed, Watch, Write
+from kv_messenger.handshake import Callee
+from kv_messenger.messages import Cancel, Checksums, Drained, Hello, Message, Prefill, ProtocolError
+from kv_messenger.peers import Peer
 
 
 @dataclass(frozen=True)
 class Requested:
-    """A receiver wants the KV of all of `tokens` but the last."""
+    """A receiver wants the KV of all of `tokens` but the last, from the attention group `group`."""
 
     job: int
     tokens: list[int]
+    group: int
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Announce:
-    """One for each batch, in order, even if none of its jobs is still wanted."""
+    """One for each batch of each group, in order, even if it holds no job that is wanted."""
 
     chunks: list[Progress]
+    group: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,137 +57,156 @@ class Sent:
     """When the last layer of the last chunk was ready. None if the job was cut short."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     number: int
-    link: int
+    peer: Peer
     request: Prefill
+    routes: list[planner.Route]
     unposted: int
-    """Units, as the receiver counts them."""
-    announced: int = 0
-    """Pages."""
-    writes: int = 0
+    """On each route, as the receiver counts."""
+    pages: list[int] = field(default_factory=list)
+    """Those that announced batches complete."""
+    reading: int = 0
+    """Writes and checksums under way."""
+    sums: dict[int, int] = field(default_factory=dict)
     bytes: int = 0
     moved_at: float = 0.0
     computed_at: float | None = None
     stopped: str | None = None
 
 
-class Sender:
-    def __init__(self, hello: Hello, timeout: float) -> None:
-        self._hello = hello
-        self._timeout = timeout
-        self._peers: dict[int, Hello] = {}
+@dataclass
+class _Group:
+    batches: deque[list[tuple[_Job, list[int], list[int]]]] = field(default_factory=deque)
+    """For each chunk: its job, and the source and target pages that it completes."""
+    announced: int = 0
+    counted: int = 0
+    posted: int = 0
+    """These three are in layers."""
+
+
+class Sender(Callee):
+    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"") -> None:
+        super().__init__(hello, timeout, secret)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
-        self._batches: deque[list[tuple[_Job, list[int], list[int]]]] = deque()
-        self._counter = self._posted = self._announced = 0
+        self._groups = [_Group() for _ in range(hello.layout.dp)]
 
-    def handle(self, event: object, now: float) -> list[object]:
+    def _on(self, event: object) -> None:
+        layout = self._hello.layout
         match event:
-            case Advanced(_, new):
-                self._counter = new
-                return self._post(now)
+            case Counted(rank, layers):
+                group = self._groups[rank // layout.tp]
+                group.counted = layers
+                self._post(group)
             case Landed(number) if job := self._jobs.get(number):
-                job.writes, job.moved_at = job.writes - 1, now
-                return self._settle(job)
-            case Announce(chunks):
-                self._batches.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
-                self._announced += self._hello.layout.layers
-                return [Watch(self._announced), *self._post(now)]
+                self._finish_reading(job)
+            case Digested(number, route, value) if job := self._jobs.get(number):
+                job.sums[route] = value
+                if len(job.sums) == len(job.routes):
+                    self._send(
+                        job.peer,
+                        Checksums(job.request.transfer, [job.sums[each] for each in sorted(job.sums)]),
+                    )
+                self._finish_reading(job)
+            case Announce(chunks, index):
+                group = self._groups[index]
+                group.batches.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
+                group.announced += layout.layers
+                self._out.append(Watch(index * layout.tp, group.announced))
+                self._post(group)
             case Refuse(number, reason) if job := self._jobs.get(number):
-                job.stopped = reason
-                return self._settle(job)
-            case Received(link, payload):
-                try:
-                    return self._read(link, payload)
-                except ProtocolError as error:
-                    return [Fence(link, str(error))]
-            case Closed(link, reason):
-                self._peers.pop(link, None)
-                lost = [job for job in self._jobs.values() if job.link == link]
-                for job in lost:
-                    job.stopped = reason
-                return [self._end(job) for job in lost]
-            case Tick():
-                stuck = {
-                    job.link
-                    for job in self._jobs.values()
-                    if job.writes and now > job.moved_at + self._timeout
-                }
-                return [Fence(link, f"no write landed within {self._timeout:g} s") for link in stuck]
-        return []
+                self._stop(job, reason)
+            case _:
+                super()._on(event)
 
-    def _read(self, link: int, payload: bytes) -> list[object]:
-        match decode(payload):
-            case Hello() as theirs:
-                self._peers[link] = theirs
-                return [Send(link, self._hello)]
-            case Prefill() as request if link in self._peers:
-                return self._accept(link, request)
+    def _read(self, peer: Peer, message: Message) -> None:
+        match message:
+            case Prefill():
+                self._accept(peer, message)
             case Cancel(transfer):
                 for job in self._jobs.values():
-                    if (job.link, job.request.transfer) == (link, transfer):
-                        job.stopped = "cancelled"
-                        return self._settle(job)
-                return [Send(link, Drained(transfer, "cancelled"))]
-            case other:
-                raise ProtocolError(f"unexpected {type(other).__name__}")
+                    if job.peer is peer and job.request.transfer == transfer:
+                        self._stop(job, "cancelled")
+                        return
+                self._send(peer, Drained(transfer, "cancelled"))
+            case _:
+                raise ProtocolError(f"a receiver may not send {type(message).__name__}")
 
-    def _accept(self, link: int, request: Prefill) -> list[object]:
-        peer, pages = self._peers[link], request.pages
-        try:
-            handshake.check(self._hello, peer)
-        except ProtocolError as error:  # Not a fence, which could overtake the message that says why.
-            return [Send(link, Drained(request.transfer, str(error)))]
-        if not pages or len(pages) != planner.pages_sent(peer.layout, len(request.tokens)):
+    def _accept(self, peer: Peer, request: Prefill) -> None:
+        ours, theirs, pages = self._hello.layout, peer.terms.layout, request.pages
+        if not pages or len(pages) != planner.pages_sent(ours, len(request.tokens)):
             raise ProtocolError(f"{len(pages)} pages do not fit a prompt of {len(request.tokens)} tokens")
-        if min(pages) < 0 or max(pages) >= peer.layout.pages or not 0 <= request.tag < TAG_LIMIT:
-            raise ProtocolError("a page number or tag is out of range")
-        number = next(self._numbers)
-        self._jobs[number] = _Job(
-            number, link, request, planner.expected_count(peer.layout, len(request.tokens))
+        groups = 0 <= request.source_group < ours.dp and 0 <= request.target_group < theirs.dp
+        if min(pages) < 0 or max(pages) >= theirs.pages or not 0 <= request.tag < TAG_LIMIT or not groups:
+            raise ProtocolError("a page, group or tag is out of range")
+        routes = planner.routes(ours, theirs, request.source_group, request.target_group, request.seed)
+        job = _Job(
+            next(self._numbers), peer, request, routes, planner.expected_count(ours, len(request.tokens))
         )
-        return [Requested(number, request.tokens)]
+        self._jobs[job.number] = job
+        self._out.append(Requested(job.number, request.tokens, request.source_group))
 
     def _claim(self, chunk: Progress) -> tuple[_Job, list[int], list[int]]:
         job = self._jobs[chunk.job]
         ready = slice(
-            job.announced, planner.pages_ready(self._hello.layout, len(job.request.tokens), chunk.computed)
+            len(job.pages), planner.pages_ready(self._hello.layout, len(job.request.tokens), chunk.computed)
         )
-        job.announced = ready.stop
+        job.pages += chunk.pages[ready]
         return job, chunk.pages[ready], job.request.pages[ready]
 
-    def _post(self, now: float) -> list[object]:
-        actions: list[object] = []
-        layout = self._hello.layout
-        while self._posted < min(self._counter, self._announced):
-            layer = self._posted % layout.layers
-            for job, source, target in self._batches[0]:
-                if job.stopped is not None or not source:
-                    continue
-                peer = self._peers[job.link]
-                write = planner.plan_layer(layout, peer.layout, layer, source, target)
-                actions.append(Write(job.link, job.number, write, peer.region, job.request.tag))
-                if not job.writes:
-                    job.moved_at = now
-                job.writes += 1
-                job.bytes += write.length * len(source)
-                job.unposted -= len(source)
-                if not job.unposted:
-                    job.computed_at = now
-            self._posted += 1
-            if layer == layout.layers - 1:
-                self._batches.popleft()
-        return actions
+    def _post(self, group: _Group) -> None:
+        layers = self._hello.layout.layers
+        while group.posted < min(group.counted, group.announced):
+            for job, source, target in group.batches[0]:
+                if source and job.stopped is None:
+                    self._write(job, group.posted % layers, source, target)
+            group.posted += 1
+            if not group.posted % layers:
+                group.batches.popleft()
 
-    def _settle(self, job: _Job) -> list[object]:
-        if job.writes or (job.unposted and job.stopped is None):
-            return []
-        if job.stopped is None:
-            return [self._end(job)]
-        return [Send(job.link, Drained(job.request.transfer, job.stopped)), self._end(job)]
+    def _write(self, job: _Job, layer: int, source: list[int], target: list[int]) -> None:
+        peer, theirs = job.peer, job.peer.terms
+        if not job.reading:
+            job.moved_at = self._now
+        for route in job.routes:
+            write = planner.plan_layer(self._hello.layout, theirs.layout, route, layer, source, target)
+            link = peer.links[route.source_rank, route.target_rank]
+            self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
+            job.bytes += write.length * len(source)
+            job.reading += 1
+        job.unposted -= len(source)
+        if not job.unposted:
+            job.computed_at = self._now
+            for index, route in enumerate(job.routes if job.request.verify else ()):
+                self._out.append(
+                    Digest(route.source_rank, job.number, index, job.pages, route.source_head, route.heads)
+                )
+                job.reading += 1
 
-    def _end(self, job: _Job) -> Sent:
+    def _finish_reading(self, job: _Job) -> None:
+        job.reading, job.moved_at = job.reading - 1, self._now
+        self._settle(job)
+
+    def _stop(self, job: _Job, reason: str) -> None:
+        job.stopped = reason
+        self._settle(job)
+
+    def _settle(self, job: _Job) -> None:
+        if job.reading or (job.unposted and job.stopped is None):
+            return
+        if job.stopped is not None:
+            self._send(job.peer, Drained(job.request.transfer, job.stopped))
         del self._jobs[job.number]
-        return Sent(job.number, job.bytes, job.computed_at if job.stopped is None else None)
+        self._out.append(Sent(job.number, job.bytes, job.computed_at if job.stopped is None else None))
+
+    def _lose(self, peer: Peer, reason: str) -> None:
+        for job in [job for job in self._jobs.values() if job.peer is peer]:
+            job.reading = 0
+            self._stop(job, reason)
+
+    def _expire(self) -> None:
+        for job in self._jobs.values():
+            if job.reading and self._now > job.moved_at + self._timeout:
+                self._fence(job.peer, f"no write landed within {self._timeout:g} s")

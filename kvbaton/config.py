@@ -34,6 +34,8 @@ def port(text: str) -> int:
 class NodeConfig:
     model: str
     secret: bytes = field(default=b"", repr=False)
+    host: str = "127.0.0.1"
+    """Not among the flags here, because `serve` has its own."""
     device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
     dtype: str = _flag(
         "auto",
@@ -46,6 +48,10 @@ class NodeConfig:
     tensor_parallel_size: int = _flag(1, "ranks that split each attention group's weights", type=positive)
     data_parallel_size: int = _flag(1, "attention groups, each with its own requests", type=positive)
     enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", action="store_true")
+    nnodes: int = _flag(1, "hosts that the node's ranks are spread over", type=positive)
+    node_rank: int = _flag(0, "this host's place among them; 0 is the one that routers talk to", type=int)
+    master_addr: str = _flag("127.0.0.1", "the address of host 0")
+    master_port: int = _flag(29500, "where host 0 waits for the others", type=port)
     load_format: str = _flag(
         "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
     )
@@ -81,6 +87,8 @@ class NodeConfig:
     def __post_init__(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
+        if not 0 <= self.node_rank < self.nnodes or self.shard(0).world % self.nnodes:
+            raise StartupError("--nnodes must divide the number of ranks, and --node-rank must be below it")
         if self.min_remote_prefill < 0:
             raise StartupError("--min-remote-prefill must be 0 or more")
         if not (self.transfer_timeout > 0 and self.stall_timeout > 0):
@@ -98,16 +106,24 @@ class NodeConfig:
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         given = {setting.name: getattr(arguments, setting.name) for setting in _flags(cls)}
-        return cls(arguments.model, cluster_secret(), **given)
+        return cls(arguments.model, cluster_secret(), getattr(arguments, "host", cls.host), **given)
 
     def shard(self, rank: int) -> Shard:
         return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)
 
+    @property
+    def local_ranks(self) -> range:
+        count = self.shard(0).world // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+    def changed_flags(self) -> dict[str, object]:
+        values = {setting: getattr(self, setting.name) for setting in _flags(self)}
+        return {_spell(setting.name): value for setting, value in values.items() if value != setting.default}
+
     def to_argv(self) -> list[str]:
         argv = [self.model]
-        for setting in _flags(self):
-            if (value := getattr(self, setting.name)) != setting.default:
-                argv += [_spell(setting.name)] if value is True else [_spell(setting.name), str(value)]
+        for flag, value in self.changed_flags().items():
+            argv += [flag] if value is True else [flag, str(value)]
         return argv
 
 

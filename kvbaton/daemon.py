@@ -125,11 +125,11 @@ class Daemon(node_pb2_grpc.NodeServicer):
             role=self._role, state=self.state, pid=os.getpid(), http_port=self._ports.http
         )
         if self.node:
-            sizes = self.node.engine.sizes
+            sizes, groups = self.node.engine.sizes, len(self.node.schedulers)
             info.fabric_address = self.node.fabric.address
             info.config_digest = self._checkpoint.config.digest
-            info.max_model_len, info.max_num_seqs = sizes.max_model_len, sizes.rows
-            info.pages_total, info.pages_in_use = sizes.pages, self.node.scheduler.pool.in_use
+            info.max_model_len, info.max_num_seqs = sizes.max_model_len, sizes.seats * groups
+            info.pages_total, info.pages_in_use = sizes.pages * groups, self.node.pages_in_use
         return info
 
     def _watch(self, node: "Node[Any]", signals: int) -> None:

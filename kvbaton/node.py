@@ -1,22 +1,25 @@
-"""What prefillers and decoders share: one thread that owns the scheduler and keeps the pipeline full.
+"""What prefillers and decoders share: one thread that owns the schedulers and keeps the pipeline full.
 
-Other threads (gRPC, the messenger) reach it only through `call`.
+Each attention group has its own pages, and so its own scheduler. Other threads (gRPC, the messenger) reach
+them only through `call`.
 """
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 
-from fabric_lib import Fabric
-from kv_messenger import Messenger
+from kv_messenger.peers import Side
 from kvbaton.config import NodeConfig
-from kvbaton.engine.engine import Engine
 from kvbaton.engine.sample import Sample
+from kvbaton.engine.step import Step, write_steps
 from kvbaton.node_metrics import NodeMetrics
+from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.pipeline import Pipeline
 from kvbaton.scheduler.scheduler import Scheduler
@@ -25,37 +28,61 @@ MAX_WAITING = 4096
 S = TypeVar("S", bound=Sample)
 
 
-class Node(Generic[S]):
-    messenger: Messenger
+class Work(NamedTuple, Generic[S]):
+    """One group's part of a step."""
 
-    def __init__(
-        self, config: NodeConfig, engine: Engine, fabric: Fabric, registry: CollectorRegistry
-    ) -> None:
-        sizes = engine.sizes
-        self.engine, self.fabric = engine, fabric
-        self.scheduler: Scheduler[S] = Scheduler(
-            sizes.pages, sizes.layout.page_size, sizes.rows, sizes.step_tokens
-        )
-        self.metrics = NodeMetrics(registry, self.scheduler, engine.stages.idle_clock)
-        self._pipeline = Pipeline(self, config.pipeline_depth)
+    scheduler: Scheduler[S]
+    batch: Batch[S]
+    step: Step
+
+
+class Node(ABC, Generic[S]):
+    def __init__(self, config: NodeConfig, team: Team, side: Side, registry: CollectorRegistry) -> None:
+        self.team, self.engine, self.fabric = team, team.engine, team.engine.port.fabric
+        sizes = team.engine.sizes
+        self.schedulers: list[Scheduler[S]] = [
+            Scheduler(sizes.pages, sizes.layout.page_size, sizes.seats, sizes.step_tokens)
+            for _ in range(sizes.layout.dp)
+        ]
+        self.metrics = NodeMetrics(registry, self.schedulers, team.engine.stages.idle_clock)
+        self.messenger = team.messenger(side, self._notify)
+        self.draining = self._stopping = False
+        self._pipeline: Pipeline[list[Work[S]]] = Pipeline(self, config.pipeline_depth)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stall_timeout = config.stall_timeout
         self._busy_since = math.inf
-        self._stopping = self.draining = False
-
-    def call(self, work: Callable[[], None]) -> None:
-        """Run `work` on the node's thread, between steps."""
-        self._inbox.put(work)
 
     @property
+    @abstractmethod
     def idle(self) -> bool:
         """Whether it owes nothing to anybody."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def notice(self, notice: object) -> None:
+        """What the messenger has to say, on the messenger's thread."""
+
+    @abstractmethod
+    def committed(self, work: Work[S], results: np.ndarray) -> None: ...
+
+    def admitted(self, sample: S) -> None:
+        """The sample has its pages."""
+
+    def masks(self, work: Work[S]) -> np.ndarray | None:
+        """A bitmask of the allowed tokens for each decode in `work.step.masked`."""
+        return None
+
+    @property
+    def pages_in_use(self) -> int:
+        return sum(scheduler.pool.in_use for scheduler in self.schedulers)
 
     @property
     def stalled(self) -> bool:
         """Whether a step or the messenger has stood still for too long. For any thread."""
         return time.monotonic() - min(self._busy_since, self.messenger.turned_at) > self._stall_timeout
+
+    def call(self, work: Callable[[], None]) -> None:
+        """Run `work` on the node's thread, between steps."""
+        self._inbox.put(work)
 
     def drain(self) -> None:
         """Refuse new work, and let `run` return once the rest is done."""
@@ -77,41 +104,48 @@ class Node(Generic[S]):
                     self._busy_since = math.inf
                     self._inbox.get()()
         finally:
-            self.messenger.close()
+            self.team.close()
 
     def tick(self) -> bool:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        for sample in self.scheduler.admit():
-            self.admitted(sample)
-        return self._pipeline.tick(self.scheduler.plan())
+        for scheduler in self.schedulers:
+            for sample in scheduler.admit():
+                self.admitted(sample)
+        batches = [scheduler.plan() for scheduler in self.schedulers]
+        if not any(batches):
+            return self._pipeline.tick(None)
+        return self._pipeline.tick(
+            list(map(Work, self.schedulers, batches, write_steps(batches, self.engine.sizes)))
+        )
 
-    def admitted(self, sample: S) -> None:
-        """The sample has its pages."""
-
-    def launch(self, slot: int, batch: Batch[S]) -> None:
-        self.engine.runner.launch(slot, batch)
-        for chunk in batch.chunks:
-            self.started(chunk.sequence)
-            self.metrics.prompt_tokens.inc(chunk.end - chunk.start)
+    def launch(self, slot: int, works: list[Work[S]]) -> None:
+        for _, batch, _ in works:
+            for sample in [*batch.joins, *(chunk.sequence for chunk in batch.chunks)]:
+                self.started(sample)
+            if tokens := len(batch.joins) + sum(chunk.end - chunk.start for chunk in batch.chunks):
+                self.metrics.prompt_tokens.inc(tokens)
         self.metrics.steps.inc()
+        self.team.launch(slot, [work.step for work in works])
 
-    def finalize(self, slot: int, batch: Batch[S]) -> None:
-        self.engine.runner.finalize(slot, batch)
+    def finalize(self, slot: int, works: list[Work[S]]) -> None:
+        self.team.finalize(slot, [self.masks(work) for work in works])
 
-    def commit(self, slot: int, batch: Batch[S]) -> None:
-        self.engine.runner.read(slot)
-        self.scheduler.commit(batch, [])
+    def commit(self, slot: int, works: list[Work[S]]) -> None:
+        for work, results in zip(works, self.team.read(slot), strict=True):
+            self.committed(work, results)
 
     def started(self, sample: S) -> None:
         if sample.queued_at is not None:
             self.metrics.queue_time.observe(time.monotonic() - sample.queued_at)
             sample.queued_at = None
 
-    def messenger_failed(self, error: Exception) -> None:
-        """A node that cannot move KV must not look healthy, so it goes down."""
+    def _notify(self, notice: object) -> None:
+        if not isinstance(notice, Exception):
+            self.notice(notice)
+            return
 
-        def fail() -> None:
-            raise error
+        def fail() -> None:  # A node that cannot move KV must not look healthy.
+            raise notice
 
         self.call(fail)

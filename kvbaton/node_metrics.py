@@ -14,9 +14,9 @@ SECONDS = tuple(round(digit * 10.0**power, 5) for power in range(-4, 2) for digi
 
 class NodeMetrics:
     def __init__(
-        self, registry: CollectorRegistry, scheduler: Scheduler[Any], idle_clock: Clock | None
+        self, registry: CollectorRegistry, schedulers: list[Scheduler[Any]], idle_clock: Clock | None
     ) -> None:
-        self._registry, self._scheduler, self._idle_clock = registry, scheduler, idle_clock
+        self._registry, self._idle_clock, self._schedulers = registry, idle_clock, schedulers
         self.steps = self.counter("steps", "Forward passes.")
         self.prompt_tokens = self.counter(
             "prompt_tokens", "Prompt tokens computed on this node, or recomputed."
@@ -24,11 +24,11 @@ class NodeMetrics:
         self.queue_time = self.seconds(
             "request_queue_time", "From arrival until the node starts on a request."
         )
-        pool = scheduler.pool
-        self._gauge("num_requests_running", "Sequences in the batch.", lambda: len(scheduler.running))
-        self._gauge("num_requests_waiting", "Sequences that wait for pages.", lambda: len(scheduler.waiting))
+        self._gauge("num_requests_running", "Sequences in the batch.", lambda each: len(each.running))
+        self._gauge("num_requests_waiting", "Sequences that wait for pages.", lambda each: len(each.waiting))
+        pages = sum(each.pool.total for each in schedulers)
         self._gauge(
-            "kv_cache_usage_perc", "Share of pages in use, from 0 to 1.", lambda: pool.in_use / pool.total
+            "kv_cache_usage_perc", "Share of pages in use, 0 to 1.", lambda each: each.pool.in_use / pages
         )
         registry.register(self)
 
@@ -41,11 +41,14 @@ class NodeMetrics:
     def collect(self) -> Iterator[CounterMetricFamily]:
         """Totals that are kept elsewhere."""
         yield CounterMetricFamily(
-            "kvbaton_num_preemptions", "Sequences that lost their pages.", self._scheduler.preemptions
+            "kvbaton_num_preemptions",
+            "Sequences that lost their pages.",
+            sum(each.preemptions for each in self._schedulers),
         )
         if self._idle_clock:
             text = "Time between the stages of steps, by the GPU's clock."
             yield CounterMetricFamily("kvbaton_gpu_idle_seconds", text, self._idle_clock.seconds())
 
-    def _gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
-        Gauge(f"kvbaton_{name}", text, registry=self._registry).set_function(read)
+    def _gauge(self, name: str, text: str, read: Callable[[Scheduler[Any]], float]) -> None:
+        gauge = Gauge(f"kvbaton_{name}", text, registry=self._registry)
+        gauge.set_function(lambda: sum(map(read, self._schedulers)))

@@ -2,8 +2,9 @@
 
 import argparse
 
-from fabric_lib import open_fabric
+from kvbaton.config import NodeConfig
 from kvbaton.daemon import Daemon, add_node_arguments
+from kvbaton.ranks.host import run_host
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,12 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.node_rank:
+        return run_host(NodeConfig.from_arguments(arguments), decodes=False)
     with Daemon("prefiller", arguments) as daemon:
         config, checkpoint = daemon.config, daemon.listen()
-        from kvbaton.engine.engine import Engine
         from prefiller.node import Prefiller
 
-        engine = Engine(config, checkpoint, decodes=False)
-        fabric = open_fabric(config.fabric, host=arguments.host, device=engine.gpu)
-        daemon.serve(Prefiller(config, checkpoint, engine, fabric, daemon.registry))
+        daemon.serve(Prefiller(config, checkpoint, daemon.registry))
     return 0

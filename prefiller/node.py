@@ -4,17 +4,16 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 
-from fabric_lib import Fabric
-from kv_messenger import Announce, Hello, Messenger, Progress, Refuse, Requested, Sender, Sent
+from kv_messenger import Announce, Progress, Refuse, Requested, Sender, Sent
 from kvbaton.config import NodeConfig
-from kvbaton.engine.engine import Engine
 from kvbaton.engine.sample import Sample
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.node import MAX_WAITING, Node
+from kvbaton.node import MAX_WAITING, Node, Work
+from kvbaton.ranks.team import Team
 from kvbaton.sampling import Sampling
-from kvbaton.scheduler.batch import Batch
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,70 +25,60 @@ class Prompt(Sample):
 class Prefiller(Node[Prompt]):
     """A prompt stays with the scheduler, holding its pages, until the sender has no more use for them."""
 
-    def __init__(
-        self,
-        config: NodeConfig,
-        checkpoint: Checkpoint,
-        engine: Engine,
-        fabric: Fabric,
-        registry: CollectorRegistry,
-    ) -> None:
-        super().__init__(config, engine, fabric, registry)
-        self._vocab_size = checkpoint.config.vocab_size
+    def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
+        team = Team(config, checkpoint, decodes=False)
+        super().__init__(config, team, Sender(team.hello, config.transfer_timeout, config.secret), registry)
         self._prompts: dict[int, Prompt] = {}
-        self._sent_bytes = self.metrics.counter("kv_sent_bytes", "KV written into decoders.")
-        self._prefill_time = self.metrics.seconds(
-            "request_prefill_time", "First chunk launched to last layer computed."
-        )
-        self._tail = self.metrics.seconds("kv_transfer_tail", "Last layer computed to last write complete.")
-        sender = Sender(Hello(engine.fingerprint, engine.sizes.layout, b""), config.transfer_timeout)
-        self.messenger = Messenger(
-            sender, fabric, fabric.register(engine.memory), self._notice, engine.counter
-        )
+        metrics = self.metrics
+        self._sent_bytes = metrics.counter("kv_sent_bytes", "KV written into decoders.")
+        self._prefill_time = metrics.seconds("request_prefill_time", "First launch to last layer computed.")
+        self._tail = metrics.seconds("kv_transfer_tail", "Last layer computed to last write complete.")
+        self.messenger.start()
 
     @property
     def idle(self) -> bool:
         return not self._prompts
 
-    def launch(self, slot: int, batch: Batch[Prompt]) -> None:
-        chunks = [Progress(chunk.sequence.job, chunk.end, chunk.sequence.pages) for chunk in batch.chunks]
-        self.messenger.post(Announce(chunks))
-        for chunk in batch.chunks:
-            if not chunk.start:
-                chunk.sequence.started_at = time.monotonic()
-        super().launch(slot, batch)
-
-    def _notice(self, notice: object) -> None:
-        """On the messenger's thread."""
+    def notice(self, notice: object) -> None:
         match notice:
-            case Requested(job, tokens):
-                if problem := self._problem(tokens):
-                    self.messenger.post(Refuse(job, problem))
-                    return
-                prompt = Prompt(
+            case Requested(job, tokens, _) if problem := self._problem(tokens):
+                self.messenger.post(Refuse(job, problem))
+            case Requested(job, tokens, group):
+                prompt = self._prompts[job] = Prompt(
                     tokens=tokens,
                     limit=len(tokens),
                     prompt_length=len(tokens),
-                    sampling=Sampling(0),
-                    job=job,
+                    sampling=Sampling(max_tokens=0),
+                    group=group,
                     queued_at=time.monotonic(),
+                    job=job,
                 )
-                self._prompts[job] = prompt
-                self.call(partial(self.scheduler.add, prompt))
+                self.call(partial(self.schedulers[group].add, prompt))
             case Sent(job, size, computed_at) if job in self._prompts:
                 prompt = self._prompts.pop(job)
                 self._sent_bytes.inc(size)
                 if computed_at is not None:
                     self._prefill_time.observe(computed_at - prompt.started_at)
                     self._tail.observe(time.monotonic() - computed_at)
-                self.call(partial(self.scheduler.finish, prompt))
-            case Exception() as error:
-                self.messenger_failed(error)
+                self.call(partial(self.schedulers[prompt.group].finish, prompt))
+
+    def launch(self, slot: int, works: list[Work[Prompt]]) -> None:
+        for group, work in enumerate(works):
+            chunks = work.batch.chunks
+            for chunk in chunks:
+                chunk.sequence.started_at = chunk.sequence.started_at or time.monotonic()
+            progress = [Progress(chunk.sequence.job, chunk.end, chunk.sequence.pages) for chunk in chunks]
+            self.messenger.post(Announce(progress, group))
+        super().launch(slot, works)
+
+    def committed(self, work: Work[Prompt], results: np.ndarray) -> None:
+        work.scheduler.commit(work.batch, [])
 
     def _problem(self, tokens: list[int]) -> str | None:
-        if len(tokens) > (limit := self.engine.sizes.max_model_len):
-            return f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {limit}"
-        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+        sizes = self.engine.sizes
+        if len(tokens) > sizes.max_model_len:
+            return f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {sizes.max_model_len}"
+        if min(tokens) < 0 or max(tokens) >= sizes.vocab_size:
             return "a token id is out of range"
         if self.draining:
             return "this prefiller is shutting down"

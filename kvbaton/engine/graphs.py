@@ -1,18 +1,9 @@
-"""CUDA graphs of a decode step's stages, for a ladder of batch sizes."""
+"""CUDA graphs of a decode step's stages."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-
-
-def ladder(rows: int) -> list[int]:
-    """Batch sizes up to `rows`. Above 64, padding to the next one adds at most a quarter."""
-    sizes = [1]
-    while sizes[-1] < rows:
-        size = sizes[-1]
-        sizes.append(min(rows, size * 2 if size < 8 else size + max(8, 1 << size.bit_length() - 3)))
-    return sizes
 
 
 class Graphs:

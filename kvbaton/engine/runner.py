@@ -1,97 +1,64 @@
-"""Turns the scheduler's batches into device work. Only `read` waits for the device."""
+"""Puts steps on one rank's device. Only `read` waits for it."""
 
 import itertools
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
-from kvbaton.engine.graphs import Graphs, ladder
-from kvbaton.engine.sample import Sample, padding_state
+from kvbaton.engine.graphs import Graphs
+from kvbaton.engine.row import Load
 from kvbaton.engine.sizing import Sizes
-from kvbaton.engine.stages import Stages
+from kvbaton.engine.stages import Chunks, Stages
+from kvbaton.engine.step import Step, padding_inputs
 from kvbaton.engine.stream import Stream
-from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Span
-from kvbaton.scheduler.batch import Batch, Chunk
-from kvbaton.scheduler.pipeline import SLOTS
-
-S = TypeVar("S", bound=Sample)
 
 
 class Runner:
-    def __init__(self, stages: Stages, stream: Stream, sizes: Sizes, graphs: bool) -> None:
-        self._stages, self._stream, self._layout = stages, stream, sizes.layout
-        self._graphs, self._graphed = Graphs(), graphs
-        rows, vocab_size = stages.rows.counts.shape[0] - 1, stages.rows.counts.shape[1]
-        self._batch_sizes = [0, *ladder(rows)] if graphs and rows else list(range(rows + 1))
-        self._padding = np.zeros(columns.INPUT_WIDTH, np.int32)
-        self._padding[[columns.ROW, columns.PAGE, columns.MASK]] = rows, sizes.pages, -1
-        stream.put(stages.rows.table[rows, : columns.PAGES], padding_state(vocab_size, []))
-        self._masked: list[list[int]] = [[] for _ in range(SLOTS)]
-        self._waits: dict[int, Callable[[], object]] = {}
+    def __init__(self, stages: Stages, stream: Stream, sizes: Sizes) -> None:
+        self._stages, self._stream, self._sizes = stages, stream, sizes
+        self._graphs = Graphs()
+        self._steps: dict[int, Step] = {}
+        self._waits: dict[int, tuple[Callable[[], object], int]] = {}
 
-    def launch(self, slot: int, batch: Batch[S]) -> None:
-        stages, stream, decodes = self._stages, self._stream, batch.decodes
-        mirror = stages.slots[slot].inputs
-        lines = padded = self._padded(batch)
-        inputs = mirror.array
-        inputs[:padded] = self._padding
-        inputs[: len(decodes), columns.ROW] = [sample.row for sample in decodes]
-        inputs[: len(decodes), columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
-        inputs[: len(decodes), columns.PAGE] = [sample.pages[-1] for sample in decodes]
-        if masked := [line for line, sample in enumerate(decodes) if sample.needs_mask]:
-            inputs[masked, columns.MASK] = range(len(masked))
-        self._masked[slot] = masked
-        spans = []
-        for chunk in batch.chunks:
-            spans.append(self._fill(inputs[lines:][: chunk.end - chunk.start], chunk))
-            lines += chunk.end - chunk.start
-        stream.upload(mirror, lines)
-        for sample in batch.joins:
-            sample.load(stages.rows, stream)
-        if batch.copies:
-            stream.run(partial(stages.copy_pages, batch.copies))
-        if spans:
-            stream.run(partial(stages.forward, slot, padded, spans, [each for _, each in self.scored(batch)]))
+    def launch(self, slot: int, step: Step) -> None:
+        stages, stream = self._stages, self._stream
+        self._steps[slot] = step
+        stream.upload(stages.slots[slot].inputs, step.inputs)
+        for load in step.loads:
+            load.put(stages.rows, stream)
+        if step.copies:
+            stream.run(partial(stages.copy_pages, step.copies))
+        if step.replays:
+            self._run(stages.forward, slot, step.decodes)
         else:
-            self._run(stages.forward, slot, padded)
+            scored = [range(*lines) for lines in step.scored if lines]
+            chunks = Chunks(step.spans, scored, step.most_lines, step.wants_hidden)
+            stream.run(partial(stages.forward, slot, step.decodes, chunks))
 
-    def masks(self, slot: int) -> tuple[list[int], np.ndarray]:
-        """The decodes that need a mask, and their bitmasks, to be filled before `finalize`."""
-        return self._masked[slot], self._stages.slots[slot].masks.array
-
-    def finalize(self, slot: int, batch: Batch[S]) -> None:
-        stages, padded = self._stages, self._padded(batch)
-        if self._masked[slot]:
-            self._stream.upload(stages.slots[slot].masks, len(self._masked[slot]))
-        if padded:
-            self._run(stages.sample, slot, padded, any(sample.sampling.filtered for sample in batch.decodes))
-        if any(sample.sampling.logprobs is not None for sample in batch.decodes):
-            self._run(stages.logprobs, slot, padded)
-        lines = max((lines.stop for _, lines in self.scored(batch)), default=padded)
-        self._waits[slot] = self._stream.download(stages.slots[slot].results, lines)
+    def finalize(self, slot: int, masks: np.ndarray | None) -> None:
+        stages, step = self._stages, self._steps.pop(slot)
+        if masks is not None:
+            self._stream.upload(stages.slots[slot].masks, masks)
+        if step.decodes:
+            self._run(stages.sample, slot, step.decodes, step.filtered)
+        if step.logprobs:
+            self._run(stages.logprobs, slot, step.decodes)
+        lines = max((lines[1] for lines in step.scored if lines), default=step.decodes)
+        self._waits[slot] = self._stream.download(stages.slots[slot].results, lines), lines
 
     def read(self, slot: int) -> np.ndarray:
         """The step's results, valid until the slot is finalized again."""
-        self._waits.pop(slot)()
-        return self._stages.slots[slot].results.array
-
-    def scored(self, batch: Batch[S]) -> Iterator[tuple[Chunk[S], range]]:
-        """The chunks that want prompt logprobs, with their lines in the results."""
-        line = self._padded(batch)
-        for chunk in batch.chunks:
-            lines = range(line, line + chunk.end - chunk.start)
-            if chunk.sequence.scores_prompt:
-                yield chunk, lines
-            line = lines.stop
+        wait, lines = self._waits.pop(slot)
+        wait()
+        return self._stages.slots[slot].results.array[:lines]
 
     def warm_up(self, chunk_lengths: list[int]) -> None:
         """Runs every kernel on the padding page, and captures the graphs, so that no request waits for it."""
-        stages, page = self._stages, int(self._padding[columns.PAGE])
-        sizes = self._batch_sizes[1:] if self._graphed else self._batch_sizes[1:2]
+        stages, stream, sizes = self._stages, self._stream, self._sizes
+        Load.padding(sizes.rows, sizes.vocab_size, []).put(stages.rows, stream)
+        batch_sizes = sizes.batch_sizes[1:] if sizes.graphs else sizes.batch_sizes[1:2]
         kinds: list[tuple[Callable[..., None], tuple[bool, ...]]] = [
             (stages.forward, ()),
             (stages.sample, (False,)),
@@ -99,34 +66,18 @@ class Runner:
             (stages.logprobs, ()),
         ]
         for slot, buffers in enumerate(stages.slots):
-            buffers.inputs.array[:] = self._padding
-            buffers.inputs.array[:, columns.PLACE] = page * self._layout.page_size
-            self._stream.upload(buffers.inputs, len(buffers.inputs.array))
+            stream.upload(buffers.inputs, padding_inputs(len(buffers.inputs.array), sizes))
             for length in () if slot else chunk_lengths:
-                span = Span(0, length, [page] * self._layout.pages_for(length))
-                self._stream.run(partial(stages.forward, slot, 0, [span], [range(1)] if sizes else []))
+                span = Span(0, length, [sizes.pages] * sizes.layout.pages_for(length))
+                chunks = Chunks([span], [range(1)] if sizes.rows else [], length, bool(sizes.rows))
+                stream.run(partial(stages.forward, slot, 0, chunks))
             # Largest first, so that the others fit in its scratch memory.
-            for size, (stage, options) in itertools.product(reversed(sizes), kinds):
+            for size, (stage, options) in itertools.product(reversed(batch_sizes), kinds):
                 if not slot:
                     self._run(stage, slot, size, *options)
-                if self._graphed:
+                if sizes.graphs:
                     self._graphs.capture(stage, slot, size, *options)
-            self._stream.download(buffers.results, 0)()
-
-    def _padded(self, batch: Batch[S]) -> int:
-        return self._batch_sizes[bisect_left(self._batch_sizes, len(batch.decodes))]
+            stream.download(buffers.results, 0)()
 
     def _run(self, stage: Callable[..., None], *arguments: object) -> None:
         self._stream.run(partial(self._graphs.run, stage, *arguments))
-
-    def _fill(self, inputs: np.ndarray, chunk: Chunk[S]) -> Span:
-        size, sample = self._layout.page_size, chunk.sequence
-        span = Span(chunk.start, chunk.end, sample.pages[: self._layout.pages_for(chunk.end)])
-        tokens, positions = (
-            np.array(sample.tokens[chunk.start : chunk.end + 1]),
-            np.arange(chunk.start, chunk.end),
-        )
-        inputs[:, columns.TOKEN], inputs[:, columns.NEXT_TOKEN] = tokens[:-1], tokens[1:]
-        inputs[:, columns.POSITION] = positions
-        inputs[:, columns.PLACE] = np.array(span.pages)[positions // size] * size + positions % size
-        return span

@@ -1,4 +1,4 @@
-"""Turns a node's flags into its device, its dtype and the sizes of its pool and tables."""
+"""Turns a node's flags into its dtype and the sizes of its pool and tables."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -22,25 +22,19 @@ class Sizes:
     layout: Layout
     """Its last page takes the KV of padding, and belongs to no sequence."""
     max_model_len: int
-    rows: int
+    vocab_size: int
     step_tokens: int
+    seats: int
+    """Sequences that an attention group works on at once."""
+    rows: int
+    """Those that can decode: all on a decoder, none on a prefiller."""
+    graphs: bool
+    batch_sizes: list[int]
+    """What a number of decodes is padded up to."""
 
     @property
     def pages(self) -> int:
         return self.layout.pages - 1
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    index = {"auto": 0, "cuda": 0, **{f"cuda:{index}": index for index in range(count)}}.get(name, count)
-    if index >= count:
-        raise StartupError(
-            f"there is no --device {name}: torch sees {count} GPUs; use auto, cpu, cuda or cuda:N"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -52,19 +46,31 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
     return dtype
 
 
-def choose_sizes(config: NodeConfig, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> Sizes:
+def affordable_pages(config: NodeConfig, model: ModelConfig, one_page: Layout, device: torch.device) -> int:
     """Call with the weights loaded."""
-    step_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
-    rows = min(config.max_num_seqs, step_tokens)
+    if config.num_blocks:
+        return config.num_blocks
+    step_tokens, seats = _batch_limits(config, device)
+    room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device, step_tokens, seats)
+    return max(
+        1,
+        min(room // one_page.bytes, seats * one_page.pages_for(config.max_model_len or model.max_positions)),
+    )
+
+
+def choose_sizes(
+    config: NodeConfig,
+    model: ModelConfig,
+    one_page: Layout,
+    pages: int,
+    device: torch.device,
+    *,
+    decodes: bool,
+    graphs: bool,
+) -> Sizes:
     length = config.max_model_len or model.max_positions
     if length > model.max_positions:
         raise StartupError(f"--max-model-len {length} is beyond the model's {model.max_positions} positions")
-    kv_dtype = "float8_e4m3fn" if config.kv_cache_dtype != "auto" else str(dtype).removeprefix("torch.")
-    one_page = model.page_layout(config.shard(0), config.block_size, kv_dtype)
-    pages = config.num_blocks
-    if pages is None:
-        room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device, step_tokens, rows)
-        pages = max(1, min(room // one_page.bytes, rows * one_page.pages_for(length)))
     if (held := pages * config.block_size) < length:
         if config.max_model_len:
             raise StartupError(
@@ -72,7 +78,26 @@ def choose_sizes(config: NodeConfig, model: ModelConfig, device: torch.device, d
                 "lower it, or raise --num-blocks or --gpu-memory-utilization"
             )
         log.warning("the KV pool holds %d tokens, so that is the limit of a request, not %d", held, length)
-    return Sizes(replace(one_page, pages=pages + 1), min(length, held), rows, step_tokens)
+    step_tokens, seats = _batch_limits(config, device)
+    rows = seats if decodes else 0
+    layout, batch_sizes = (
+        replace(one_page, pages=pages + 1),
+        _ladder(rows) if graphs else list(range(rows + 1)),
+    )
+    return Sizes(layout, min(length, held), model.vocab_size, step_tokens, seats, rows, graphs, batch_sizes)
+
+
+def _batch_limits(config: NodeConfig, device: torch.device) -> tuple[int, int]:
+    step_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
+    return step_tokens, min(config.max_num_seqs, step_tokens)
+
+
+def _ladder(rows: int) -> list[int]:
+    """From 32 on, padding to the next size adds at most a quarter."""
+    sizes = [0]
+    while (size := sizes[-1]) < rows:
+        sizes.append(min(rows, max(1, size * 2) if size < 8 else size + max(8, 1 << size.bit_length() - 3)))
+    return sizes
 
 
 def _gpu_room(

@@ -1,7 +1,8 @@
 """The device's work in a step. A stage reads and writes fixed buffers only, so a graph can replay it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -11,6 +12,7 @@ from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Mirror
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Kernels, Rows, Span
+from kvbaton.models.collectives import Collectives
 from kvbaton.models.model import Model, Pass
 from kvbaton.sampling import MAX_LOGPROBS
 from kvbaton.scheduler.pipeline import SLOTS
@@ -33,25 +35,31 @@ class Slot:
         self.results = Mirror(lines, columns.RESULT_WIDTH, device)
 
 
+@dataclass(frozen=True)
+class Chunks:
+    """What makes a forward pass more than a replay of decodes."""
+
+    spans: list[Span]
+    scored: list[range]
+    """Lines of prompt tokens that want the logprobs of their successors."""
+    most_lines: int
+    wants_hidden: bool
+
+
 class Stages:
     def __init__(
         self,
         model: Model,
         kernels: Kernels,
+        collectives: Collectives,
         kv: Tensor,
         sizes: Sizes,
         dtype: torch.dtype,
-        vocab_size: int,
-        rows: int,
     ) -> None:
-        """`rows` is how many sequences can decode at once: none on a prefiller."""
-        self._model, self._kernels, self._cos_sin = (
-            model,
-            kernels,
-            model.cos_sin(sizes.max_model_len).to(kv.device),
-        )
+        self._model, self._kernels, self._collectives = model, kernels, collectives
+        device, rows, vocab_size = kv.device, sizes.rows, sizes.vocab_size
         self._kv, self._layers = kv, list(kv)
-        device = kv.device
+        self._cos_sin = model.cos_sin(sizes.max_model_len).to(device)
         width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
         self.rows = Rows(
             torch.zeros(rows + 1, width, dtype=torch.int32, device=device),
@@ -68,41 +76,43 @@ class Stages:
         for source, target in copies:
             self._kv[:, target] = self._kv[:, source]
 
-    def forward(
-        self, slot: int, decodes: int, spans: Sequence[Span] = (), scored: Sequence[range] = ()
-    ) -> None:
-        """`scored` are lines of prompt tokens that want the logprobs of their successors."""
-        buffers = self.slots[slot]
-        inputs = buffers.inputs.device[: decodes + sum(span.end - span.start for span in spans)]
+    def forward(self, slot: int, decodes: int, chunks: Chunks | None = None) -> None:
+        buffers, chunks = self.slots[slot], chunks or Chunks([], [], decodes, wants_hidden=True)
+        inputs = buffers.inputs.device[: decodes + sum(span.end - span.start for span in chunks.spans)]
         with self._busy():
-            attend = self._kernels.begin(slot, inputs[:decodes], self.rows, list(spans))
-            wanted = bool(decodes or scored)
-            hidden = self._model.forward(
-                Pass(
-                    self._kernels,
-                    inputs,
-                    self._layers,
-                    attend,
-                    self.layer_done,
-                    wanted,
-                    len(inputs),
-                    self._cos_sin,
-                )
+            step = Pass(
+                kernels=self._kernels,
+                inputs=inputs,
+                kv=self._layers,
+                attend=self._kernels.begin(slot, inputs[:decodes], self.rows, chunks.spans),
+                layer_done=self.layer_done,
+                wants_hidden=chunks.wants_hidden,
+                most_lines=chunks.most_lines,
+                cos_sin=self._cos_sin,
             )
-            if hidden is None:
+            if (hidden := self._model.forward(step)) is None:
                 return
-            for lines in scored:
+            for lines in chunks.scored:
                 for start in lines[:: len(self._logits)]:
                     part = slice(start, min(start + len(self._logits), lines.stop))
                     targets = inputs[part, columns.NEXT_TOKEN]
                     _score(self._project(hidden[part]), targets, buffers.results.device[part])
-            self._project(hidden[:decodes])
+            if decodes:
+                self._project(hidden[:decodes])
 
     def sample(self, slot: int, decodes: int, filtered: bool) -> None:
-        buffers = self.slots[slot]
+        """A group's leader draws the tokens, and hands them to the other ranks on the device."""
+        buffers, shard, table = self.slots[slot], self._collectives.shard, self.rows.table
         inputs, masks, results = buffers.inputs.device[:decodes], buffers.masks.device, buffers.results.device
         with self._busy():
-            self._kernels.sample(self._logits[:decodes], inputs, self.rows, masks, filtered, results)
+            if not shard.tp_rank:
+                self._kernels.sample(self._logits[:decodes], inputs, self.rows, masks, filtered, results)
+            if shard.tp > 1:
+                tokens = self._collectives.broadcast(results[:decodes, columns.SAMPLED].clamp(min=0))
+                if shard.tp_rank:
+                    rows = inputs[:, columns.ROW]
+                    table[rows, columns.LAST_TOKEN] = tokens
+                    table[rows, columns.LENGTH] += table[rows, columns.STRIDE]
 
     def logprobs(self, slot: int, decodes: int) -> None:
         results = self.slots[slot].results.device[:decodes]

@@ -26,8 +26,8 @@ class Stream(Protocol):
     def put(self, target: Tensor, values: np.ndarray) -> None:
         """A one-off copy, such as a new sequence's row."""
 
-    def upload(self, mirror: Mirror, lines: int) -> None:
-        """Work queued after this sees the lines. No work queued before may still use the mirror."""
+    def upload(self, mirror: Mirror, values: np.ndarray) -> None:
+        """Fills the first lines for work queued after this. No earlier work may still use the mirror."""
 
     def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
         """Returns a function that waits for the lines, and for all work queued so far."""
@@ -48,7 +48,9 @@ class CudaStream:
     def put(self, target: Tensor, values: np.ndarray) -> None:
         target.copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
 
-    def upload(self, mirror: Mirror, lines: int) -> None:
+    def upload(self, mirror: Mirror, values: np.ndarray) -> None:
+        lines = len(values)
+        mirror.array[:lines] = values
         self._copy(self._in, mirror.device[:lines], mirror.host[:lines], self._uploaded)
         self._compute.wait_event(self._uploaded)
 
@@ -82,8 +84,8 @@ class CpuStream:
     def put(self, target: Tensor, values: np.ndarray) -> None:
         self.run(partial(target.copy_, torch.from_numpy(values)))
 
-    def upload(self, mirror: Mirror, lines: int) -> None:
-        mirror.device[:lines] = mirror.host[:lines]
+    def upload(self, mirror: Mirror, values: np.ndarray) -> None:
+        mirror.device.numpy()[: len(values)] = values
 
     def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
         self.run(partial(mirror.host[:lines].copy_, mirror.device[:lines]))

@@ -21,6 +21,14 @@ class Collectives:
             self._group, _ = distributed.new_subgroups_by_enumeration(ranks.tolist())
             self._column, _ = distributed.new_subgroups_by_enumeration(ranks.T.tolist())
 
+    @property
+    def can_be_captured(self) -> bool:
+        return not self._gloo
+
+    def poll(self, value: int, device: torch.device) -> list[int]:
+        """Every rank's signed 64-bit value. It waits for them, so it is for start-up."""
+        return self._gather(torch.tensor([value], device=device), self.shard.world, None).tolist()
+
     def sum(self, x: Tensor) -> Tensor:
         """Over the attention group, in place."""
         if self.shard.tp > 1:

@@ -7,38 +7,37 @@ A tick launches the forward pass of step t+1, commits step t, and finalizes t+1 
 - a slot is launched again only after its last step was committed, so its buffers have been read.
 """
 
-from typing import Generic, Protocol
-
-from kvbaton.scheduler.batch import Batch, S
+from typing import Generic, Protocol, TypeVar
 
 SLOTS = 2
+W = TypeVar("W", contravariant=True)
 
 
-class Steps(Protocol[S]):
-    def launch(self, slot: int, batch: Batch[S]) -> None: ...
+class Steps(Protocol[W]):
+    def launch(self, slot: int, work: W, /) -> None: ...
 
-    def finalize(self, slot: int, batch: Batch[S]) -> None: ...
+    def finalize(self, slot: int, work: W, /) -> None: ...
 
-    def commit(self, slot: int, batch: Batch[S]) -> None:
+    def commit(self, slot: int, work: W, /) -> None:
         """The only one of the three that waits for the device."""
 
 
-class Pipeline(Generic[S]):
-    def __init__(self, steps: Steps[S], depth: int) -> None:
+class Pipeline(Generic[W]):
+    def __init__(self, steps: Steps[W], depth: int) -> None:
         self._steps = steps
         self._depth = depth
         self._slot = 0
-        self._inflight: tuple[int, Batch[S]] | None = None
+        self._inflight: tuple[int, W] | None = None
 
-    def tick(self, batch: Batch[S]) -> bool:
+    def tick(self, work: W | None) -> bool:
         """Returns whether anything happened. If not, nothing will until the scheduler is told of an event."""
-        busy = bool(batch or self._inflight)
-        if batch:
-            self._steps.launch(self._slot, batch)
+        busy = bool(work or self._inflight)
+        if work:
+            self._steps.launch(self._slot, work)
         self._commit()
-        if batch:
-            self._steps.finalize(self._slot, batch)
-            self._inflight = (self._slot, batch)
+        if work:
+            self._steps.finalize(self._slot, work)
+            self._inflight = (self._slot, work)
             self._slot = (self._slot + 1) % SLOTS
         if self._depth == 1:
             self._commit()

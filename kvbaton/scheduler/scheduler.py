@@ -32,6 +32,10 @@ class Scheduler(Generic[S]):
         self._leaving: set[S] = set()
         self._arrivals = itertools.count()
 
+    @property
+    def load(self) -> int:
+        return self._seats + len(self.waiting)
+
     def add(self, sequence: S) -> None:
         for member in (sequence, *sequence.siblings):
             member.arrival = next(self._arrivals)

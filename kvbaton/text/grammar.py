@@ -50,6 +50,7 @@ class Grammars:
         self._compiling: set[Future[list[Matcher]]] = set()
         self._maskers = LLExecutor(min(8, len(os.sched_getaffinity(0))))
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._mask_words = -(-checkpoint.config.vocab_size // 32)
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
 
@@ -71,11 +72,13 @@ class Grammars:
         future.add_done_callback(self._compiling.discard)
         return future
 
-    def fill(self, matchers: list[Matcher | None], masks: np.ndarray) -> None:
-        """Sets a bit in `masks[i]` for each token that `matchers[i]` allows next. None allows all."""
+    def masks(self, matchers: list[Matcher | None]) -> np.ndarray:
+        """For each matcher, a bit for each token that it allows next. None allows all."""
+        masks = np.empty((len(matchers), self._mask_words), np.int32)
         masks[[index for index, matcher in enumerate(matchers) if not matcher]] = -1
         if states := [(matcher.state, index) for index, matcher in enumerate(matchers) if matcher]:
             fill_next_token_bitmask_par(self._maskers, states, masks)
+        return masks
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
         kind, text = constraint.kind, constraint.text

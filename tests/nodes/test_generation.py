@@ -159,7 +159,7 @@ def test_scores_that_are_not_finite_fail_their_own_request_only(tiny, oracle):
             nodes.submit(PROMPT, max_tokens=30),
         )
         nodes.run_until(broken.tokens)
-        nodes.decoder.engine.kv[:, nodes.decoder.scheduler.running[0].pages[0]] = torch.nan
+        nodes.decoder.engine.kv[:, nodes.decoder.schedulers[0].running[0].pages[0]] = torch.nan
         nodes.finish(broken, sound)
         assert "not finite" in str(broken.error)
         sound.check(oracle)
@@ -229,3 +229,11 @@ def test_a_huge_grammar_is_refused_with_the_limit(nodes):
     options = [str(random.Random(index).random()) for index in range(20_000)]
     with pytest.raises(RequestError, match="the limit is 262144"):
         nodes.submit(PROMPT, constraint={"choice": {"options": options}})
+
+
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[a-m]{9}[0-9]{9}"}])
+def test_a_resumed_sample_goes_on_as_it_would_have(nodes, constraint):
+    settings = {"temperature": 1, "seed": 5, "frequency_penalty": 1.5, "constraint": constraint}
+    settings |= {"max_tokens": 30, "min_tokens": 12, "ignore_eos": False, "logit_bias": {EOS: 4}}
+    whole = nodes.generate(PROMPT, n=3, **settings).tokens(2)
+    assert nodes.generate(PROMPT, first_sample=2, output=whole[:7], **settings).tokens(2) == whole[7:]

@@ -4,6 +4,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 from tests.support.checkpoints import random_prompt
 from tests.support.nodes import Nodes
@@ -52,7 +53,7 @@ def test_layer_0_arrives_before_the_last_layer_is_computed(tiny, oracle):
 
         assert target[0, :3].equal(source[0, :3])
         assert source[-1, :3].isnan().all()
-        assert not nodes.decoder.scheduler.running
+        assert not nodes.decoder.schedulers[0].running
         go_on.set()
         nodes.finish(reply)[0].check(oracle)
         assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == 3 * P
@@ -64,7 +65,7 @@ def test_the_forward_pass_does_not_wait_for_the_network(tiny, oracle):
         nodes.prefiller.fabric.hold_from = 1
         reply = nodes.submit(random_prompt(40))
         nodes.run_until(lambda: nodes.prefiller.engine.counter.value == 3)
-        assert nodes.prefiller.scheduler.pool.in_use
+        assert nodes.prefiller.schedulers[0].pool.in_use
         assert not reply.tokens()
         nodes.prefiller.fabric.release()
         nodes.finish(reply)[0].check(oracle)
@@ -139,3 +140,48 @@ def test_three_samples_share_one_transfer_and_differ(tiny, oracle, length):
         assert len({tuple(reply.tokens(sample)) for sample in range(3)}) == 3
         assert sent_pages(nodes) == -(-(length - 1) // P)
         assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == length - 1
+
+
+def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(tiny, oracle, caplog):
+    with Nodes(tiny(), secret=b"ours", prefiller={"secret": b"theirs"}) as nodes:
+        sent, send = [], nodes.decoder.fabric.send
+        nodes.decoder.fabric.send = lambda link, payload: (sent.append(payload), send(link, payload))
+        nodes.generate(random_prompt(40)).check(oracle)
+        assert sent
+        assert not any(nodes.decoder.engine.port.region.descriptor in payload for payload in sent)
+    assert "KVBATON_CLUSTER_SECRET" in caplog.text
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_verify_kv_notices_one_flipped_bit(tiny, oracle, caplog, damaged):
+    with Nodes(tiny(), verify_kv=True) as nodes:
+        nodes.prefiller.fabric.hold_from = 3
+        reply, arrived = nodes.submit(random_prompt(2 * P + 1)), nodes.decoder.engine.kv[1, :2]
+        nodes.run_until(lambda: arrived.isfinite().all())
+        arrived.view(torch.int32)[1, 1, 0, 5, 3] ^= int(damaged)
+        nodes.prefiller.fabric.release()
+        nodes.finish(reply)[0].check(oracle)
+        assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == damaged
+    assert ("checksum" in caplog.text) == damaged
+
+
+def test_fp8_pages_halve_the_transfer(tiny):
+    sent = []
+    for kv_cache_dtype in ("auto", "fp8"):
+        with Nodes(tiny(), dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, poison=False) as nodes:
+            tokens = [nodes.generate(random_prompt(40), remote=remote).tokens() for remote in (True, False)]
+            assert tokens[0] == tokens[1]
+            sent.append(nodes.metric(nodes.prefiller, "kv_sent_bytes_total"))
+    assert sent[0] == 2 * sent[1] > 0
+
+
+def test_a_zombies_last_step_cannot_overwrite_kv_that_arrives(tiny, oracle):
+    """The pool has room for one request, and the zombie's step runs as late as the pipeline lets it."""
+    with Nodes(tiny(), num_blocks=2) as nodes:
+        stages, prompt = nodes.decoder.engine.stages, random_prompt(20)
+        forward = stages.forward
+        stages.forward = lambda *arguments: (time.sleep(0.05), forward(*arguments))
+        zombie = nodes.submit(prompt, stop_token_ids=oracle.greedy(prompt, 1))
+        newcomer = nodes.submit(random_prompt(28), max_tokens=4)
+        nodes.finish(zombie, newcomer)[1].check(oracle)
+        assert nodes.metric(nodes.decoder, "zombie_tokens_total") == 1

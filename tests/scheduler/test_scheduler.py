@@ -45,7 +45,7 @@ class Node:
         for sequence in self.scheduler.admit():
             if sequence.stage is Stage.RECEIVING:
                 self.transfers.append((sequence, sequence.tokens[:-1], list(sequence.pages)))
-        return self.pipeline.tick(self.scheduler.plan())
+        return self.pipeline.tick(self.scheduler.plan() or None)
 
     def end_transfer(self, complete):
         sequence, tokens, pages = self.transfers.pop(0)

@@ -5,15 +5,16 @@ import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from prometheus_client import CollectorRegistry
 
+import fabric_lib
 from decoder.node import Decoder
 from decoder.request import Client, Failure, Request
 from fabric_lib import Written, open_fabric
 from kvbaton.config import NodeConfig
-from kvbaton.engine.engine import Engine
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
 from prefiller.node import Prefiller
@@ -116,16 +117,25 @@ class Nodes:
             if not failed:
                 self.wait_until_clean()
         finally:
-            self.decoder.messenger.close()
+            self.decoder.team.close()
             if self.prefiller:
                 self.prefiller.stop()
                 self._thread.join(10)
 
-    def submit(self, prompt, remote=True, **sampling):
+    def submit(self, prompt, remote=True, first_sample=0, output=(), **sampling):
         wire = Sampling(**{"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling)
         address = self.prefiller.fabric.address if remote and self.prefiller else ""
         checked = self.decoder.admission.check(prompt, wire)
-        request = Request(self._client, next(self._numbers), prompt, checked, address, time.monotonic())
+        request = Request(
+            self._client,
+            next(self._numbers),
+            prompt,
+            checked,
+            address,
+            time.monotonic(),
+            first_sample,
+            list(output),
+        )
         reply = self._replies[request.number] = Reply(request)
         self.decoder.submit(request)
         return reply
@@ -157,7 +167,7 @@ class Nodes:
 
     def wait_until_clean(self):
         nodes = [node for node in (self.decoder, self.prefiller) if node]
-        self.run_until(lambda: not any(node.scheduler.pool.in_use for node in nodes), seconds=5)
+        self.run_until(lambda: not any(node.pages_in_use for node in nodes), seconds=5)
         assert not self._client.requests
 
     def metric(self, node, name):
@@ -172,10 +182,9 @@ class Nodes:
 
     def _start(self, role, config):
         checkpoint = Checkpoint(config.model, weights=True)
-        engine = Engine(config, checkpoint, decodes=role is Decoder)
-        fabric = GatedFabric(open_fabric(config.fabric, device=engine.gpu))
         self._registries[role] = CollectorRegistry()
-        node = role(config, checkpoint, engine, fabric, self._registries[role])
+        with mock.patch.object(fabric_lib, "open_fabric", lambda *a, **k: GatedFabric(open_fabric(*a, **k))):
+            node = role(config, checkpoint, self._registries[role])
         if self._poison:
             poison_free_pages(node)
         return node
@@ -183,7 +192,7 @@ class Nodes:
 
 def poison_free_pages(node):
     """At once, and ahead of any step in flight: a page that is read after its release gives NaN."""
-    pool, kv = node.scheduler.pool, node.engine.kv
+    pool, kv = node.schedulers[0].pool, node.engine.kv
     release = pool.release
 
     def poison(pages):

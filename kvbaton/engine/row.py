@@ -1,0 +1,71 @@
+"""How a sequence is loaded into its row on the device, once, before its first decode."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from kvbaton.engine.sample import Sample
+from kvbaton.engine.stream import Stream
+from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Rows
+
+SMALLEST_TOP_P = 1e-6
+"""Top-p of zero means the likeliest token alone."""
+
+
+@dataclass
+class Load:
+    row: int
+    state: np.ndarray
+    prompt: list[int] = field(default_factory=list)
+    output: list[int] = field(default_factory=list)
+    """These two only where there are penalties."""
+    bias: dict[int, float] = field(default_factory=dict)
+
+    @classmethod
+    def padding(cls, row: int, vocab_size: int, pages: list[int]) -> "Load":
+        """Greedy, unfiltered, and for ever at position zero."""
+        state = np.array([0] * columns.PAGES + pages, np.int32)
+        state[columns.TOP_K] = vocab_size
+        state.view(np.float32)[columns.TOP_P] = 1
+        return cls(row, state)
+
+    @classmethod
+    def of(cls, sample: Sample, vocab_size: int) -> "Load":
+        load, sampling, tokens = (
+            cls.padding(sample.row, vocab_size, sample.pages),
+            sample.sampling,
+            sample.tokens,
+        )
+        state, real = load.state, load.state.view(np.float32)
+        state[[columns.LENGTH, columns.LAST_TOKEN, columns.STRIDE]] = len(tokens) - 1, tokens[-1], 1
+        seed = xxhash.xxh3_64_digest(f"{sampling.seed} {sample.index}".encode())
+        state[[columns.SEED_LOW, columns.SEED_HIGH]] = np.frombuffer(seed, np.int32)
+        real[columns.TEMPERATURE] = sampling.temperature
+        if sampling.filtered:
+            state[columns.TOP_K] = sampling.top_k or vocab_size
+            real[columns.TOP_P], real[columns.MIN_P] = max(sampling.top_p, SMALLEST_TOP_P), sampling.min_p
+        if sampling.penalized:
+            real[columns.PRESENCE], real[columns.FREQUENCY] = (
+                sampling.presence_penalty,
+                sampling.frequency_penalty,
+            )
+            real[columns.REPETITION] = sampling.repetition_penalty
+            load.prompt, load.output = tokens[: sample.prompt_length], tokens[sample.prompt_length :]
+        load.bias = dict(sampling.logit_bias)
+        state[columns.PENALIZED], state[columns.BIASED] = bool(load.prompt), bool(load.bias)
+        return load
+
+    def put(self, rows: Rows, stream: Stream) -> None:
+        vocab_size = rows.counts.shape[1]
+        if self.prompt:
+            counts = np.zeros(vocab_size, np.int32)
+            counts[self.prompt] = 1
+            np.add.at(counts, self.output, 2)
+            stream.put(rows.counts[self.row], counts)
+        if self.bias:
+            bias = np.zeros(vocab_size, np.float32)
+            bias[list(self.bias)] = list(self.bias.values())
+            stream.put(rows.bias[self.row], bias)
+        stream.put(rows.table[self.row, : len(self.state)], self.state)

@@ -1,0 +1,100 @@
+"""Writes the scheduler's batches down as plain data, which any rank can run."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from kvbaton.engine.row import Load
+from kvbaton.engine.sample import Sample
+from kvbaton.engine.sizing import Sizes
+from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Span
+from kvbaton.scheduler.batch import Batch, Chunk
+
+S = TypeVar("S", bound=Sample)
+
+
+@dataclass
+class Step:
+    """One attention group's part of a step."""
+
+    inputs: np.ndarray
+    decodes: int
+    """Lines of `inputs`, with the padding up to a graph's batch size. The spans' lines follow."""
+    spans: list[Span]
+    scored: list[list[int]]
+    """For each span, its first and its end line if it wants prompt logprobs, or else nothing."""
+    loads: list[Load]
+    copies: list[tuple[int, int]]
+    masked: list[int]
+    """The decodes that need a mask."""
+    filtered: bool
+    logprobs: bool
+    most_lines: int = 0
+    wants_hidden: bool = True
+    replays: bool = True
+    """Whether no group has a span. These last three are the same in all groups."""
+
+
+def write_steps(batches: Sequence[Batch[S]], sizes: Sizes) -> list[Step]:
+    """Groups exchange tokens in their expert layers, so one that is idle runs padding to keep step."""
+    counts = [len(batch.decodes) for batch in batches]
+    if sizes.graphs and not any(batch.chunks for batch in batches):
+        counts = [max(counts)] * len(batches)
+    steps = [_write(batch, count, sizes) for batch, count in zip(batches, counts, strict=True)]
+    most_lines = max(len(step.inputs) for step in steps)
+    wants_hidden = any(step.decodes or any(step.scored) for step in steps)
+    replays = sizes.graphs and not any(step.spans for step in steps)
+    for step in steps:
+        step.most_lines, step.wants_hidden, step.replays = most_lines, wants_hidden, replays
+    return steps
+
+
+def padding_inputs(lines: int, sizes: Sizes) -> np.ndarray:
+    """As decodes they use the padding row, and as a span the padding page."""
+    inputs = np.zeros((lines, columns.INPUT_WIDTH), np.int32)
+    inputs[:, columns.PLACE] = sizes.pages * sizes.layout.page_size
+    inputs[:, columns.ROW], inputs[:, columns.PAGE], inputs[:, columns.MASK] = sizes.rows, sizes.pages, -1
+    return inputs
+
+
+def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
+    decodes = batch.decodes
+    line = padded = sizes.batch_sizes[bisect_left(sizes.batch_sizes, count)]
+    lines = padded + sum(chunk.end - chunk.start for chunk in batch.chunks)
+    inputs = padding_inputs(max(lines, 1), sizes)
+    inputs[: len(decodes), columns.ROW] = [sample.row for sample in decodes]
+    inputs[: len(decodes), columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
+    inputs[: len(decodes), columns.PAGE] = [sample.pages[-1] for sample in decodes]
+    if masked := [index for index, sample in enumerate(decodes) if sample.needs_mask]:
+        inputs[masked, columns.MASK] = range(len(masked))
+    spans, scored = [] if lines else [Span(0, 1, [sizes.pages])], []
+    for chunk in batch.chunks:
+        first, line = line, line + chunk.end - chunk.start
+        spans.append(_write_chunk(inputs[first:line], chunk, sizes))
+        scored.append([first, line] if chunk.sequence.scores_prompt else [])
+    return Step(
+        inputs=inputs,
+        decodes=padded,
+        spans=spans,
+        scored=scored,
+        loads=[Load.of(sample, sizes.vocab_size) for sample in batch.joins],
+        copies=batch.copies,
+        masked=masked,
+        filtered=any(sample.sampling.filtered for sample in decodes),
+        logprobs=any(sample.sampling.logprobs is not None for sample in decodes),
+    )
+
+
+def _write_chunk(inputs: np.ndarray, chunk: Chunk[S], sizes: Sizes) -> Span:
+    size, sample = sizes.layout.page_size, chunk.sequence
+    span = Span(chunk.start, chunk.end, sample.pages[: sizes.layout.pages_for(chunk.end)])
+    tokens = np.array(sample.tokens[chunk.start : chunk.end + 1])
+    positions = np.arange(chunk.start, chunk.end)
+    inputs[:, columns.TOKEN], inputs[:, columns.NEXT_TOKEN] = tokens[:-1], tokens[1:]
+    inputs[:, columns.POSITION] = positions
+    inputs[:, columns.PLACE] = np.array(span.pages)[positions // size] * size + positions % size
+    return span

@@ -1,0 +1,133 @@
+"""Nodes of several ranks, split differently on the two sides, give the answers of transformers."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.checkpoints import GPU_SHAPE, random_prompt
+from tests.support.cluster import Cluster, Process, wait_until
+from tests.support.oracle import Oracle
+
+PROMPTS = [random_prompt(length) for length in (1, 2, 17, 18, 33, 70, 101, 150)]
+FLAGS = ("--min-remote-prefill", 0, "--max-num-batched-tokens", 40, "--num-blocks", 128, "--max-num-seqs", 8)
+EP = "--enable-expert-parallel"
+
+
+def check(cluster, model, **options):
+    oracle = Oracle(model)
+    cluster.check(oracle, PROMPTS[-1:], **options)  # Alone, so that other groups are idle.
+    cluster.check(oracle, PROMPTS, **options)
+    assert cluster.metric("decoder", "prompt_tokens_total") == 1 + len(PROMPTS)
+    # What a rank other than the first could get wrong: masks, penalties, forks and prompt logprobs.
+    letters = {"structured_outputs": {"regex": "[a-f]{20}"}, "temperature": 1, "frequency_penalty": 1}
+    body = {"prompt": PROMPTS[2:6], "n": 2, "max_tokens": 20, "logprobs": 0, "return_token_ids": True}
+    choices = cluster.client.post("/v1/completions", json=body | letters).json()["choices"]
+    for index, choice in enumerate(choices):
+        assert len(choice["text"]) == 20 and set(choice["text"]) <= set("abcdef")
+        logprobs = choice["logprobs"]["token_logprobs"]
+        oracle.check(PROMPTS[2 + index // 2], choice["token_ids"], logprobs, greedy=False, **options)
+    body = {"prompt": PROMPTS[4:6], "max_tokens": 0, "echo": True, "logprobs": 0}
+    for prompt, choice in zip(
+        PROMPTS[4:6], cluster.client.post("/v1/completions", json=body).json()["choices"], strict=True
+    ):
+        oracle.check(
+            prompt[:1], prompt[1:], choice["logprobs"]["token_logprobs"][1:], greedy=False, **options
+        )
+
+
+def serve_and_check(model, *flags, nodes=2, **options):
+    with Process("serve", model, *FLAGS, "--verify-kv", *flags) as serve:
+        cluster = Cluster(serve).wait_until_ready(nodes)
+        family = psutil.Process(serve.process.pid).children(recursive=True)
+        check(cluster, model, **options)
+        served = [node["metrics_url"] for node in cluster.nodes("decoder")]
+        assert all(
+            "kvbaton_generation_tokens_total 0.0" not in cluster.client.get(url).text for url in served
+        )
+    assert not psutil.wait_procs(family, 5)[1]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "fabric"),
+    [(1, 2, "local"), (2, 1, "shm"), (2, 2, "local"), (4, 2, "tcp"), (2, 4, "local")],
+)
+def test_tensor_parallel_with_two_kv_heads(tiny, prefill, decode, fabric):
+    serve_and_check(
+        tiny(), "--device", "cpu", "--prefill-tp", prefill, "--decode-tp", decode, "--fabric", fabric
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "split",
+    [("--tensor-parallel-size", 2), ("--prefill-tp", 2, "--decode-dp", 2, EP), ("--data-parallel-size", 2)],
+    ids=str,
+)
+def test_mixtures_of_experts(tiny, family, split):
+    serve_and_check(tiny(family), "--device", "cpu", *split)
+
+
+def test_one_prefiller_feeds_three_decoders(tiny):
+    serve_and_check(tiny("deepseek_v3"), "--device", "cpu", "--decoders", 3, nodes=4)
+
+
+@pytest.mark.gpu
+def test_two_ranks_a_side_share_one_gpu(tiny):
+    serve_and_check(tiny(**GPU_SHAPE), "--device", "cuda", "--tensor-parallel-size", 2, bf16=True)
+
+
+def other_host(model, *flags):
+    command = [sys.executable, "-m", "kvbaton", "decoder", *map(str, (model, *flags)), "--node-rank", "1"]
+    return subprocess.Popen(command)
+
+
+def two_host_flags():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return (
+            *FLAGS,
+            "--device",
+            "cpu",
+            "--fabric",
+            "tcp",
+            "--nnodes",
+            2,
+            "--master-port",
+            free.getsockname()[1],
+        )
+
+
+def test_a_node_spans_hosts_and_goes_down_whole_when_a_rank_dies(tiny, capfd):
+    model = tiny("qwen3_moe")
+    flags = (*two_host_flags(), "--tensor-parallel-size", 2, "--data-parallel-size", 2, EP)
+    second = other_host(model, *flags)
+    try:
+        with (
+            Process("decoder", model, *flags) as first,
+            Process("prefiller", model, *FLAGS, "--device", "cpu", "--fabric", "tcp") as prefiller,
+            Process("router", model, "--prefill", prefiller.grpc, "--decode", first.grpc) as router,
+        ):
+            check(Cluster(router).wait_until_ready(2), model)
+            ranks = [rank for host in (first.process, second) for rank in psutil.Process(host.pid).children()]
+            assert len(ranks) == 3
+            os.kill(ranks[-1].pid, signal.SIGKILL)
+            assert (first.process.wait(10), second.wait(10)) == (1, 1)
+            wait_until(lambda: not any(rank.is_running() for rank in ranks), seconds=10)
+    finally:
+        second.kill()
+    assert "is gone, so the node stops" in capfd.readouterr().err
+
+
+def test_hosts_with_different_flags_are_refused_by_name(tiny, capfd):
+    flags = (*two_host_flags(), "--tensor-parallel-size", 2)
+    second = other_host(tiny(), *flags, "--block-size", 8)
+    try:
+        with Process("decoder", tiny(), *flags) as first:
+            assert (first.process.wait(60), second.wait(10)) == (1, 1)
+    finally:
+        second.kill()
+    assert "rank 1 differs from rank 0 in --block-size" in capfd.readouterr().err
