@@ -16,7 +16,7 @@ from kv_messenger import Layout
 from kvbaton.kernels import columns, rope
 from kvbaton.kernels.decode_attention import DecodeAttention
 from kvbaton.kernels.interface import HeadNorms
-from kvbaton.kernels.latent import LatentDecodeAttention
+from kvbaton.kernels.latent_decode import LatentDecodeAttention
 from kvbaton.models.config import Latent
 
 HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560
@@ -114,12 +114,16 @@ class LatentBatch(Batch):
         self.heads, self.out = heads, randn(len(lengths), heads, 512)
 
     def ours(self):
-        attention = LatentDecodeAttention(self.layout, LATENT, self.SCALE, self.heads, 256, DEVICE)
+        """FlashInfer's kernel too, but on the plan that kvbaton makes on the GPU."""
+        dtypes = (*[torch.bfloat16] * 3, torch.int32)
+        module = flashinfer.jit.gen_batch_mla_module("fa3", *dtypes, 512, 64, False).build_and_load()
+        shape = (self.layout, LATENT, self.SCALE, self.heads, torch.bfloat16)
+        attention = LatentDecodeAttention(*shape, module, 256, DEVICE)
         attention.begin(self.inputs, self.table)
         return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
 
     def fa3(self):
-        """Planned on the host, which a pipelined decoder cannot do; the plan is not timed."""
+        """On FlashInfer's own plan, which needs the lengths on the host. Neither plan is timed."""
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE)
         wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
         starts = integers([0, *map(len, self.pages)]).cumsum(0).int()

@@ -7,11 +7,11 @@ from torch import Tensor
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.errors import StartupError
-from kvbaton.kernels import compile, cuda_sampling, experts, gemm, rope, signals
+from kvbaton.kernels import compile, cuda_sampling, experts, gemm, latent_rope, rope, signals
 from kvbaton.kernels.chunk_attention import MLA_TILE, GroupedChunks, LatentChunks
 from kvbaton.kernels.decode_attention import DecodeAttention
 from kvbaton.kernels.interface import Attend, Rows, Span
-from kvbaton.kernels.latent import LatentDecodeAttention, store
+from kvbaton.kernels.latent_decode import LatentDecodeAttention
 from kvbaton.models.config import ModelConfig
 from kvbaton.scheduler.pipeline import SLOTS
 
@@ -34,14 +34,16 @@ class CudaKernels:
         self._value_dim = model.latent.rank if model.latent else layout.head_dim
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
         self._chunks: list[GroupedChunks | LatentChunks]
+        self._decode: DecodeAttention | LatentDecodeAttention
         if model.latent:
-            shape = (layout, model.latent, model.softmax_scale, heads)
-            self._decode: DecodeAttention = LatentDecodeAttention(*shape, rows, device)
-            self._chunks = [LatentChunks(*shape, dtype, workspace) for _ in range(SLOTS)]
+            shape = (layout, model.latent, model.softmax_scale, heads, dtype)
+            self._chunks = [LatentChunks(*shape, workspace) for _ in range(SLOTS)]
+            compile.build(module := self._chunks[0].module)
+            self._decode = LatentDecodeAttention(*shape, module.build_and_load(), rows, device)
         else:
-            self._decode = DecodeAttention(layout, heads, rows, device)
             self._chunks = [GroupedChunks(layout, heads, dtype, workspace) for _ in range(SLOTS)]
-        compile.build(self._chunks[0].module)
+            compile.build(self._chunks[0].module)
+            self._decode = DecodeAttention(layout, heads, rows, device)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
@@ -51,7 +53,7 @@ class CudaKernels:
         self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
         assert self._latent
-        return store(self._latent, rotary, latent, norm, cos_sin, inputs, kv)
+        return latent_rope.store(self._latent, rotary, latent, norm, cos_sin, inputs, kv)
 
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
         count, chunks = len(decodes), self._chunks[slot]

@@ -21,23 +21,17 @@ STAGES = 3
 WARPS = 4
 
 
-@triton.jit(do_not_specialize=["count"])
-def _begin(
+@triton.jit
+def complete_inputs(
     decodes: tl.tensor,
     table: tl.tensor,
-    parts: tl.tensor,
-    bounds: tl.tensor,
     count: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    TARGET: tl.constexpr,
-    MOST: tl.constexpr,
-    TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-) -> None:
-    """One decode: completes its line of inputs, and lists its parts as (line, row, start, end)."""
-    me = tl.program_id(0)
-    line = decodes + me * columns.INPUT_WIDTH
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fills in this program's line from its row. Returns the row, the position, and all decodes' lengths."""
+    line = decodes + tl.program_id(0) * columns.INPUT_WIDTH
     row, index, page = (
         tl.load(line + columns.ROW),
         tl.load(line + columns.PAGE_INDEX),
@@ -55,7 +49,26 @@ def _begin(
 
     every = tl.arange(0, ROWS)
     rows = tl.load(decodes + every * columns.INPUT_WIDTH + columns.ROW, every < count, 0)
-    lengths = tl.load(table + rows * WIDTH + columns.LENGTH, every < count, -1) + 1
+    return row, position, tl.load(table + rows * WIDTH + columns.LENGTH, every < count, -1) + 1
+
+
+@triton.jit(do_not_specialize=["count"])
+def _begin(
+    decodes: tl.tensor,
+    table: tl.tensor,
+    parts: tl.tensor,
+    bounds: tl.tensor,
+    count: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    TARGET: tl.constexpr,
+    MOST: tl.constexpr,
+    TILE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """One decode: completes its line of inputs, and lists its parts as (line, row, start, end)."""
+    me, every = tl.program_id(0), tl.arange(0, ROWS)
+    row, position, lengths = complete_inputs(decodes, table, count, WIDTH, ROWS, PAGE_SIZE)
     longest = tl.cdiv(tl.cdiv(tl.sum(lengths), TARGET), TILE) * TILE
     first = tl.sum(tl.where(every < me, tl.cdiv(lengths, longest), 0))
     mine = tl.cdiv(position + 1, longest)
@@ -151,15 +164,26 @@ def _merge(
     tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total)
 
 
+def merge(
+    partial: Tensor, weights: Tensor, bounds: Tensor, count: int, out: Tensor, overlapped: bool
+) -> None:
+    """`partial` is [part, head, dim], and `weights` has the base-2 logarithm of each one's softmax sum."""
+    _, heads, dim = partial.shape
+    options = overlap.options() if overlapped else {"OVERLAP": False}
+    _merge[heads, count](
+        partial, weights, bounds, out, heads, dim, num_warps=triton.cdiv(dim, 128), **options
+    )
+
+
 class DecodeAttention:
     def __init__(self, layout: Layout, heads: int, rows: int, device: torch.device) -> None:
         self._layout, self._heads, self._rows = layout, heads, rows
         processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._target, dim = self._parts_and_dim(processors)
+        self._target = max(1, PROGRAMS_PER_SM * processors // layout.heads)
         most = self._target + rows  # Each sequence rounds up by less than one part.
         self._parts = torch.zeros(most, 4, dtype=torch.int32, device=device)
         self._bounds = torch.zeros(rows + 1, dtype=torch.int32, device=device)
-        self._partial = torch.empty(most, heads, dim, device=device)
+        self._partial = torch.empty(most, heads, layout.head_dim, device=device)
         self._weights = torch.empty(most, heads, device=device)
 
     def begin(self, decodes: Tensor, table: Tensor) -> None:
@@ -176,20 +200,10 @@ class DecodeAttention:
         )
 
     def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor) -> None:
-        count, results = len(queries), (self._partial, self._weights)
-        self._attend(count, table, (queries, kv, table, self._parts, self._bounds, *results))
-        _, heads, dim = self._partial.shape
-        _merge[heads, count](
-            *results, self._bounds, out, heads, dim, num_warps=triton.cdiv(dim, 128), **overlap.options()
-        )
-
-    def _parts_and_dim(self, processors: int) -> tuple[int, int]:
-        """How many parts fill the GPU, and the size of a head's result."""
-        return max(1, PROGRAMS_PER_SM * processors // self._layout.heads), self._layout.head_dim
-
-    def _attend(self, count: int, table: Tensor, buffers: tuple[Tensor, ...]) -> None:
-        kv_heads, dim = self._layout.heads, self._layout.head_dim
-        group = self._heads // kv_heads
+        count, heads, dim = queries.shape
+        kv_heads = self._layout.heads
+        group = heads // kv_heads
+        buffers = (queries, kv, table, self._parts, self._bounds, self._partial, self._weights)
         shape = (table.shape[1], kv_heads, group, max(16, triton.next_power_of_2(group)), dim, TILE)
         _attend[kv_heads, self._target + count](
             *buffers,
@@ -201,3 +215,4 @@ class DecodeAttention:
             num_stages=STAGES,
             **overlap.options(),
         )
+        merge(self._partial, self._weights, self._bounds, count, out, overlapped=True)

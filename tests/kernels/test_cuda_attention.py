@@ -104,13 +104,19 @@ def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chu
 
 
 @pytest.mark.parametrize(
-    ("heads", "interleaved", "fp8"),
-    [(128, True, False), (8, False, False), (128, True, True), (16, True, True)],
+    ("heads", "interleaved", "fp8", "lengths"),
+    [
+        (128, True, False, LENGTHS),
+        (128, True, False, [1]),
+        (8, False, False, list(range(1, 900, 13))),
+        (128, True, True, LENGTHS),
+        (16, True, True, [20000, 64]),
+    ],
 )
-def test_latent_attention(heads, interleaved, fp8, monkeypatch):
+def test_latent_attention(heads, interleaved, fp8, lengths, monkeypatch):
     monkeypatch.setattr("kvbaton.kernels.chunk_attention.MLA_ITEMS", 100)  # 128 heads take several plans.
     raw = DEEPSEEK_R1 | {"num_attention_heads": heads, "rope_interleave": interleaved}
-    step = Step(raw, 16, fp8, LENGTHS, CHUNKS)
+    step = Step(raw, 16, fp8, lengths, CHUNKS)
     count = len(step.inputs)
     q, down = torch.randn(count, heads, 192).to(DTYPE), torch.randn(count, 2112).to(DTYPE)
     absorbed, norm = (torch.randn(count, heads, 512) / 2).to(DTYPE), (torch.rand(512) + 0.5).to(DTYPE)
