@@ -1,5 +1,6 @@
 """KV reaches the decoder whole, layer by layer, and never in somebody else's pages."""
 
+import functools
 import threading
 import time
 
@@ -18,6 +19,11 @@ def oracle(tiny):
     return Oracle(tiny())
 
 
+@pytest.fixture(params=["local", "tcp"])
+def start(request, tiny):
+    return functools.partial(Nodes, tiny(), fabric=request.param)
+
+
 def sent_pages(nodes):
     nodes.wait_until_clean()
     layout = nodes.decoder.engine.sizes.layout
@@ -27,23 +33,23 @@ def sent_pages(nodes):
 @pytest.mark.parametrize(
     ("length", "pages"), [(1, 0), (2, 1), (P, 1), (P + 1, 1), (P + 2, 2), (2 * P + 1, 2)]
 )
-def test_prompts_at_page_edges_send_just_their_pages(tiny, oracle, length, pages):
-    with Nodes(tiny()) as nodes:
+def test_prompts_at_page_edges_send_just_their_pages(start, oracle, length, pages):
+    with start() as nodes:
         nodes.generate(random_prompt(length), max_tokens=P + 2).check(oracle)
         assert sent_pages(nodes) == pages
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
 
 
-def test_a_page_that_a_chunk_leaves_half_full_is_sent_once_and_whole(tiny, oracle):
-    with Nodes(tiny(), max_num_batched_tokens=24) as nodes:
+def test_a_page_that_a_chunk_leaves_half_full_is_sent_once_and_whole(start, oracle):
+    with start(max_num_batched_tokens=24) as nodes:
         nodes.generate(random_prompt(100)).check(oracle)
         assert nodes.metric(nodes.prefiller, "steps_total") == 5
         assert sent_pages(nodes) == 7
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
 
 
-def test_layer_0_arrives_before_the_last_layer_is_computed(tiny, oracle):
-    with Nodes(tiny()) as nodes:
+def test_layer_0_arrives_before_the_last_layer_is_computed(start, oracle):
+    with start() as nodes:
         stages, go_on = nodes.prefiller.engine.stages, threading.Event()
         bump = stages.layer_done
         stages.layer_done = lambda: (bump(), go_on.wait(30))
@@ -60,8 +66,8 @@ def test_layer_0_arrives_before_the_last_layer_is_computed(tiny, oracle):
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1
 
 
-def test_the_forward_pass_does_not_wait_for_the_network(tiny, oracle):
-    with Nodes(tiny()) as nodes:
+def test_the_forward_pass_does_not_wait_for_the_network(start, oracle):
+    with start() as nodes:
         nodes.prefiller.fabric.hold_from = 1
         reply = nodes.submit(random_prompt(40))
         nodes.run_until(lambda: nodes.prefiller.engine.counter.value == 3)
@@ -71,8 +77,8 @@ def test_the_forward_pass_does_not_wait_for_the_network(tiny, oracle):
         nodes.finish(reply)[0].check(oracle)
 
 
-def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(tiny, oracle):
-    with Nodes(tiny(), num_blocks=4) as nodes:
+def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(start, oracle):
+    with start(num_blocks=4) as nodes:
         gate = nodes.prefiller.fabric
         gate.hold_from = 2
         first = nodes.submit(random_prompt(40))
@@ -87,16 +93,16 @@ def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(tin
 
 
 @pytest.mark.parametrize("write", [1, 3])
-def test_a_failed_write_leads_to_a_local_prefill(tiny, oracle, write):
-    with Nodes(tiny()) as nodes:
+def test_a_failed_write_leads_to_a_local_prefill(start, oracle, write):
+    with start() as nodes:
         nodes.prefiller.fabric.fail_at = write
         nodes.generate(random_prompt(40)).check(oracle)
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 1
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 40
 
 
-def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(tiny, oracle):
-    with Nodes(tiny(), transfer_timeout=0.3, prefiller={"transfer_timeout": 60}) as nodes:
+def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(start, oracle):
+    with start(transfer_timeout=0.3, prefiller={"transfer_timeout": 60}) as nodes:
         nodes.prefiller.fabric.hold_from = 2
         reply = nodes.submit(random_prompt(40), max_tokens=100)
         nodes.run_until(reply.tokens)
@@ -106,26 +112,26 @@ def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(t
 
 
 @pytest.mark.parametrize("field", ["fingerprint", "KV dtype", "page size"])
-def test_a_prefiller_that_differs_is_refused_by_name(tiny, oracle, caplog, field):
+def test_a_prefiller_that_differs_is_refused_by_name(tiny, start, oracle, caplog, field):
     other = {
         "fingerprint": {"model": str(tiny(seed=1))},
         "KV dtype": {"dtype": "bfloat16"},
         "page size": {"block_size": 8},
     }
-    with Nodes(tiny(), prefiller=other[field]) as nodes:
+    with start(prefiller=other[field]) as nodes:
         nodes.generate(random_prompt(40)).check(oracle)
         assert nodes.prefiller.fabric.writes == 0
     assert field in caplog.text
 
 
-def test_a_prompt_too_long_for_the_prefiller_is_prefilled_on_the_decoder(tiny, oracle, caplog):
-    with Nodes(tiny(), prefiller={"num_blocks": 2}) as nodes:
+def test_a_prompt_too_long_for_the_prefiller_is_prefilled_on_the_decoder(start, oracle, caplog):
+    with start(prefiller={"num_blocks": 2}) as nodes:
         nodes.generate(random_prompt(40)).check(oracle)
     assert "this prefiller's limit is 32" in caplog.text
 
 
-def test_short_prompts_stay_on_the_decoder(tiny, oracle):
-    with Nodes(tiny(), min_remote_prefill=20) as nodes:
+def test_short_prompts_stay_on_the_decoder(start, oracle):
+    with start(min_remote_prefill=20) as nodes:
         nodes.generate(random_prompt(19)).check(oracle)
         assert sent_pages(nodes) == 0
         nodes.generate(random_prompt(20)).check(oracle)
@@ -133,8 +139,8 @@ def test_short_prompts_stay_on_the_decoder(tiny, oracle):
 
 
 @pytest.mark.parametrize("length", [1, P + 1, P + 5])
-def test_three_samples_share_one_transfer_and_differ(tiny, oracle, length):
-    with Nodes(tiny()) as nodes:
+def test_three_samples_share_one_transfer_and_differ(start, oracle, length):
+    with start() as nodes:
         reply = nodes.generate(random_prompt(length), n=3, temperature=1, seed=1, max_tokens=20)
         reply.check(oracle, greedy=False)
         assert len({tuple(reply.tokens(sample)) for sample in range(3)}) == 3
@@ -142,8 +148,8 @@ def test_three_samples_share_one_transfer_and_differ(tiny, oracle, length):
         assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == length - 1
 
 
-def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(tiny, oracle, caplog):
-    with Nodes(tiny(), secret=b"ours", prefiller={"secret": b"theirs"}) as nodes:
+def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(start, oracle, caplog):
+    with start(secret=b"ours", prefiller={"secret": b"theirs"}) as nodes:
         sent, send = [], nodes.decoder.fabric.send
         nodes.decoder.fabric.send = lambda link, payload: (sent.append(payload), send(link, payload))
         nodes.generate(random_prompt(40)).check(oracle)
@@ -153,8 +159,8 @@ def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(tiny, ora
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_verify_kv_notices_one_flipped_bit(tiny, oracle, caplog, damaged):
-    with Nodes(tiny(), verify_kv=True) as nodes:
+def test_verify_kv_notices_one_flipped_bit(start, oracle, caplog, damaged):
+    with start(verify_kv=True) as nodes:
         nodes.prefiller.fabric.hold_from = 3
         reply, arrived = nodes.submit(random_prompt(2 * P + 1)), nodes.decoder.engine.kv[1, :2]
         nodes.run_until(lambda: arrived.isfinite().all())
@@ -165,19 +171,19 @@ def test_verify_kv_notices_one_flipped_bit(tiny, oracle, caplog, damaged):
     assert ("checksum" in caplog.text) == damaged
 
 
-def test_fp8_pages_halve_the_transfer(tiny):
+def test_fp8_pages_halve_the_transfer(start):
     sent = []
     for kv_cache_dtype in ("auto", "fp8"):
-        with Nodes(tiny(), dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, poison=False) as nodes:
+        with start(dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, poison=False) as nodes:
             tokens = [nodes.generate(random_prompt(40), remote=remote).tokens() for remote in (True, False)]
             assert tokens[0] == tokens[1]
             sent.append(nodes.metric(nodes.prefiller, "kv_sent_bytes_total"))
     assert sent[0] == 2 * sent[1] > 0
 
 
-def test_a_zombies_last_step_cannot_overwrite_kv_that_arrives(tiny, oracle):
+def test_a_zombies_last_step_cannot_overwrite_kv_that_arrives(start, oracle):
     """The pool has room for one request, and the zombie's step runs as late as the pipeline lets it."""
-    with Nodes(tiny(), num_blocks=2) as nodes:
+    with start(num_blocks=2) as nodes:
         stages, prompt = nodes.decoder.engine.stages, random_prompt(20)
         forward = stages.forward
         stages.forward = lambda *arguments: (time.sleep(0.05), forward(*arguments))
