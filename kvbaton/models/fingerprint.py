@@ -10,14 +10,14 @@ import xxhash
 from torch import Tensor
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+GPU_BATCH = 1 << 24
+"""Elements at a time, since each is widened to 8 bytes."""
 
 
 class Fingerprint:
     def __init__(self, device: torch.device) -> None:
         self._total = torch.zeros((), dtype=torch.int64, device=device)
         self._keys = self._total.new_empty(0, 2)
-        # Elements are widened to 8 bytes, so a CPU takes what fits in its cache.
-        self._batch = 1 << (17 if device.type == "cpu" else 24)
 
     def add(self, name: str, piece: Tensor, row: int, column: int) -> None:
         """`piece` begins at that row and column of its tensor. A vector is one column."""
@@ -28,12 +28,15 @@ class Fingerprint:
         if len(self._keys) < (needed := max(row + rows, column + columns)):
             keys = np.random.PCG64(0).random_raw((needed, 2)).view(np.int64) | 1
             self._keys = torch.from_numpy(keys).to(piece.device)
-        row_keys, column_keys = self._keys[row:, 0], self._keys[column : column + columns, 1].contiguous()
+        sums = _row_sums(bits, self._keys[column : column + columns, 1].contiguous())
         name_key = (xxhash.xxh3_64_intdigest(name.encode()) >> 1) | 1
-        step = max(1, self._batch // columns)
-        for start in range(0, rows, step):
-            sums = (bits[start : start + step] * column_keys).sum(1)
-            self._total.add_((sums * row_keys[start : start + len(sums)]).sum(), alpha=name_key)
+        self._total.add_((sums * self._keys[row : row + rows, 0]).sum(), alpha=name_key)
 
     def __int__(self) -> int:
         return int(self._total) % 2**64
+
+
+def _row_sums(bits: Tensor, keys: Tensor) -> Tensor:
+    if bits.is_cpu:  # In one thread and one pass: torch's threads crawl when several ranks share the cores.
+        return torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), keys.numpy()))
+    return torch.cat([(rows * keys).sum(1) for rows in bits.split(max(1, GPU_BATCH // len(keys)))])
