@@ -26,11 +26,11 @@ MAX_RANKS = 1024
 
 def check(ours: Hello, theirs: Hello) -> None:
     layout = theirs.layout
-    if (
-        min(layout.pages, layout.heads, layout.tp, layout.dp, layout.replicas) < 1
-        or layout.tp % layout.replicas
-    ):
-        raise ProtocolError("handshake refused: the peer's layout is not one that a model can have")
+    for name in ("pages", "heads", "tp", "dp", "replicas"):
+        if (count := getattr(layout, name)) < 1:
+            raise ProtocolError(f"handshake refused: the peer's layout has {name} = {count}")
+    if layout.tp % layout.replicas:
+        raise ProtocolError(f"handshake refused: {layout.replicas} replicas do not divide {layout.tp} ranks")
     if not layout.tp * layout.dp == len(theirs.ranks) <= MAX_RANKS:
         raise ProtocolError(f"handshake refused: the peer must name each of its ranks, {MAX_RANKS} at most")
     there = _terms(theirs)
@@ -112,7 +112,7 @@ class Caller(Side):
                 peer.hello = message
                 for ranks in sorted(planner.rank_pairs(message.layout, self._hello.layout) - {CONTROL}):
                     self._dial(peer, ranks, message.ranks[ranks[0]].decode(errors="replace"))
-            case Ready() if peer.hello:
+            case Ready() if peer.hello and len(peer.links) == peer.uncut:
                 peer.ready = True
                 self._welcome(peer)
             case _:

@@ -102,8 +102,8 @@ def encode(message: Message) -> bytes:
 def decode(payload: bytes) -> Message:
     try:
         protocol, *rest = msgpack.unpackb(payload)
-        if protocol != PROTOCOL:
-            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {protocol!r:.20} there")
+        if _build(int, protocol) != PROTOCOL:
+            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {protocol} there")
         kind, values = rest
         return _build(_KINDS[kind], values)
     except (ValueError, TypeError, KeyError) as error:

@@ -13,6 +13,8 @@ from kv_messenger.messages import Beat, Goodbye, Hello, Message, ProtocolError, 
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
+HANDSHAKE_SECONDS = 20.0
+"""Beats keep the first link alive, so silence would not show that a further link never joins."""
 CONTROL = (0, 0)
 
 
@@ -27,6 +29,9 @@ class Peer:
     hello: Hello | None = None
     ready: bool = False
     fenced: str | None = None
+
+    def __post_init__(self) -> None:
+        self.met_at = self.heard_at
 
     @property
     def terms(self) -> Hello:
@@ -112,5 +117,7 @@ class Side(ABC):
         for peer in dict.fromkeys(self._by_link.values()):
             if self._now > peer.heard_at + SILENCE_SECONDS:
                 self._fence(peer, f"the peer has been silent for {SILENCE_SECONDS:g} s")
+            elif not peer.ready and self._now > peer.met_at + HANDSHAKE_SECONDS:
+                self._fence(peer, f"not every rank was linked within {HANDSHAKE_SECONDS:g} s")
             elif beat and peer.hello:
                 self._send(peer, Beat())

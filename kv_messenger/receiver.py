@@ -91,6 +91,9 @@ class Receiver(Caller):
                 super()._on(event)
 
     def _fetch(self, fetch: Fetch) -> None:
+        if len(fetch.tokens) < 2:  # Nothing to send, and a sender would drop the peer that asked for it.
+            self._out.append(Fetched(fetch.transfer))
+            return
         until, reason = self._resting.get(fetch.address, (self._now, ""))
         if self._now < until:
             self._out.append(Fetched(fetch.transfer, reason))

@@ -1,0 +1,168 @@
+"""Who becomes a peer, and what a peer may ask for."""
+
+from dataclasses import replace
+
+import msgpack
+import pytest
+
+from fabric_lib import TAG_LIMIT
+from kv_messenger import Fetched, Hello, Requested
+from kv_messenger.actions import Called, Cut, Fence, Heard, Link
+from kv_messenger.messages import PROTOCOL, Challenge, Join, Knock, Prefill, Ready, encode
+from kv_messenger.peers import HANDSHAKE_SECONDS
+from tests.kv_messenger.wire import FETCH, LAYOUT, Wire, hello
+
+HALVED = replace(LAYOUT, heads=1, tp=2)
+ASK = Prefill(5, 5, [1, 2], [3], source_group=0, target_group=0, seed=0, verify=False)
+
+
+def changing(kind, **changes):
+    return lambda message: replace(message, **changes) if isinstance(message, kind) else message
+
+
+@pytest.mark.parametrize("layout", [LAYOUT, HALVED, replace(LAYOUT, pages=3, dp=2)])
+def test_peers_may_differ_in_their_split_and_the_size_of_their_pools(layout):
+    wire = Wire(hello(layout)).fetch()
+    assert [job.tokens for job in wire.seen(wire.sender, Requested)] == [FETCH.tokens]
+    assert not wire.complaints(wire.sender) + wire.complaints(wire.receiver)
+
+
+def test_a_sender_with_another_secret_is_never_given_a_memory_key():
+    wire = Wire(secret=b"another").fetch()
+    assert "cluster secret" in wire.complaints(wire.receiver)
+    assert not wire.said(wire.receiver, Hello)
+
+
+def test_a_receiver_cannot_prove_the_secret_with_the_senders_own_proof_or_an_earlier_one():
+    earlier = Wire().fetch()
+    [knock], [greeting] = earlier.said(earlier.receiver, Knock), earlier.said(earlier.receiver, Hello)
+    for reflect in (False, True):
+        wire, link = Wire(), Link(0, 1)
+        wire.links[wire.sender].append(link)
+        wire.handle(wire.sender, Called(link))
+        wire.say(wire.sender, knock)
+        [challenge] = wire.said(wire.sender, Challenge)
+        wire.say(wire.sender, replace(greeting, proof=challenge.proof) if reflect else greeting)
+        assert "cluster secret" in wire.complaints(wire.sender)
+        assert not wire.said(wire.sender, Hello)
+
+
+def test_another_protocol_version_is_refused_by_name():
+    wire = Wire()
+    wire.handle(wire.sender, Called(Link(0, 1)))
+    wire.handle(wire.sender, Heard(Link(0, 1), msgpack.packb([PROTOCOL + 1, {"any": "shape"}])))
+    assert f"protocol version differs: {PROTOCOL} here, {PROTOCOL + 1} there" in wire.complaints(wire.sender)
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        (hello(fingerprint="other weights"), "model fingerprint"),
+        (hello(replace(LAYOUT, dtype="float16")), "KV dtype"),
+        (hello(replace(LAYOUT, page_size=8)), "page size"),
+        (hello(replace(LAYOUT, layers=3)), "layer count"),
+        (hello(replace(LAYOUT, heads=3)), "KV head count"),
+        (hello(replace(LAYOUT, tp=2)), "KV head count"),
+        (hello(replace(HALVED, replicas=2)), "KV head count"),
+        (hello(replace(LAYOUT, head_dim=4)), "head size"),
+        (hello(replace(LAYOUT, vectors=1, head_dim=16)), "head size"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_difference_is_refused_and_the_fetch_names_it(other, named):
+    wire = Wire(other).fetch()
+    wire.handle(wire.receiver, Cut(wire.links[wire.receiver][0], "closed"))
+    [fetched] = wire.seen(wire.receiver, Fetched)
+    assert f"{named} " in fetched.error
+    assert not wire.seen(wire.sender, Requested)
+
+
+@pytest.mark.parametrize("checker", ["sender", "receiver"])
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"layout": replace(LAYOUT, tp=3, replicas=2)}, "replicas"),
+        ({"layout": replace(LAYOUT, replicas=0)}, "replicas"),
+        ({"layout": replace(LAYOUT, pages=0)}, "pages"),
+        ({"layout": replace(LAYOUT, tp=-1, dp=-1)}, "tp"),
+        ({"layout": replace(LAYOUT, dp=2)}, "each of its ranks"),
+        ({"layout": replace(LAYOUT, dp=2000), "ranks": [b"0"] * 2000}, "1024 at most"),
+        ({"fingerprint": "other"}, "model fingerprint"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_side_refuses_a_layout_that_cannot_be_mapped(checker, changes, named):
+    wire = Wire()
+    wire.tamper = lambda message: (
+        replace(message, **changes)
+        if isinstance(message, Hello) and bool(message.proof) == (checker == "sender")
+        else message
+    )
+    reason = wire.fetch().complaints(getattr(wire, checker))
+    assert reason.startswith("handshake refused") and named in reason
+
+
+@pytest.mark.parametrize("changes", [{"ticket": bytes(32)}, {"rank": 7}], ids=["ticket", "rank"])
+def test_a_wrong_join_closes_its_own_link_and_makes_nobody_ready(changes):
+    wire = Wire(hello(HALVED))
+    wire.tamper = changing(Join, **changes)
+    wire.fetch()
+    assert [fence.link for fence in wire.seen(wire.sender, Fence)] == [wire.links[wire.sender][1]]
+    assert not wire.said(wire.sender, Ready)
+
+
+def test_a_ticket_cannot_be_used_again_to_take_over_a_link():
+    wire, stranger = Wire(hello(HALVED)).fetch(), Link(1, 99)
+    [join] = wire.said(wire.receiver, Join)
+    wire.handle(wire.sender, Called(stranger))
+    wire.handle(wire.sender, Heard(stranger, encode(join)))
+    assert [fence.link for fence in wire.seen(wire.sender, Fence)] == [stranger]
+
+
+def test_ready_before_every_link_is_open_is_refused():
+    wire = Wire(hello(HALVED))
+    wire.handle(wire.receiver, FETCH)
+    while len(wire.links[wire.receiver]) < 2:
+        wire.run(events=1)
+    wire.say(wire.receiver, Ready())
+    assert "unexpected Ready" in wire.complaints(wire.receiver)
+
+
+def test_a_handshake_whose_further_link_never_joins_is_given_up_although_the_peer_beats():
+    wire = Wire(hello(HALVED))
+    wire.tamper = lambda message: None if isinstance(message, Join) else message
+    wire.fetch().wait(HANDSHAKE_SECONDS)
+    assert not wire.complaints(wire.receiver)
+    wire.wait(0.25)
+    assert "not every rank was linked" in wire.complaints(wire.receiver)
+
+
+def test_nothing_is_prefilled_for_a_stranger():
+    wire = Wire()
+    wire.handle(wire.receiver, FETCH)
+    wire.run(events=1).say(wire.sender, ASK)
+    assert "unexpected Prefill" in wire.complaints(wire.sender)
+    assert not wire.seen(wire.sender, Requested)
+
+
+def test_a_receiver_turns_callers_away():
+    [fence] = Wire().receiver.handle(Called(Link(0, 1)), 0)
+    assert isinstance(fence, Fence)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"pages": pages} for pages in ([], [1, 2], [-1], [LAYOUT.pages])),
+        *({"tokens": tokens} for tokens in ([], [1], [1] * 6)),
+        *({"tag": tag} for tag in (-1, TAG_LIMIT)),
+        *({side: group} for side in ("source_group", "target_group") for group in (-1, 1)),
+    ],
+    ids=str,
+)
+def test_a_page_group_or_tag_out_of_range_closes_the_link(changes):
+    wire = Wire(hello(replace(LAYOUT, pages=99))).fetch()
+    assert [type(outcome) for outcome in wire.say(wire.sender, ASK)] == [Requested]
+    wire.say(wire.sender, replace(ASK, **changes))
+    assert wire.seen(wire.sender, Fence)
+    assert len(wire.seen(wire.sender, Requested)) == 2
