@@ -1,0 +1,125 @@
+"""A quick share of the schedules, and proof that they notice when a safeguard is taken out."""
+
+import itertools
+import re
+
+import pytest
+
+from kv_messenger import Receiver, Sender
+from kv_messenger.peers import Side
+from kvbaton.scheduler.scheduler import Scheduler
+from tests.simulation.schedule import Violation, simulate
+
+QUICK_SHARE = range(1000)
+
+
+def test_no_schedule_breaks_a_rule():
+    tally = simulate(QUICK_SHARE)
+    hazards = ["crashes", "freezes", "links cut", "links muted", "pages lost", "preemptions", "zombie tokens"]
+    hazards += [f"cancels while {stage}" for stage in ("waiting", "receiving", "running")]
+    assert [hazard for hazard in hazards if tally[hazard] < 20] == [], "the schedules have grown tame"
+    assert tally["transfers"] > len(QUICK_SHARE)
+
+
+def test_a_seed_replays_event_for_event():
+    def trace():
+        lines = []
+        simulate(range(30), trace=lines.append)
+        return [line.partition(" (")[0] for line in lines]  # The arguments hold nonces and addresses.
+
+    assert trace() == trace()
+
+
+def without_the_drain_rule(patch):
+    cancel = Receiver._cancel
+
+    def end_at_once(self, transfer, reason):
+        cancel(self, transfer, reason)
+        if transfer.asked:
+            self._end(transfer, reason)
+
+    patch.setattr(Receiver, "_cancel", end_at_once)
+
+
+def without_generations(patch):
+    fetch = Receiver._fetch
+
+    def take_the_lowest_free_tag(self, request):
+        self._tags = itertools.count()
+        fetch(self, request)
+
+    patch.setattr(Receiver, "_fetch", take_the_lowest_free_tag)
+
+
+def without_the_zombies_reference(patch):
+    leave = Scheduler._leave
+
+    def release_at_once(self, sequence):
+        if sequence.row >= 0:  # Only decodes: a transfer's reference stays.
+            self.pool.release(sequence.pages)
+            sequence.pages = []
+        leave(self, sequence)
+
+    patch.setattr(Scheduler, "_leave", release_at_once)
+
+
+def without_the_senders_wait_for_its_writes(patch):
+    stop = Sender._stop
+
+    def stop_at_once(self, job, reason):
+        job.reading = 0
+        stop(self, job, reason)
+
+    patch.setattr(Sender, "_stop", stop_at_once)
+
+
+def without_waiting_for_every_counter(patch):
+    arm = Receiver._arm
+
+    def wait_for_the_first(self, transfer):
+        arm(self, transfer)
+        transfer.unarmed = {min(transfer.unarmed, key=lambda link: link.rank)}
+
+    patch.setattr(Receiver, "_arm", wait_for_the_first)
+
+
+def without_waiting_for_the_fence(patch):
+    fence = Receiver._fence
+
+    def end_at_once(self, peer, reason):
+        fence(self, peer, reason)
+        for transfer in self._of(peer):
+            self._end(transfer, reason)
+
+    patch.setattr(Receiver, "_fence", end_at_once)
+
+
+def without_checksums(patch):
+    patch.setattr(Receiver, "_arrive", lambda self, transfer: self._end(transfer, None))
+
+
+def without_heartbeats(patch):
+    patch.setattr(Side, "_check_pulses", lambda self: None)
+
+
+MUTATIONS = {
+    without_the_drain_rule: "a write landed in a page that its transfer does not hold",
+    without_generations: "a wrong token|a write found no counter|a write landed in a page",
+    without_the_zombies_reference: "a step touched a page that its sequence does not hold",
+    without_the_senders_wait_for_its_writes: "a write (read|landed in) a.* page that its",
+    without_waiting_for_every_counter: "a write found no counter",
+    without_waiting_for_the_fence: "a write landed in a page that its transfer does not hold",
+    without_checksums: "a wrong token",
+    without_heartbeats: "a wait did not end",
+}
+
+
+@pytest.mark.parametrize("mutate", MUTATIONS)
+def test_the_simulation_fails_and_its_seed_replays(monkeypatch, mutate):
+    mutate(monkeypatch)
+    with pytest.raises(Violation, match=MUTATIONS[mutate]) as caught:
+        simulate(range(5000))
+    seed = int(re.search(r"--first (\d+)", str(caught.value))[1])
+    with pytest.raises(Violation) as again:
+        simulate([seed])
+    assert str(again.value) == str(caught.value)
