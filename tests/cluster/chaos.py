@@ -118,10 +118,15 @@ class Chaos:
 
     def _wait_until_back(self, node):
         def back():
+            assert (code := node.life.process.poll()) is None, f"a {node.role} ended by itself, with {code}"
             status = self._cluster.status(node)
             return (status["state"], status["pid"]) == ("ready", node.life.process.pid)
 
-        wait_until(back, seconds=120)
+        try:
+            wait_until(back, seconds=60)
+        except AssertionError:
+            node.signal(signal.SIGABRT)  # It prints where its threads are.
+            raise
 
     def _memory(self):
         cluster, sizes = self._cluster, {}

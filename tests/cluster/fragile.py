@@ -12,7 +12,11 @@ import pytest
 from kvbaton.client import Client
 from tests.support.cluster import Cluster, Process, wait_until
 
-ENVIRONMENT = {"KVBATON_CLUSTER_SECRET": "the-cluster-secret", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "KVBATON_CLUSTER_SECRET": "the-cluster-secret",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONFAULTHANDLER": "1",
+}
 FLAGS = ("--device", "cpu", "--min-remote-prefill", 0, "--max-num-batched-tokens", 72, "--num-blocks", 256)
 WORD = {"type": "string", "minLength": 24, "maxLength": 30}
 SCHEMA = {
