@@ -11,6 +11,8 @@ from kvbaton.scheduler.scheduler import Scheduler
 from tests.simulation.schedule import Violation, simulate
 
 QUICK_SHARE = range(1000)
+HUNTING_GROUND = range(700, 6000)
+"""The rarest races come once in about 700 schedules. Any start would do, and this one meets them early."""
 
 
 def test_no_schedule_breaks_a_rule():
@@ -118,7 +120,7 @@ MUTATIONS = {
 def test_the_simulation_fails_and_its_seed_replays(monkeypatch, mutate):
     mutate(monkeypatch)
     with pytest.raises(Violation, match=MUTATIONS[mutate]) as caught:
-        simulate(range(5000))
+        simulate(HUNTING_GROUND)
     seed = int(re.search(r"--first (\d+)", str(caught.value))[1])
     with pytest.raises(Violation) as again:
         simulate([seed])
