@@ -29,14 +29,16 @@ def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
     device = meeting.choose_device(config, rank)
     line = meeting.join(config, rank, meeting.terms_of(config, checkpoint, decodes))
     orders: SimpleQueue[object] = SimpleQueue()
+    relay: Relay | None = None
 
     def listen() -> None:
         try:
             while not isinstance(message := line.receive(), Stop):
-                (relay.post if isinstance(message, Action) else orders.put)(message)
+                (relay.post if relay and isinstance(message, Action) else orders.put)(message)
         except (EOFError, OSError):
             _die("rank 0 is gone")
-        relay.close()
+        if relay:
+            relay.close()
         os._exit(0)  # The main thread may be inside a collective that the others have left.
 
     threading.Thread(target=listen, daemon=True).start()
