@@ -7,7 +7,9 @@ import argparse
 import asyncio
 import itertools
 import json
+import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
 RESULTS_VERSION = 1
+STOP_TOKENS = 32
 RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
@@ -41,7 +44,9 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 1000}
 @dataclass(frozen=True)
 class Reading:
     step_ms: float
+    """By the decoder's count of steps, so that it holds where the router or this client cannot keep up."""
     tokens_per_second: float
+    """As they reach the clients."""
     gpu_idle_ms: float | None
     """In a step."""
     zombie_share: float
@@ -51,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     NodeConfig.add_arguments(parser)
     parser.add_argument("--streams", type=positive, nargs="+", default=[1, 8, 32, 128], help="batch sizes")
     parser.add_argument("--context", type=positive, default=1024, help="tokens in a prompt (default: 1024)")
-    parser.add_argument("--steps", type=positive, default=200, help="in each measurement (default: 200)")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement (default: 2)")
     parser.add_argument(
         "--answer", type=positive, default=64, help="mean tokens of a short answer (default: 64)"
     )
@@ -72,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         ) as serve:
             with Client(str(serve.grpc_address)) as client:
                 [decoder] = client.cluster().nodes
-            load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.steps)
+            load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.seconds)
             for streams in arguments.streams:
                 for name, settings in _workloads(arguments, checkpoint, depth).items():
                     readings[name, streams, depth] = uvloop.run(load.measure(streams, **settings))
@@ -82,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
             dict(zip(("workload", "streams", "depth"), key, strict=True)) | asdict(r)
             for key, r in readings.items()
         ]
-        settings = {name: getattr(arguments, name) for name in ("model", "context", "steps", "answer")}
+        settings = {name: getattr(arguments, name) for name in ("model", "context", "seconds", "answer")}
         arguments.output.write_text(
             json.dumps({"version": RESULTS_VERSION, **settings, "readings": rows}, indent=2)
         )
@@ -92,12 +97,16 @@ def run(arguments: argparse.Namespace) -> int:
 def _workloads(
     arguments: argparse.Namespace, checkpoint: Checkpoint, depth: int
 ) -> dict[str, dict[str, Any]]:
-    # A sequence that hits max_tokens is never a zombie, so short answers end on a share of the vocabulary.
-    stops = list(range(0, checkpoint.config.vocab_size, arguments.answer))
+    # A sequence that hits max_tokens is never a zombie, so short answers end on stop tokens, made likelier.
+    bias = math.log(checkpoint.config.vocab_size / STOP_TOKENS / arguments.answer)
+    stops = {
+        "stop_token_ids": list(range(STOP_TOKENS)),
+        "logit_bias": dict.fromkeys(range(STOP_TOKENS), bias),
+    }
     workloads: dict[str, dict[str, Any]] = {
         "steady": {"context": arguments.context},
         "no context": {"context": 1},
-        "short answers": {"context": 1, "stop_token_ids": stops},
+        "short answers": {"context": 1, **stops},
     }
     if depth == 2 and checkpoint.tokenizer:
         workloads["schema"] = {"context": arguments.context, "structured_outputs": {"json": SCHEMA}}
@@ -105,8 +114,8 @@ def _workloads(
 
 
 class Load:
-    def __init__(self, url: str, metrics_url: str, steps: int) -> None:
-        self._url, self._metrics_url, self._steps = url, metrics_url, steps
+    def __init__(self, url: str, metrics_url: str, seconds: float) -> None:
+        self._url, self._metrics_url, self._seconds = url, metrics_url, seconds
         self._started = self._tokens = 0
 
     async def measure(self, streams: int, context: int, **settings: Any) -> Reading:
@@ -120,13 +129,12 @@ class Load:
                 for index in range(streams)
             ]
             try:
-                await self._until(tasks, streams, 0)
-                await self._until(tasks, streams, 16 * streams)  # Prefill has left the pipeline.
-                before = await asyncio.to_thread(read_metrics, self._metrics_url)
-                start, first = await self._until(tasks, streams, streams), self._tokens
-                seconds = await self._until(tasks, streams, self._steps * streams) - start
-                tokens = self._tokens - first
-                after = await asyncio.to_thread(read_metrics, self._metrics_url)
+                await _until(tasks, lambda: self._started == streams)
+                warm = self._tokens + 16 * streams  # Then prefill has left the pipeline.
+                await _until(tasks, lambda: self._tokens >= warm)
+                before, start, first = await self._read()
+                await _until(tasks, lambda: time.perf_counter() > start + self._seconds)
+                after, end, last = await self._read()
             finally:
                 for task in tasks:
                     task.cancel()
@@ -137,22 +145,20 @@ class Load:
         steps, live, zombies = (
             spent[f"{name}_total"] for name in ("steps", "generation_tokens", "zombie_tokens")
         )
+        if not live:
+            raise StartupError("no step ended within a measurement; raise --seconds")
         idle = spent.get("gpu_idle_seconds_total")
         return Reading(
-            step_ms=1000 * seconds / tokens * live / steps,
-            tokens_per_second=tokens / seconds,
+            step_ms=1000 * (end - start) / steps,
+            tokens_per_second=(last - first) / (end - start),
             gpu_idle_ms=None if idle is None else 1000 * idle / steps,
             zombie_share=zombies / (live + zombies),
         )
 
-    async def _until(self, tasks: list[asyncio.Task[None]], started: int, more_tokens: int) -> float:
-        goal = self._tokens + more_tokens
-        while self._started < started or self._tokens < goal:
-            for task in tasks:
-                if task.done():
-                    task.result()
-            await asyncio.sleep(0.001)
-        return time.perf_counter()
+    async def _read(self) -> tuple[dict[str, float], float, int]:
+        """The decoder's metrics, when they were asked for, and the tokens received by then."""
+        now, tokens = time.perf_counter(), self._tokens
+        return await asyncio.to_thread(read_metrics, self._metrics_url), now, tokens
 
     async def _stream(
         self, session: aiohttp.ClientSession, index: int, context: int, settings: dict[str, Any]
@@ -176,6 +182,12 @@ class Load:
                 self._started += not turn
                 async for line in response.content:
                     self._tokens += count_tokens(line)
+
+
+async def _until(streams: list[asyncio.Task[None]], condition: Callable[[], bool]) -> None:
+    while not condition():
+        for failed in (await asyncio.wait(streams, timeout=0.005, return_when=asyncio.FIRST_EXCEPTION))[0]:
+            failed.result()
 
 
 def _print(readings: dict[tuple[str, int, int], Reading], arguments: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Puts steps on one rank's device. Only `read` waits for it."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -65,19 +66,27 @@ class Runner:
             (stages.sample, (True,)),
             (stages.logprobs, ()),
         ]
+
+        def settle() -> None:
+            """What a commit does for a step: after it, a slot's pinned buffers may be written again."""
+            stream.download(stages.slots[0].results, 0)()
+
+        settle()
+        gc.collect()  # Another engine's graphs must not be destroyed in the middle of a capture.
         for slot, buffers in enumerate(stages.slots):
             stream.upload(buffers.inputs, padding_inputs(len(buffers.inputs.array), sizes))
             for length in () if slot else chunk_lengths:
                 span = Span(0, length, [sizes.pages] * sizes.layout.pages_for(length))
                 chunks = Chunks([span], [range(1)] if sizes.rows else [], length, bool(sizes.rows))
                 stream.run(partial(stages.forward, slot, 0, chunks))
+                settle()
             # Largest first, so that the others fit in its scratch memory.
             for size, (stage, options) in itertools.product(reversed(batch_sizes), kinds):
                 if not slot:
                     self._run(stage, slot, size, *options)
                 if sizes.graphs:
                     self._graphs.capture(stage, slot, size, *options)
-            stream.download(buffers.results, 0)()
+            settle()
 
     def _run(self, stage: Callable[..., None], *arguments: object) -> None:
         self._stream.run(partial(self._graphs.run, stage, *arguments))
