@@ -4,7 +4,6 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +21,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Stage
-from kvbaton.text.grammar import Grammars, Matcher, forbid
+from kvbaton.text.grammar import Grammars, Matcher, mask_without, narrow
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
 log = logging.getLogger(__name__)
@@ -75,17 +74,24 @@ class Decoder(Node[Answer]):
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
         requests[request.number] = request
+        if sampling.min_tokens:
+            # End-of-sequence completes a grammar even in a request that ignores it.
+            ends = sampling.stop_token_ids.union(self.admission.eos_token_ids if sampling.constraint else ())
+            request.unending = mask_without(ends, self.admission.vocab_size)
+        enqueue = partial(self._enqueue, request)
         if sampling.constraint:
-            compiled = self._grammars.compile(sampling.constraint, sampling.n, request.output)
-            compiled.add_done_callback(lambda done: self.call(partial(self._compiled, request, done)))
+            request.matchers = self._grammars.compile(sampling.constraint, sampling.n, request.output)
+            request.matchers.add_done_callback(lambda _: self.call(enqueue))
         else:
-            self.call(partial(self._enqueue, request))
+            self.call(enqueue)
 
     def cancel(self, request: Request, sample: int | None = None) -> None:
         """One of several samples can be cancelled alone once it has produced a token."""
         answers = self._answers.get(request, [])
         if sample is None or request.sampling.n == 1:
             request.cancelled = True
+            if request.matchers:
+                request.matchers.cancel()
         else:
             answers = [answer for answer in answers if answer.index == sample and answer.output_length]
         for answer in answers:
@@ -120,8 +126,8 @@ class Decoder(Node[Answer]):
                 continue
             if answer.matcher and (error := answer.matcher.error):
                 self._fail(answer.request, error)
-            elif answer.output_length < answer.sampling.min_tokens:
-                forbid(mask, answer.stop_tokens)
+            elif answer.output_length < answer.sampling.min_tokens and answer.request.unending is not None:
+                narrow(mask, answer.request.unending)
         return masks
 
     def committed(self, work: Work[Answer], results: np.ndarray) -> None:
@@ -170,17 +176,15 @@ class Decoder(Node[Answer]):
         prompt_logprobs = request.prompt_logprobs if answer.output_length == 1 else None
         return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, prompt_logprobs)
 
-    def _compiled(self, request: Request, compiled: Future[list[Matcher]]) -> None:
-        try:
-            request.matchers = compiled.result()
-        except RequestError as error:
-            self._fail(request, error)
-        self._enqueue(request)
-
     def _enqueue(self, request: Request) -> None:
         if request.cancelled:
             return
         prompt, sampling = request.prompt, request.sampling
+        try:
+            matchers = request.matchers.result() if request.matchers else None
+        except RequestError as error:
+            self._fail(request, error)
+            return
         # Prompt logprobs need the logits of every position, which only a local prefill has.
         scored = sampling.prompt_logprobs is not None and not request.output
         long = len(prompt) + len(request.output) >= self._min_remote_prefill
@@ -196,7 +200,7 @@ class Decoder(Node[Answer]):
                 group=group,
                 index=request.first_sample + index,
                 request=request,
-                matcher=request.matchers[index] if request.matchers else None,
+                matcher=matchers[index] if matchers else None,
             )
             for index in range(sampling.n)
         ]

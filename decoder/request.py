@@ -1,5 +1,6 @@
 """A request on a decoder, and what it sends back."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +10,8 @@ from kvbaton.sampling import Sampling
 from kvbaton.wire.v1.generation_pb2 import FinishReason
 
 if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
+    import numpy as np
+
     from kvbaton.engine.sample import Logprobs
     from kvbaton.text.grammar import Matcher
 
@@ -47,7 +50,9 @@ class Request:
     first_sample: int = 0
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""
-    matchers: "list[Matcher]" = field(default_factory=list)
+    matchers: "Future[list[Matcher]] | None" = None
     """One for each sample, if it has a constraint."""
+    unending: "np.ndarray | None" = None
+    """The mask that holds until `min_tokens`."""
     prompt_logprobs: "list[Logprobs]" = field(default_factory=list)
     cancelled: bool = False

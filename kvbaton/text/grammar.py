@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,6 +16,9 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.sampling import Constraint
 
 COMPILERS = 4
+COMPILER_STACK_BYTES = 512 << 20
+"""llguidance recurses along chains of rules, and an overflow would kill the node. This holds the longest
+chain that fits in a constraint, and costs memory only as far as it is used."""
 CACHED_GRAMMARS = 64
 # Given free whitespace, a model can spend all of its tokens on it.
 JSON_STYLE: Any = {
@@ -46,9 +50,9 @@ class Matcher:
 
 class Grammars:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+        self._compilers = _start_compilers()
         self._compiling: set[Future[list[Matcher]]] = set()
-        self._maskers = LLExecutor(min(8, len(os.sched_getaffinity(0))))
+        self._maskers = LLExecutor(min(16, len(os.sched_getaffinity(0))))
         self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         self._mask_words = -(-checkpoint.config.vocab_size // 32)
         # Built now, because it holds the GIL for as long as hundreds of steps.
@@ -102,13 +106,27 @@ class Grammars:
         return state
 
 
-def forbid(mask: np.ndarray, tokens: Iterable[int]) -> None:
-    """Clears the tokens' bits, unless a grammar allows nothing else."""
-    narrowed = mask.view(np.uint32).copy()
-    for token in tokens:
-        narrowed[token // 32] &= ~np.uint32(1 << token % 32)
-    if narrowed.any():
-        mask[:] = narrowed.view(np.int32)
+def mask_without(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
+    allowed = np.ones(vocab_size + -vocab_size % 32, np.bool_)
+    allowed[list(tokens)] = allowed[vocab_size:] = False
+    return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+def narrow(mask: np.ndarray, other: np.ndarray) -> None:
+    """Keeps what both allow, unless that is nothing."""
+    if (both := mask & other).any():
+        mask[:] = both
+
+
+def _start_compilers() -> ThreadPoolExecutor:
+    """All at once, because the size of a new thread's stack is a setting of the whole process."""
+    compilers, started = ThreadPoolExecutor(COMPILERS, "grammar"), threading.Barrier(COMPILERS + 1)
+    usual = threading.stack_size(COMPILER_STACK_BYTES)
+    for _ in range(COMPILERS):
+        compilers.submit(started.wait)
+    threading.stack_size(usual)
+    started.wait()
+    return compilers
 
 
 def _tokenizer(checkpoint: Checkpoint) -> LLTokenizer | str:

@@ -4,12 +4,14 @@ import json
 import random
 import re
 import shutil
+import threading
 
 import pytest
 import torch
 import transformers
 
 from kvbaton.errors import RequestError
+from kvbaton.text.grammar import COMPILERS
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.support.checkpoints import EOS, byte_tokenizer, edit_json, random_prompt
 from tests.support.nodes import Nodes
@@ -237,3 +239,48 @@ def test_a_resumed_sample_goes_on_as_it_would_have(nodes, constraint):
     settings |= {"max_tokens": 30, "min_tokens": 12, "ignore_eos": False, "logit_bias": {EOS: 4}}
     whole = nodes.generate(PROMPT, n=3, **settings).tokens(2)
     assert nodes.generate(PROMPT, first_sample=2, output=whole[:7], **settings).tokens(2) == whole[7:]
+
+
+def test_min_tokens_holds_under_a_grammar_that_ignores_the_end_of_sequence(nodes):
+    reply = nodes.generate(PROMPT, constraint={"regex": "a+"}, min_tokens=6, logit_bias={EOS: 99})
+    assert text(reply) == "aaaaaa"
+
+
+def chain_of_references(links):
+    definitions = {f"{index:x}": {"$ref": f"#/$defs/{index + 1:x}"} for index in range(links)}
+    definitions[f"{links:x}"] = {"const": 1}
+    return json.dumps({"$ref": "#/$defs/0", "$defs": definitions}, separators=(",", ":"))
+
+
+def chain_of_rules(links, letter):
+    rules = "".join(f"{letter}{index}:{letter}{index + 1}\n" for index in range(links))
+    return f'start:{letter}0\n{rules}{letter}{links}:"1"'
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json_schema": chain_of_references(8000)},
+        {"grammar": chain_of_rules(19_000, "r")},
+        {"grammar": chain_of_rules(19_000, "T")},
+    ],
+    ids=["references", "rules", "terminals"],
+)
+def test_the_longest_chain_that_fits_does_not_overflow_a_stack(nodes, constraint):
+    reply = nodes.generate(PROMPT, constraint=constraint)
+    assert "is not valid" in str(reply.error) if reply.error else text(reply) == "1"
+
+
+def test_a_grammar_whose_request_is_cancelled_is_not_compiled(nodes, monkeypatch):
+    grammars, compiled, go_on = nodes.decoder._grammars, [], threading.Event()
+    compile_one = grammars._compiled
+    monkeypatch.setattr(
+        grammars, "_compiled", lambda each: (go_on.wait(), compiled.append(each), compile_one(each))[2]
+    )
+    *kept, dropped = (
+        nodes.submit(PROMPT, constraint={"regex": str(index)}) for index in range(COMPILERS + 1)
+    )
+    nodes.decoder.cancel(dropped.request)
+    go_on.set()
+    assert [text(reply) for reply in nodes.finish(*kept)] == [str(index) for index in range(COMPILERS)]
+    assert len(compiled) == COMPILERS

@@ -1,0 +1,45 @@
+"""Batches are padded to the sizes that have graphs. This is that path, on the CPU, with nothing captured."""
+
+import pytest
+
+from kvbaton.engine import engine
+from kvbaton.engine.graphs import Graphs
+from kvbaton.engine.sample import Sample
+from kvbaton.engine.step import write_steps
+from kvbaton.sampling import Sampling
+from kvbaton.scheduler.batch import Batch, Chunk
+from tests.support.nodes import Nodes
+from tests.support.oracle import Oracle
+from tests.support.workload import run_mixed_workload
+
+
+@pytest.fixture
+def nodes(tiny, monkeypatch):
+    choose_sizes = engine.choose_sizes
+    monkeypatch.setattr(
+        engine, "choose_sizes", lambda *a, **options: choose_sizes(*a, **options | {"graphs": True})
+    )
+    monkeypatch.setattr(Graphs, "capture", lambda *_: None)
+    with Nodes(tiny(), num_blocks=30, max_num_batched_tokens=24, max_num_seqs=20) as nodes:
+        yield nodes
+
+
+def test_padding_changes_no_answer(tiny, nodes):
+    assert nodes.decoder.engine.sizes.batch_sizes == [0, 1, 2, 4, 8, 16, 20]
+    oracle = Oracle(tiny())
+    for reply in run_mixed_workload(nodes, seed=0):
+        reply.check(oracle, greedy=False)
+
+
+def test_groups_replay_graphs_of_one_size_or_none_does(nodes):
+    sizes = nodes.decoder.engine.sizes
+    sample = Sample(
+        tokens=[1] * 9, limit=20, prompt_length=9, sampling=Sampling(11), pages=[0], row=0, launched=9
+    )
+    busy, idle, prefilling = Batch([sample] * 3), Batch(), Batch(chunks=[Chunk(sample, 0, 7)])
+
+    def shapes(*batches):
+        return [(len(step.inputs), step.most_lines, step.replays) for step in write_steps(batches, sizes)]
+
+    assert shapes(busy, idle) == [(4, 4, True), (4, 4, True)]
+    assert shapes(busy, idle, prefilling) == [(4, 7, False), (1, 7, False), (7, 7, False)]
