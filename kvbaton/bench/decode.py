@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -29,6 +30,8 @@ from kvbaton.models.checkpoint import Checkpoint
 
 RESULTS_VERSION = 1
 STOP_TOKENS = 32
+STEADY_STEPS = 256
+"""A measurement of endless streams stops here at the latest, because their contexts keep growing."""
 RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},
@@ -39,6 +42,7 @@ RECORD = {
 ITEM = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
 SCHEMA = {"type": "array", "items": ITEM, "minItems": 1000}
 """Too long to complete, so that every step of a measurement is constrained."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     NodeConfig.add_arguments(parser)
     parser.add_argument("--streams", type=positive, nargs="+", default=[1, 8, 32, 128], help="batch sizes")
     parser.add_argument("--context", type=positive, default=1024, help="tokens in a prompt (default: 1024)")
-    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement (default: 2)")
+    parser.add_argument(
+        "--seconds", type=float, default=2.0, help="the most that a measurement takes (default: 2)"
+    )
     parser.add_argument(
         "--answer", type=positive, default=64, help="mean tokens of a short answer (default: 64)"
     )
@@ -80,7 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
             load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.seconds)
             for streams in arguments.streams:
                 for name, settings in _workloads(arguments, checkpoint, depth).items():
-                    readings[name, streams, depth] = uvloop.run(load.measure(streams, **settings))
+                    reading = readings[name, streams, depth] = uvloop.run(load.measure(streams, **settings))
+                    log.info("depth %d, %d streams, %s: %s", depth, streams, name, reading)
     _print(readings, arguments)
     if arguments.output:
         rows = [
@@ -133,7 +140,9 @@ class Load:
                 warm = self._tokens + 16 * streams  # Then prefill has left the pipeline.
                 await _until(tasks, lambda: self._tokens >= warm)
                 before, start, first = await self._read()
-                await _until(tasks, lambda: time.perf_counter() > start + self._seconds)
+                most = math.inf if "stop_token_ids" in settings else first + STEADY_STEPS * streams
+                deadline = start + self._seconds
+                await _until(tasks, lambda: time.perf_counter() > deadline or self._tokens >= most)
                 after, end, last = await self._read()
             finally:
                 for task in tasks:
