@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import mmap
 import os
 import select
 import socket
@@ -14,7 +15,7 @@ from fabric_lib.interface import MESSAGE_LIMIT
 
 _HEADER = struct.Struct("<BI")  # kind, length
 _BACKLOG_LIMIT = 8 * MESSAGE_LIMIT
-_READ_SIZE = 1 << 18
+_READ_SIZE = 1 << 19
 
 
 class Channel:
@@ -23,6 +24,7 @@ class Channel:
         self.socket = sock
         self.files: deque[int] = deque()
         self._inbox = bytearray()
+        self._scratch = memoryview(mmap.mmap(-1, _READ_SIZE))  # A new buffer would fault in on every read.
         self._outbox: deque[tuple[memoryview, int | None]] = deque()
         self.backlog = 0
         self._hangup = select.poll()
@@ -57,16 +59,16 @@ class Channel:
     def take(self) -> Iterator[tuple[int, bytes]]:
         """Read once, and yield the frames that are now whole."""
         try:
-            data, rights, _, _ = self.socket.recvmsg(_READ_SIZE, 64, socket.MSG_CMSG_CLOEXEC)
+            size, rights, _, _ = self.socket.recvmsg_into([self._scratch], 64, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except ConnectionResetError:
-            data, rights = b"", []
+            size, rights = 0, []
         for _, _, fds in rights:
             self.files.extend(array.array("i", fds))
-        if not data:
+        if not size:
             raise LinkError("the peer closed the link")
-        self._inbox += data
+        self._inbox += self._scratch[:size]
         while len(self._inbox) >= _HEADER.size:
             kind, length = _HEADER.unpack_from(self._inbox)
             if length > MESSAGE_LIMIT:
@@ -74,7 +76,7 @@ class Channel:
             end = _HEADER.size + length
             if len(self._inbox) < end:
                 return
-            body = bytes(self._inbox[_HEADER.size : end])
+            body = bytes(memoryview(self._inbox)[_HEADER.size : end])
             del self._inbox[:end]
             yield kind, body
 

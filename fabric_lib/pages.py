@@ -20,7 +20,9 @@ def locate(pages: Pages, length: int, size: int) -> Offsets | None:
     ends = [pages.offset + int(index) * pages.stride for index in (indices.min(), indices.max())]
     if min(ends) < 0 or max(ends) + length > size or max(abs(pages.stride), abs(pages.offset)) >> 62:
         return None
-    return indices * pages.stride + pages.offset
+    starts = indices * pages.stride
+    starts += pages.offset
+    return starts
 
 
 def inside(offsets: Offsets, length: int, size: int) -> bool:
