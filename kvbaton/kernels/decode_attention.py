@@ -16,9 +16,9 @@ from kvbaton.kernels import columns, overlap
 from kvbaton.kernels.overlap import wait_for_inputs
 
 TILE = 64
-PROGRAMS_PER_SM = 2
+PROGRAMS_PER_SM = 4
 STAGES = 3
-WARPS = 4
+WARPS = 2
 
 
 @triton.jit
