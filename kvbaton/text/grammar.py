@@ -1,6 +1,5 @@
 """Structured output with llguidance: compiles constraints off the decode loop, and fills token masks."""
 
-import functools
 import os
 import threading
 from collections.abc import Iterable
@@ -19,7 +18,6 @@ COMPILERS = 4
 COMPILER_STACK_BYTES = 512 << 20
 """llguidance recurses along chains of rules, and an overflow would kill the node. This holds the longest
 chain that fits in a constraint, and costs memory only as far as it is used."""
-CACHED_GRAMMARS = 64
 # Given free whitespace, a model can spend all of its tokens on it.
 JSON_STYLE: Any = {
     "whitespace_flexible": False,
@@ -53,7 +51,6 @@ class Grammars:
         self._compilers = _start_compilers()
         self._compiling: set[Future[list[Matcher]]] = set()
         self._maskers = LLExecutor(min(16, len(os.sched_getaffinity(0))))
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         self._mask_words = -(-checkpoint.config.vocab_size // 32)
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
@@ -65,13 +62,14 @@ class Grammars:
     def compile(self, constraint: Constraint, samples: int, output: list[int]) -> Future[list[Matcher]]:
         """Matchers that have seen `output`. The future raises `RequestError` for a bad grammar."""
 
-        def matcher() -> Matcher:
-            made = Matcher(self._compiled(constraint).deep_copy())
+        def matchers() -> list[Matcher]:
+            # Anew for each request: copies of one matcher get their masks one after another, not in parallel.
+            first = Matcher(self._compile(constraint))
             for token in output:
-                made.advance(token)
-            return made
+                first.advance(token)
+            return [first, *(Matcher(first.state.deep_copy()) for _ in range(samples - 1))]
 
-        future = self._compilers.submit(lambda: [matcher() for _ in range(samples)])
+        future = self._compilers.submit(matchers)
         self._compiling.add(future)
         future.add_done_callback(self._compiling.discard)
         return future

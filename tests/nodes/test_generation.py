@@ -273,9 +273,9 @@ def test_the_longest_chain_that_fits_does_not_overflow_a_stack(nodes, constraint
 
 def test_a_grammar_whose_request_is_cancelled_is_not_compiled(nodes, monkeypatch):
     grammars, compiled, go_on = nodes.decoder._grammars, [], threading.Event()
-    compile_one = grammars._compiled
+    compile_one = grammars._compile
     monkeypatch.setattr(
-        grammars, "_compiled", lambda each: (go_on.wait(), compiled.append(each), compile_one(each))[2]
+        grammars, "_compile", lambda each: (go_on.wait(), compiled.append(each), compile_one(each))[2]
     )
     *kept, dropped = (
         nodes.submit(PROMPT, constraint={"regex": str(index)}) for index in range(COMPILERS + 1)
