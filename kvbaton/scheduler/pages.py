@@ -1,6 +1,10 @@
-"""Which KV pages are free, and how many sequences and steps hold each of the others."""
+"""Which KV pages are free, how many sequences and steps hold each of the others, and the prefix cache.
 
-from collections.abc import Iterable
+A cached page that nobody holds counts as free. It is evicted, least recently used first, when no other is.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
 
 
 class PagePool:
@@ -8,31 +12,67 @@ class PagePool:
         self.total = total
         self._refs = [0] * total
         # A stack that hands out ascending runs: neighbouring pages travel as one write.
-        self._free = list(reversed(range(total)))
+        self._empty = list(reversed(range(total)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._by_hash: dict[Hashable, int] = {}
+        self._hashes: dict[int, Hashable] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._empty) + len(self._idle)
 
     @property
     def in_use(self) -> int:
-        return self.total - len(self._free)
+        return self.total - self.free
+
+    @property
+    def cached(self) -> int:
+        return len(self._hashes)
 
     def is_shared(self, page: int) -> bool:
         return self._refs[page] > 1
 
+    def unheld(self, pages: Iterable[int]) -> int:
+        """How many of these `retain` would take from the free ones."""
+        return sum(not self._refs[page] for page in pages)
+
+    def match(self, hashes: Iterable[Hashable]) -> list[int]:
+        """The cached pages of the longest prefix. Retain them before the next `allocate`."""
+        pages = []
+        for each in hashes:
+            if (page := self._by_hash.get(each)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def cache(self, page: int, name: Hashable) -> None:
+        """The page is held, complete, and never written again. Of two equal pages the first stays."""
+        if name not in self._by_hash and page not in self._hashes:
+            self._by_hash[name], self._hashes[page] = page, name
+
     def allocate(self, count: int) -> list[int]:
-        pages = [self._free.pop() for _ in range(count)]
+        pages = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
+        pages += sorted(self._evict() for _ in range(count - len(pages)))
         self.retain(pages)
         return pages
 
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
+            self._idle.pop(page, None)
             self._refs[page] += 1
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):
+        for page in reversed(pages):  # So a prefix outlives what follows it.
             assert self._refs[page] > 0, f"page {page} was released twice"
             self._refs[page] -= 1
-            if not self._refs[page]:
-                self._free.append(page)
+            if self._refs[page]:
+                continue
+            if page in self._hashes:
+                self._idle[page] = None
+            else:
+                self._empty.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hashes.pop(page)]
+        return page

@@ -11,7 +11,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("role", "state", "pid", "http_port", "fabric_address", "config_digest", "max_model_len", "max_num_seqs", "pages_total", "pages_in_use")
+    __slots__ = ("role", "state", "pid", "http_port", "fabric_address", "config_digest", "max_model_len", "max_num_seqs", "pages_total", "pages_in_use", "page_size", "caches_prefixes")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class NodeInfo(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CACHES_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -32,7 +34,9 @@ class NodeInfo(_message.Message):
     max_num_seqs: int
     pages_total: int
     pages_in_use: int
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., http_port: _Optional[int] = ..., fabric_address: _Optional[str] = ..., config_digest: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_in_use: _Optional[int] = ...) -> None: ...
+    page_size: int
+    caches_prefixes: bool
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., http_port: _Optional[int] = ..., fabric_address: _Optional[str] = ..., config_digest: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., page_size: _Optional[int] = ..., caches_prefixes: bool = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels")
@@ -43,20 +47,22 @@ class Commands(_message.Message):
     def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output")
+    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output", "request_id")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PREFILLER_FIELD_NUMBER: _ClassVar[int]
     FIRST_SAMPLE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _generation_pb2.Sampling
     prefiller: str
     first_sample: int
     output: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
+    request_id: str
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("request", "sample")
@@ -75,7 +81,7 @@ class Outputs(_message.Message):
     def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("request", "sample", "token_id", "finish_reason", "logprobs", "prompt_logprobs", "is_stop_token")
+    __slots__ = ("request", "sample", "token_id", "finish_reason", "logprobs", "prompt_logprobs", "is_stop_token", "cached_tokens")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +89,7 @@ class Token(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     IS_STOP_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     request: int
     sample: int
     token_id: int
@@ -90,7 +97,8 @@ class Token(_message.Message):
     logprobs: _generation_pb2.Logprobs
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_generation_pb2.Logprobs]
     is_stop_token: bool
-    def __init__(self, request: _Optional[int] = ..., sample: _Optional[int] = ..., token_id: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., logprobs: _Optional[_Union[_generation_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_generation_pb2.Logprobs, _Mapping]]] = ..., is_stop_token: bool = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, request: _Optional[int] = ..., sample: _Optional[int] = ..., token_id: _Optional[int] = ..., finish_reason: _Optional[_Union[_generation_pb2.FinishReason, str]] = ..., logprobs: _Optional[_Union[_generation_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_generation_pb2.Logprobs, _Mapping]]] = ..., is_stop_token: bool = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("request", "code", "message")

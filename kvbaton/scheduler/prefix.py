@@ -1,0 +1,37 @@
+"""Names a page by all that its KV depends on: its own tokens, and through a chain every token before them."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+
+@dataclass
+class PageHashes:
+    """The hashes of one growing sequence's pages. They are cryptographic, because a collision would be a
+    wrong answer, and users choose the tokens."""
+
+    page_size: int
+    root: bytes = b""
+    """What else all of its KV depends on, such as a salt."""
+    marks: Mapping[int, bytes] = field(default_factory=dict)
+    """By page index: what else that page and the later ones depend on."""
+    lookahead: int = 0
+    """1 where a draft head's KV is in the pages: at each position it depends on the next token."""
+    values: list[bytes] = field(default_factory=list)
+
+    def extend(self, tokens: list[int], pages: int) -> list[bytes]:
+        """Makes sure that `values` has the first `pages` hashes, and returns it."""
+        size, values, first = self.page_size, self.values, len(self.values)
+        if pages > first:
+            data = array("i", tokens[first * size : pages * size + self.lookahead]).tobytes()
+            last = values[-1] if values else sha256(self.root).digest()
+            for index in range(pages - first):
+                own = data[4 * index * size : 4 * ((index + 1) * size + self.lookahead)]
+                values.append(last := sha256(last + own + self.marks.get(first + index, b"")).digest())
+        return values
+
+    def of_prompt(self, tokens: list[int]) -> list[bytes]:
+        """Of the pages that a prompt can find in a cache: the full ones before its last token."""
+        pages = (len(tokens) - 1) // self.page_size
+        return self.extend(tokens, pages)[:pages]
