@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
     logprobs: int
     prompt_logprobs: int
+    cache_salt: str
     json_schema: str | dict[str, Any]
     json_object: bool
     regex: str

@@ -21,6 +21,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.ports import Ports
 from kvbaton.router.access import Keys, Tls
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
+from kvbaton.router.policy import POLICIES, Policy
 from kvbaton.router.router import Router
 from kvbaton.router.servers import Door, listening
 
@@ -50,6 +51,13 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--grpc-port", type=port, help=f"0 picks one (default: {GRPC_PORT}, if it is free)")
     parser.add_argument(
         "--served-model-name", metavar="NAME", nargs="+", help="what clients call the model (default: MODEL)"
+    )
+    parser.add_argument(
+        "--policy",
+        type=lambda text: text.replace("_", "-"),
+        choices=POLICIES,
+        default=POLICIES[0],
+        help="how nodes are chosen (default: %(default)s)",
     )
     access = parser.add_argument_group("access")
     access.add_argument(
@@ -118,7 +126,8 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
     if not arguments.queue_timeout:
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
-    return Router(checkpoint, arguments.served_model_name or [arguments.model], limits, secret)
+    names = arguments.served_model_name or [arguments.model]
+    return Router(checkpoint, names, limits, secret, Policy(arguments.policy))
 
 
 def run_front_door(

@@ -1,8 +1,7 @@
-"""The nodes behind a router: which of them can serve now, and which should take the next request."""
+"""The nodes behind a router: which of them there are, and which can serve now."""
 
 import asyncio
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import grpc
 
@@ -21,7 +20,6 @@ class Cluster:
         """Called when `ready`, or a node's state, may have changed."""
         self._config_digest = config_digest
         self._secret = secret
-        self._turns = itertools.count(1)
         self._shut = "its nodes are starting"
 
     def add(self, role: str, address: str) -> Node:
@@ -67,13 +65,6 @@ class Cluster:
             for node in self.nodes
             if node.role == role and node.state == "ready" and length <= node.info.max_model_len
         ]
-
-    def choose(self, nodes: Iterable[Node]) -> Node | None:
-        """The least loaded. Equals take turns."""
-        node = min(nodes, key=lambda node: (node.load, node.last_turn), default=None)
-        if node:
-            node.last_turn = next(self._turns)
-        return node
 
     async def describe(self) -> list[router_pb2.NodeStatus]:
         asks = [asyncio.wait_for(node.refresh(), REPORT_SECONDS) for node in self.nodes]

@@ -18,6 +18,7 @@ from kvbaton.router.generation import Generation
 from kvbaton.router.limits import MAX_UNREAD_TOKENS, READ_SECONDS, Limits
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.node import Node
+from kvbaton.router.policy import Policy
 from kvbaton.router.request import Request
 from kvbaton.router.suspicion import Suspicion
 from kvbaton.sampling import Sampling
@@ -40,12 +41,12 @@ class _Record:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, limits: Limits, metrics: Metrics) -> None:
+    def __init__(self, cluster: Cluster, limits: Limits, metrics: Metrics, policy: Policy) -> None:
         self.generations: set[Generation] = set()
         """Those whose clients have not been given everything."""
         self.unanswered: dict[Request, None] = {}
         """The queue: requests with no token yet, oldest first."""
-        self._cluster, self._limits, self._metrics = cluster, limits, metrics
+        self._cluster, self._limits, self._metrics, self._policy = cluster, limits, metrics, policy
         self._records: dict[Request, _Record] = {}
         self._timer: asyncio.TimerHandle | None = None
         cluster.watchers.append(self._sweep_soon)
@@ -106,13 +107,12 @@ class Dispatcher:
         record.cause, record.why, record.stranded_at = cause, why, since
 
     def _start(self, request: Request, decoders: list[Node], *, suspect: bool = False) -> None:
-        decoder = self._cluster.choose(decoders)
-        assert decoder
+        decoder = self._policy.decoder(decoders, request.prefix)
         # A suspect is kept from the prefillers, since it might kill those too.
         longest = len(request.prompt) + max(len(sample.output) for sample in request.samples.values())
-        request.start(
-            decoder, self._cluster.choose([] if suspect else self._cluster.able("prefiller", longest))
-        )
+        prefillers = [] if suspect else self._cluster.able("prefiller", longest)
+        prefiller, work = self._policy.prefiller(prefillers, request.prefix) if prefillers else (None, 0)
+        request.start(decoder, prefiller, work)
         if cause := self._records[request].cause:
             self._metrics.resumes.labels(cause).inc()
 

@@ -27,10 +27,16 @@ class Query:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
+    request_id: str = ""
 
     @property
     def n(self) -> int:
         return self.sampling.n or 1
+
+    @property
+    def cache_scope(self) -> bytes:
+        """All but the tokens that decides whether two prompts share cached pages."""
+        return self.sampling.cache_salt.encode()
 
 
 @dataclass(slots=True)
@@ -61,7 +67,7 @@ class Generation:
         self.prompts = prompts
         self.tokenizer = tokenizer
         self.arrived_at = arrived_at
-        self.completion_tokens = 0
+        self.completion_tokens = self.cached_tokens = 0
         self.unread_since = math.inf
         """When the client's task last took tokens, unless it is waiting for more."""
         self.on_stop: list[Callable[[], None]] = []

@@ -13,6 +13,7 @@ from kvbaton.router.access import Keys
 from kvbaton.router.fields import parse_object
 from kvbaton.router.generation import Delta, Prompt, Query
 from kvbaton.router.metrics import Metrics
+from kvbaton.router.request_id import HEADER, request_id
 from kvbaton.router.router import Router
 from kvbaton.text.chat import Chat
 from kvbaton.wire.v1 import router_pb2
@@ -67,11 +68,13 @@ class RouterService:
     ) -> AsyncIterator[router_pb2.GenerateResponse]:
         task = asyncio.current_task()
         assert task
+        name = request_id(dict(context.invocation_metadata() or ()).get(HEADER.lower()))
+        context.set_trailing_metadata(((HEADER.lower(), name),))
         try:
             with self._router.metrics.counting_refusals():
                 self._router.admit()
                 request = _parse(message)
-                generation = await self._router.generate(_query(request), task.cancel)
+                generation = await self._router.generate(_query(request, name), task.cancel)
             with generation:
                 first = True
                 async for deltas in generation:
@@ -84,6 +87,7 @@ class RouterService:
                     if generation.finished:
                         responses[-1].usage.prompt_tokens = generation.prompt_tokens
                         responses[-1].usage.completion_tokens = generation.completion_tokens
+                        responses[-1].usage.cached_tokens = generation.cached_tokens
                     for response in responses:
                         yield response
         except RequestError as error:
@@ -103,8 +107,9 @@ def _parse(message: bytes) -> router_pb2.GenerateRequest:
         raise RequestError("the message is not a GenerateRequest; build it from router.proto") from None
 
 
-def _query(request: router_pb2.GenerateRequest) -> Query:
+def _query(request: router_pb2.GenerateRequest, name: str) -> Query:
     return Query(
+        request_id=name,
         model=request.model,
         prompts=[_prompt(request)],
         sampling=request.sampling,

@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -18,6 +20,7 @@ from kvbaton.router.generation import Generation, Query
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.openai_requests import Presentation, read_chat_completion, read_completion, read_tokenize
 from kvbaton.router.openai_responses import ChatCompletion, Completion, Reply, to_json
+from kvbaton.router.request_id import HEADER, request_id
 from kvbaton.router.router import Router
 from kvbaton.router.uploads import Uploads
 
@@ -41,6 +44,7 @@ _STREAM_HEADERS = {
 }
 _OPEN_PATHS = ("/health", "/metrics")
 """Probes and scrapers need no key."""
+_ID: ContextVar[str] = ContextVar("request_id")
 _BODY = "the request's body"
 _INTERNAL = RequestError("the router failed on this request; its log has the cause", grpc.StatusCode.INTERNAL)
 
@@ -56,6 +60,7 @@ def application(router: Router, keys: Keys) -> web.Application:
         return await handler(request)
 
     app = web.Application(middlewares=[_openai_errors, check_key] if keys else [_openai_errors])
+    app.on_response_prepare.append(_name_response)
     app.add_routes(
         [
             web.post("/v1/completions", endpoints.completions),
@@ -137,8 +142,10 @@ class _Endpoints:
             router.admit()
             body = await self._uploads.read(request)
             router.admit()  # Others may have come in while it arrived.
-            query, shown = read(parse_object(body, _BODY))
-            generation = await router.generate(query, hang_up)
+            query, shown = read(parsed := parse_object(body, _BODY))
+            if "request_id" in parsed and HEADER not in request.headers:
+                _ID.set(request_id(parsed["request_id"]))
+            generation = await router.generate(replace(query, request_id=_ID.get()), hang_up)
         with generation:
             reply = form(generation, shown, query.model or self._router.names[0])
             if shown.stream:
@@ -171,8 +178,13 @@ async def _stream(request: web.Request, generation: Generation, reply: Reply) ->
     return response
 
 
+async def _name_response(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers[HEADER] = _ID.get("")
+
+
 @web.middleware
 async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    _ID.set(request_id(request.headers.get(HEADER)))
     headers = {}
     try:
         return await handler(request)

@@ -9,6 +9,8 @@ import grpc
 from kvbaton.node_access import Pass
 from kvbaton.ports import KEEPALIVE
 from kvbaton.router.exchange import Exchange
+from kvbaton.router.policy import Target
+from kvbaton.router.prefixes import CacheEstimate
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc, router_pb2
 
 log = logging.getLogger(__name__)
@@ -33,18 +35,16 @@ _MISMATCHES = {
 }
 
 
-class Node:
+class Node(Target):
     def __init__(
         self, role: str, address: str, config_digest: str, secret: bytes, on_change: Callable[[], None]
     ) -> None:
+        super().__init__()
         self.role = role
         self.address = address
         self.state = "unreachable"
         self.info = node_pb2.NodeInfo()
         self.exchange: Exchange | None = None
-        self.load = 0
-        """This router's share: unfinished samples on a decoder, prompt tokens awaited from a prefiller."""
-        self.last_turn = 0
         self._config_digest = config_digest
         self._pass = Pass(secret)
         self._on_change = on_change
@@ -67,7 +67,10 @@ class Node:
         if info is None:
             self._enter("incompatible", _MISMATCHES[grpc.StatusCode.UNAUTHENTICATED])
             return
-        self.info = info
+        capacity = info.pages_total * info.page_size if info.caches_prefixes else 0
+        if self.state != "ready" or info.pid != self.info.pid or capacity != self.cache.capacity:
+            self.cache = CacheEstimate(capacity)  # It may have started again.
+        self.info, self.seats = info, info.max_num_seqs
         if info.role != self.role:
             self._enter("incompatible", f"it says that it is a {info.role!r}; check --prefill and --decode")
         elif info.state == "ready" and info.config_digest != self._config_digest:

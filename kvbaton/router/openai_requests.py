@@ -15,7 +15,6 @@ from kvbaton.wire.v1 import generation_pb2
 COMPLETION_MAX_TOKENS = 16
 """OpenAI's default for /v1/completions."""
 HARMLESS = (
-    "cache_salt",
     "metadata",
     "parallel_tool_calls",
     "priority",
@@ -189,6 +188,7 @@ def _sampling(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         constraint=_constraint(fields),
+        cache_salt=fields.take("cache_salt", str),
     )
 
 

@@ -1,7 +1,6 @@
 """A generation as OpenAI's responses. The same code makes a chunk from one token and a whole from all."""
 
 import json
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ class Reply(ABC):
         self._shown = shown
         self._begun: set[int] = set()
         self._head = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "id": f"{self.ID_PREFIX}-{generation.query.request_id}",
             "object": self.CHUNK if shown.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model,
@@ -70,10 +69,15 @@ class Reply(ABC):
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return {}
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         prompt = self._generation.prompt_tokens
         completion = 0 if self._shown.prompt_only else self._generation.completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+        }
 
     def _about_prompt(self, first: Delta) -> dict[str, Any]:
         """vLLM's additions."""

@@ -16,6 +16,7 @@ from kvbaton.router.exchange import Exchange
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.node import Node
+from kvbaton.router.prefixes import Prompt
 from kvbaton.sampling import Sampling
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop import StopStrings
@@ -52,6 +53,7 @@ class Request:
         query = generation.query
         self.generation = generation
         self.prompt = prompt = generation.prompts[index]
+        self.prefix = Prompt(prompt, query.cache_scope)
         self.length = len(prompt) + sampling.max_tokens
         """What a decoder must be able to hold."""
         self.tokens = 0
@@ -69,11 +71,12 @@ class Request:
         self._seed, self._min_tokens = sampling.seed, sampling.min_tokens
         self._keeper, self._metrics = keeper, metrics
         self._prefiller: Node | None = None
+        self._prefill_work = 0
         self._exchange: Exchange | None = None
         self._submits: list[int] = []
         metrics.running.inc()
 
-    def start(self, decoder: Node, prefiller: Node | None) -> None:
+    def start(self, decoder: Node, prefiller: Node | None, prefill_work: int) -> None:
         """From the tokens so far. Once there are any, the samples differ, and each is a submit of its own."""
         exchange = decoder.exchange
         assert exchange and not self.decoder, "a ready decoder has a stream, and a request has one decoder"
@@ -85,7 +88,8 @@ class Request:
         self.decoder, self._prefiller, self._exchange = decoder, prefiller, exchange
         decoder.load += len(self.samples)
         if prefiller:
-            prefiller.load += len(self.prompt)
+            self._prefill_work = prefill_work
+            prefiller.load += prefill_work
 
     def withdraw(self) -> None:
         """Takes it off its decoder. Tokens on their way are dropped; the next decoder makes them again."""
@@ -116,7 +120,7 @@ class Request:
         if sample.output:
             self._metrics.observe_gap(now - sample.last_token_at)
         elif not self.tokens:
-            self._on_first_token(now)
+            self._on_first_token(token, now)
         if self._prefiller:
             self._release_prefiller()
         self._metrics.generation_tokens += 1
@@ -145,8 +149,9 @@ class Request:
         self._keeper.lost(self, why)
 
     def _submit(self, number: int, output: list[int], prefiller: str) -> node_pb2.Submit:
+        query = self.generation.query
         submit = node_pb2.Submit(
-            prompt=self.prompt, sampling=self.generation.query.sampling, prefiller=prefiller
+            prompt=self.prompt, sampling=query.sampling, prefiller=prefiller, request_id=query.request_id
         )
         # Left to them, two decoders could fill these in differently.
         submit.sampling.seed, submit.sampling.max_tokens = self._seed, self.length - len(self.prompt)
@@ -155,7 +160,8 @@ class Request:
             submit.output.extend(output)
         return submit
 
-    def _on_first_token(self, now: float) -> None:
+    def _on_first_token(self, token: node_pb2.Token, now: float) -> None:
+        self.generation.cached_tokens += token.cached_tokens
         self._metrics.time_to_first_token.observe(now - self.generation.arrived_at)
         self._metrics.prompt_tokens.inc(len(self.prompt))
         self._keeper.answered(self)
@@ -179,5 +185,5 @@ class Request:
 
     def _release_prefiller(self) -> None:
         if self._prefiller:
-            self._prefiller.load -= len(self.prompt)
+            self._prefiller.load -= self._prefill_work
             self._prefiller = None

@@ -13,8 +13,9 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.cluster import Cluster
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
-from kvbaton.router.limits import MAX_CHOICES, Limits
+from kvbaton.router.limits import MAX_CHOICES, MAX_SALT_CHARACTERS, Limits
 from kvbaton.router.metrics import Metrics
+from kvbaton.router.policy import Policy
 from kvbaton.text.chat import Chat, ChatTemplate
 from kvbaton.text.stop import check_stop_strings
 from kvbaton.text.tokenizer import Tokenizer
@@ -28,13 +29,20 @@ INLINE_CHARACTERS = 1024
 
 
 class Router:
-    def __init__(self, checkpoint: Checkpoint, names: Sequence[str], limits: Limits, secret: bytes) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        names: Sequence[str],
+        limits: Limits,
+        secret: bytes,
+        policy: Policy | None = None,
+    ) -> None:
         self.names = names
         self.tokenizer = Tokenizer(checkpoint)
         self.cluster = Cluster(checkpoint.config.digest, secret)
         self.metrics = Metrics()
         self._limits = limits
-        self._dispatcher = Dispatcher(self.cluster, limits, self.metrics)
+        self._dispatcher = Dispatcher(self.cluster, limits, self.metrics, policy or Policy())
         self._tokenizing = 0
         self._template = ChatTemplate(checkpoint)
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
@@ -70,6 +78,8 @@ class Router:
         if query.stop:
             self.tokenizer.require("a stop string")
             check_stop_strings(query.stop)
+        if len(query.sampling.cache_salt) > MAX_SALT_CHARACTERS:
+            raise RequestError(f"cache_salt is over the limit of {MAX_SALT_CHARACTERS} characters")
         if len(query.prompts) > 1 and (choices := len(query.prompts) * query.n) > MAX_CHOICES:
             raise RequestError(
                 f"prompts times n is {choices}; the limit is {MAX_CHOICES}, so split the batch"

@@ -174,6 +174,7 @@ def test_every_sampling_field_reaches_the_decoder(router, decoder):
         "ignore_eos": True,
         "logprobs": 0,
         "prompt_logprobs": 3,
+        "cache_salt": "pepper",
     }
     assert {*settings, "constraint"} == set(generation_pb2.Sampling.DESCRIPTOR.fields_by_name)
     router.complete(**settings).raise_for_status()

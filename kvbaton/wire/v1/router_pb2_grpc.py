@@ -51,6 +51,7 @@ class RouterServicer(object):
 
     def Generate(self, request, context):
         """Streams the samples of one prompt. Cancelling the call stops the work.
+        The metadata `x-request-id` names it in the logs, and comes back in the trailers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,64 @@
+"""A router's guess at a node's prefix cache, made from what it has sent there.
+
+A wrong guess costs time and never an answer, so the hashes are fast ones, and of blocks longer than a page.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cached_property
+
+from xxhash import xxh3_64_intdigest
+
+SMALLEST_BLOCK, LARGEST_BLOCK = 16, 512
+"""In between, a block is at most a sixteenth of what comes before it. 100,000 tokens make 276 blocks."""
+MAX_BLOCKS = 1 << 18
+"""Of one node's estimate, whatever the node says that it holds."""
+
+
+class Prompt:
+    """Hashed when first asked, which is never while there is only one node to choose."""
+
+    def __init__(self, tokens: Sequence[int], scope: bytes = b"") -> None:
+        """`scope` is all else that its KV depends on. Prompts of different scopes share nothing."""
+        self.tokens, self._scope = tokens, scope
+
+    @cached_property
+    def blocks(self) -> list[tuple[int, int]]:
+        """The chained hash and the length of each full block before the last token."""
+        data, blocks = memoryview(array("i", self.tokens)), []
+        name, start, size = xxh3_64_intdigest(self._scope), 0, SMALLEST_BLOCK
+        while start + size < len(data):
+            name = xxh3_64_intdigest(data[start : start + size], name)
+            blocks.append((name, size))
+            start += size
+            if start == 32 * size and size < LARGEST_BLOCK:
+                size *= 2
+        return blocks
+
+
+class CacheEstimate:
+    def __init__(self, capacity: int = 0) -> None:
+        self.capacity = capacity
+        """In tokens. 0 for a node with no prefix cache."""
+        self._sizes: OrderedDict[int, int] = OrderedDict()
+        self._tokens = 0
+
+    def match(self, prompt: Prompt) -> int:
+        """How many of its first tokens the node should have."""
+        if not self._sizes:
+            return 0
+        # A block outlives those after it, so the ones that are here come first.
+        count = bisect_left(prompt.blocks, True, key=lambda block: block[0] not in self._sizes)
+        return sum(size for _, size in prompt.blocks[:count])
+
+    def add(self, prompt: Prompt) -> None:
+        if not self.capacity:
+            return
+        sizes = self._sizes
+        for name, size in reversed(prompt.blocks):
+            self._tokens += size - sizes.pop(name, 0)
+            sizes[name] = size
+        while self._tokens > self.capacity or len(sizes) > MAX_BLOCKS:
+            self._tokens -= sizes.popitem(last=False)[1]
