@@ -1,6 +1,8 @@
 """The HTTP and gRPC ports that routers and nodes listen on."""
 
+import contextlib
 import ipaddress
+import resource
 import socket
 from dataclasses import dataclass
 
@@ -64,3 +66,10 @@ class Ports:
             raise StartupError(
                 f"cannot listen on {self.address(port)}: {cause}; choose another {flag} or --host"
             ) from error
+
+
+def allow_many_sockets() -> None:
+    """Each stream is a socket, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

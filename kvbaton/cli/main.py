@@ -18,7 +18,8 @@ COMMANDS = {
     "router": ("kvbaton.cli.router", "run the gRPC and OpenAI front door"),
     "demo": ("kvbaton.cli.demo", "stream one answer from a small cluster, and show where the time went"),
     "doctor": ("kvbaton.cli.doctor", "check GPUs, NICs and fabrics, and say what to fix"),
-    "bench serve": ("kvbaton.bench.serve", "replay a trace against a running cluster"),
+    "bench serve": ("kvbaton.bench.serve", "send a trace or synthetic load to any OpenAI server"),
+    "bench plot": ("kvbaton.bench.plot", "draw the results of several runs side by side"),
     "bench decode": ("kvbaton.bench.decode", "measure decode steps and the GPU's idle time"),
     "bench fabric": ("kvbaton.bench.fabric", "measure one-sided writes by page size"),
 }

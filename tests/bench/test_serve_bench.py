@@ -3,24 +3,16 @@ import time
 
 import pytest
 
-from kvbaton.bench.trace import Arrival, read_trace
 from kvbaton.cli.main import main
-from kvbaton.errors import StartupError
 from kvbaton.wire.v1 import node_pb2
+from tests.bench.test_trace import TRACE, shared
 from tests.router.fakes import FakeNode, RouterProcess, tokens
 from tests.text.tokenizer_kinds import write_checkpoint
-
-TRACE = """TIMESTAMP,ContextTokens,GeneratedTokens
-2024-05-01 23:59:59.5000000,30,4
-2024-05-02 00:00:00.2500000,7,1
-2024-05-02 00:00:01.5000000,100,6
-"""
-ARRIVALS = [Arrival(0, 30, 4), Arrival(0.75, 7, 1), Arrival(2, 100, 6)]
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    model = write_checkpoint(tmp_path_factory.mktemp("model"), kind=None)
+    model = write_checkpoint(tmp_path_factory.mktemp("model"))
     decoder = FakeNode(model)
     router = RouterProcess(model, "--decode", decoder.address, "--api-key", "key")
     router.http.headers["Authorization"] = "Bearer key"
@@ -39,24 +31,12 @@ def decoder(cluster):
 
 @pytest.fixture
 def bench(cluster, tmp_path):
-    def run(*flags):
-        trace, output = tmp_path / "trace.csv", tmp_path / "results.json"
-        trace.write_text(TRACE)
-        status = main(
-            [
-                "bench",
-                "serve",
-                "--url",
-                cluster[0].url,
-                "--api-key",
-                "key",
-                "--trace",
-                str(trace),
-                "--output",
-                str(output),
-                *flags,
-            ]
-        )
+    def run(*flags, trace=TRACE):
+        path, output = tmp_path / "trace", tmp_path / "results.json"
+        path.write_text(trace or "")
+        url = cluster[0].grpc_address if "grpc" in flags else cluster[0].url
+        usual = ["--url", url, "--api-key", "key", "--output", str(output)]
+        status = main(["bench", "serve", *usual, *(["--trace", str(path)] if trace else []), *flags])
         return status, json.loads(output.read_text())
 
     return run
@@ -103,35 +83,62 @@ def test_short_and_refused_answers_are_failures(bench, decoder):
     assert results["refusal_ms"]["max"] > 0
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        TRACE.encode(),
-        TRACE.replace("\n", "\r\n").encode("utf-8-sig"),
-        TRACE.replace(",", "\t").encode("utf-16"),
-        ("My trace\n\n" + TRACE.replace(",", ";").replace(".", ",") + ";;\n").encode(),
-        TRACE.lower().replace("0000,", "Z, ").replace(" 0", "T0").encode(),
-        "\n".join(TRACE.splitlines()[i] for i in (0, 3, 1, 2)).encode(),
-    ],
-    ids=["plain", "windows", "utf-16 with tabs", "spreadsheet", "iso", "unsorted"],
-)
-def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data):
-    (tmp_path / "trace.csv").write_bytes(data)
-    assert read_trace(tmp_path / "trace.csv") == ARRIVALS
+@pytest.mark.parametrize("backend", ["vllm", "openai", "openai-chat", "grpc"])
+def test_every_backend_counts_the_same_tokens(bench, decoder, backend):
+    decoder.script = lambda submit: tokens(submit, [70] * submit.sampling.max_tokens)
+    flags = ["--num-prompts", "5", "--random-input-len", "20", "--random-output-len", "7"]
+    status, results = bench("--backend", backend, *flags, trace=None)
+    assert (status, results["output_tokens"], results["request_rate"]) == (0, 35, None)
+    assert results["prompt_tokens"] == sum(len(submit.prompt) for submit in decoder.submits)
+    assert {submit.sampling.ignore_eos for submit in decoder.submits} == {"openai" not in backend}
+
+
+def test_a_refusal_over_grpc_is_timed(bench, decoder):
+    decoder.script = lambda submit: [node_pb2.Failure(request=submit.request, code=8, message="full")]
+    status, results = bench("--backend", "grpc", "--requests", "1")
+    assert (status, results["failed"], results["ttft_ms"]) == (1, 1, None)
+    assert results["refusal_ms"]["max"] > 0
+
+
+def test_hash_ids_become_shared_prefixes(bench, decoder):
+    rows = [(1100, [0, 1, 2]), (1030, [0, 1, 3]), (600, [0, 4]), (600, [5, 1])]
+    records = [
+        {"timestamp": 20 * i, "input_length": length, "output_length": 1, "hash_ids": ids}
+        for i, (length, ids) in enumerate(rows)
+    ]
+    bench("--max-concurrency", "1", trace="\n".join(map(json.dumps, records)))
+    first, *others = prompts = [list(submit.prompt) for submit in decoder.submits]
+    assert list(map(len, prompts)) == [length for length, _ in rows]
+    assert [shared(first, other) for other in others] == [1024, 512, 0]
+
+
+def test_goodput_counts_only_what_succeeded_within_every_limit(bench, decoder):
+    def script(submit):
+        if len(submit.prompt) == 7:
+            return [node_pb2.Failure(request=submit.request, code=13, message="broken")]
+        if len(submit.prompt) == 100:
+            decoder.send(*tokens(submit, [9] * 5, finish=0))
+            time.sleep(0.8)
+            return tokens(submit, [9])
+        return tokens(submit, [9] * 4)
+
+    decoder.script = script
+    for slo, met in (("itl:500", 1), ("tpot:500", 2)):
+        _, results = bench("--max-concurrency", "1", "--speedup", "100", "--goodput", "ttft:9000", slo)
+        assert results["goodput"]["share"] == met / 3
+        assert results["goodput"]["per_second"] == met / results["seconds"]
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("flags", "complaint"),
     [
-        ("", "header names"),
-        (TRACE.splitlines()[0], "no requests"),
-        (TRACE.replace(",7,", ",1.000,"), "line 3: ContextTokens is '1.000'"),
-        (TRACE.replace(",7,", ",1,234,"), "line 3: it has 4 cells"),
-        (TRACE.replace(",7,1", ",7"), "line 3: GeneratedTokens is ''"),
-        (TRACE.replace("2024-05-01", "01/05/2024"), "line 2: TIMESTAMP is '01/05/2024"),
+        (["--speedup", "2"], "needs a --trace"),
+        (["--trace", "x", "--burstiness", "2"], "--burstiness is for synthetic load"),
+        (["--random-range-ratio", "1"], "below 1"),
+        (["--api-key", "wrong"], "fix --api-key"),
+        (["--output", "."], "cannot write"),
     ],
 )
-def test_a_trace_that_is_unclear_is_refused_with_its_line(tmp_path, text, complaint):
-    (tmp_path / "trace.csv").write_text(text)
-    with pytest.raises(StartupError, match=complaint):
-        read_trace(tmp_path / "trace.csv")
+def test_flags_that_cannot_work_are_refused(cluster, capsys, flags, complaint):
+    assert main(["bench", "serve", "--url", cluster[0].url, *flags]) == 1
+    assert complaint in capsys.readouterr().err
