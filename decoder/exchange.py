@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from decoder.request import Client, Failure, Request, Token
+from kvbaton.details import Details
 from kvbaton.errors import RequestError
 from kvbaton.sampling import MAX_SAMPLES, Sampling
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
@@ -91,6 +92,7 @@ def _submit(decoder: "Decoder", client: Client, submit: node_pb2.Submit) -> None
             _check_resume(submit, sampling, decoder.admission.vocab_size)
         request = Request(client, submit.request, prompt, sampling, submit.prefiller, time.monotonic())
         request.first_sample, request.output = submit.first_sample, output
+        request.details = Details(submit.request_id, sampling.cache_salt)
         decoder.submit(request)
     except RequestError as error:
         client.outputs.put([Failure(submit.request, error)])
@@ -116,6 +118,8 @@ def _add(message: node_pb2.Outputs, output: Token | Failure) -> int:
     token = message.tokens.add(request=output.request, sample=output.sample, token_id=output.token_id)
     if output.finish_reason:
         token.finish_reason, token.is_stop_token = output.finish_reason, output.is_stop_token
+    if output.cached_tokens:
+        token.cached_tokens = output.cached_tokens
     if output.logprobs:
         token.logprobs.CopyFrom(generation_pb2.Logprobs(**output.logprobs._asdict()))
     for logprobs in output.prompt_logprobs or ():

@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 from prometheus_client import CollectorRegistry
 
+from decoder.drafting import Drafting
 from decoder.request import Client, Failure, Request, Token
 from kv_messenger import Abandon, Fetch, Fetched, Receiver
 from kvbaton.config import NodeConfig
@@ -20,10 +21,13 @@ from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
-from kvbaton.scheduler.batch import Stage
+from kvbaton.scheduler.batch import Batch, Stage
+from kvbaton.scheduler.pipeline import SLOTS
 from kvbaton.text.grammar import Grammars, Matcher, mask_without, narrow
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
+AFFINITY = 8
+"""How many sequences more an attention group may have, if it has the whole prompt cached."""
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +39,10 @@ class Answer(Sample):
     asked_at: float = 0.0
     since: float = 0.0
     """When its KV arrived, until the next token."""
+    reported: int = 0
+    """Its output so far, which during a commit is behind its tokens."""
+    cached_tokens: int | None = None
+    """What the prefix cache had of its prompt at first: not what it found again after a preemption."""
 
 
 class Decoder(Node[Answer]):
@@ -43,7 +51,6 @@ class Decoder(Node[Answer]):
         receiver = Receiver(team.hello, config.transfer_timeout, config.secret, config.verify_kv)
         super().__init__(config, team, receiver, registry)
         self.admission = checkpoint.admission(team.engine.sizes.max_model_len)
-        self._min_remote_prefill = config.min_remote_prefill
         self._grammars = Grammars(checkpoint)
         self._answers: dict[Request, list[Answer]] = {}
         self._receiving: dict[int, Answer] = {}
@@ -56,6 +63,8 @@ class Decoder(Node[Answer]):
         self._failures = metrics.counter("kv_transfer_failures", "Transfers replaced by a local prefill.")
         self._kv_wait = metrics.seconds("kv_wait", "From asking a prefiller until all KV has arrived.")
         self._first_step = metrics.seconds("first_step", "From the arrival of KV to the first token.")
+        self._drafting = Drafting(config.speculation, team.engine.sizes, metrics)
+        self._launched_at = [0.0] * SLOTS
         self.messenger.start()
 
     @property
@@ -73,6 +82,7 @@ class Decoder(Node[Answer]):
             raise RequestError(
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
+        request.hashes = self.hashes(request.prompt + request.output, request.details)
         requests[request.number] = request
         if sampling.min_tokens:
             # End-of-sequence completes a grammar even in a request that ignores it.
@@ -102,33 +112,47 @@ class Decoder(Node[Answer]):
         self._forget_if_over(request)
 
     def admitted(self, sample: Answer) -> None:
+        for answer in (sample, *sample.siblings):
+            if answer.cached_tokens is None:
+                answer.cached_tokens = min(sample.hit, sample.prompt_length)
         if sample.stage is Stage.RECEIVING:
             self.started(sample)
             sample.transfer, sample.asked_at = next(self._transfers), time.monotonic()
             self._receiving[sample.transfer] = sample
+            request, place = sample.request, (sample.pages[:], sample.group, sample.offered)
             self.messenger.post(
-                Fetch(
-                    sample.transfer, sample.request.prefiller, sample.tokens[:], sample.pages[:], sample.group
-                )
+                Fetch(sample.transfer, request.prefiller, sample.tokens[:], *place, request.details.encode())
             )
 
     def notice(self, notice: object) -> None:
         if isinstance(notice, Fetched):
             self.call(partial(self._fetched, notice, time.monotonic()))
 
+    def plan(self) -> list[Batch[Answer]]:
+        return self._drafting.plan(self.schedulers)
+
+    def launch(self, slot: int, works: list[Work[Answer]]) -> None:
+        self._launched_at[slot] = time.monotonic()
+        super().launch(slot, works)
+
+    def commit(self, slot: int, works: list[Work[Answer]]) -> None:
+        super().commit(slot, works)
+        self._drafting.time(works, self._launched_at[slot])
+
     def masks(self, work: Work[Answer]) -> np.ndarray | None:
-        answers = [work.batch.decodes[line] for line in work.step.masked]
+        answers, width = [work.batch.decodes[index] for index in work.step.masked], work.batch.width
         if not answers:
             return None
-        masks = self._grammars.masks([answer.matcher for answer in answers])
-        for answer, mask in zip(answers, masks, strict=True):
+        masks = self._grammars.masks([(answer.matcher, answer.drafts) for answer in answers], width)
+        for answer, own in zip(answers, masks, strict=True):
             if answer.stage is Stage.FINALIZED:
                 continue
             if answer.matcher and (error := answer.matcher.error):
                 self._fail(answer.request, error)
-            elif answer.output_length < answer.sampling.min_tokens and answer.request.unending is not None:
-                narrow(mask, answer.request.unending)
-        return masks
+            elif answer.request.unending is not None:
+                for mask in own[: max(0, answer.sampling.min_tokens - answer.output_length)]:
+                    narrow(mask, answer.request.unending)
+        return masks.reshape(len(answers) * width, -1)
 
     def committed(self, work: Work[Answer], results: np.ndarray) -> None:
         scheduler, batch, step = work
@@ -137,17 +161,19 @@ class Decoder(Node[Answer]):
                 request = chunk.sequence.request
                 read = partial(Logprobs.read, alternatives=request.sampling.prompt_logprobs or 0)
                 request.prompt_logprobs[chunk.start :] = map(read, results[slice(*lines)])
-        tokens = results[: len(batch.decodes), columns.SAMPLED].tolist()
-        live = scheduler.commit(batch, tokens)
+        width, kept = batch.width, self._drafting.read(batch, results)
+        tokens = results[: len(batch.decodes) * width, columns.SAMPLED].tolist()
+        live = scheduler.commit(batch, tokens, kept)
         outputs: dict[Client, list[Token | Failure]] = defaultdict(list)
         for line in live:
-            answer = batch.decodes[line]
-            if not answer.request.cancelled:  # By the failure of a sibling, earlier in this loop.
+            answer = batch.decodes[line // width]
+            # Earlier in this loop a sibling may have failed, or its grammar may have ended it.
+            if not answer.request.cancelled and answer.reported < answer.output_length:
                 outputs[answer.request.client].append(self._report(answer, tokens[line], results, line))
         for client, output in outputs.items():
             client.outputs.put(output)
-        self._generated.inc(len(live))
-        self._zombies.inc(len(tokens) - len(live))
+        self._generated.inc(reported := sum(map(len, outputs.values())))
+        self._zombies.inc(sum(kept or [len(tokens)]) - reported)
 
     def _report(self, answer: Answer, token: int, results: np.ndarray, line: int) -> Token | Failure:
         request, sampling = answer.request, answer.sampling
@@ -163,18 +189,21 @@ class Decoder(Node[Answer]):
         except RequestError as error:
             self.cancel(request)
             return Failure(request.number, error)
-        if stops and answer.stage is not Stage.FINALIZED:
-            self.schedulers[answer.group].finish(answer)
+        answer.reported += 1
+        if stops:
+            del answer.tokens[answer.prompt_length + answer.reported :]
+            if answer.stage is not Stage.FINALIZED:
+                self.schedulers[answer.group].finish(answer)
         reason = FINISH_REASON_UNSPECIFIED
-        if answer.stage is Stage.FINALIZED:
+        if answer.stage is Stage.FINALIZED and answer.reported == answer.output_length:
             reason = FINISH_REASON_STOP if stops else FINISH_REASON_LENGTH
             self._forget_if_over(request)
         if answer.since:
             self._first_step.observe(time.monotonic() - answer.since)
         answer.since, answer.scores_prompt = 0.0, False
         logprobs = None if sampling.logprobs is None else Logprobs.read(results[line], sampling.logprobs)
-        prompt_logprobs = request.prompt_logprobs if answer.output_length == 1 else None
-        return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, prompt_logprobs)
+        opening = (request.prompt_logprobs, answer.cached_tokens or 0) if answer.reported == 1 else (None, 0)
+        return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, *opening)
 
     def _enqueue(self, request: Request) -> None:
         if request.cancelled:
@@ -187,17 +216,15 @@ class Decoder(Node[Answer]):
             return
         # Prompt logprobs need the logits of every position, which only a local prefill has.
         scored = sampling.prompt_logprobs is not None and not request.output
-        long = len(prompt) + len(request.output) >= self._min_remote_prefill
-        group = min(range(len(self.schedulers)), key=lambda group: self.schedulers[group].load)
         lead, *siblings = self._answers[request] = [
             Answer(
                 tokens=prompt + request.output,
                 prompt_length=len(prompt),
                 limit=len(prompt) + sampling.max_tokens,
                 stop_tokens=sampling.stop_token_ids,
-                remote=bool(request.prefiller) and long and not scored,
+                remote=bool(request.prefiller) and not scored,
                 sampling=sampling,
-                group=group,
+                reported=len(request.output),
                 index=request.first_sample + index,
                 request=request,
                 matcher=matchers[index] if matchers else None,
@@ -205,6 +232,13 @@ class Decoder(Node[Answer]):
             for index in range(sampling.n)
         ]
         lead.siblings, lead.queued_at, lead.scores_prompt = siblings, request.arrived_at, scored
+        lead.hashes, group = request.hashes, 0
+        if len(self.schedulers) > 1:
+            worth = AFFINITY * self.engine.sizes.layout.page_size / len(lead.tokens)
+            costs = [each.load - worth * len(each.match(lead)) for each in self.schedulers]
+            group = costs.index(min(costs))
+        for answer in (lead, *siblings):
+            answer.group = group
         self.schedulers[group].add(lead)
 
     def _fetched(self, fetched: Fetched, now: float) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
+from kvbaton.details import Details
 from kvbaton.errors import RequestError
 from kvbaton.sampling import Sampling
+from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.wire.v1.generation_pb2 import FinishReason
 
 if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
@@ -24,6 +26,7 @@ class Token(NamedTuple):
     is_stop_token: bool
     logprobs: "Logprobs | None"
     prompt_logprobs: "list[Logprobs] | None"
+    cached_tokens: int = 0
 
 
 class Failure(NamedTuple):
@@ -50,6 +53,8 @@ class Request:
     first_sample: int = 0
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""
+    details: Details = field(default_factory=Details)
+    hashes: PageHashes | None = None
     matchers: "Future[list[Matcher]] | None" = None
     """One for each sample, if it has a constraint."""
     unending: "np.ndarray | None" = None

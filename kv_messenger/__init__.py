@@ -5,11 +5,12 @@ from kv_messenger.messages import Hello
 from kv_messenger.messenger import Messenger, Relay
 from kv_messenger.port import Port
 from kv_messenger.receiver import Abandon, Fetch, Fetched, Receiver
-from kv_messenger.sender import Announce, Progress, Refuse, Requested, Sender, Sent
+from kv_messenger.sender import Announce, Cached, Progress, Refuse, Requested, Sender, Sent
 
 __all__ = [
     "Abandon",
     "Announce",
+    "Cached",
     "Fetch",
     "Fetched",
     "Hello",

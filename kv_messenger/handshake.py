@@ -25,14 +25,20 @@ MAX_RANKS = 1024
 
 
 def check(ours: Hello, theirs: Hello) -> None:
-    layout = theirs.layout
-    for name in ("pages", "heads", "tp", "dp", "replicas"):
-        if (count := getattr(layout, name)) < 1:
-            raise ProtocolError(f"handshake refused: the peer's layout has {name} = {count}")
-    if layout.tp % layout.replicas:
-        raise ProtocolError(f"handshake refused: {layout.replicas} replicas do not divide {layout.tp} ranks")
-    if not layout.tp * layout.dp == len(theirs.ranks) <= MAX_RANKS:
-        raise ProtocolError(f"handshake refused: the peer must name each of its ranks, {MAX_RANKS} at most")
+    for layout in theirs.layouts:
+        for name in ("pages", "heads", "tp", "dp", "replicas"):
+            if (count := getattr(layout, name)) < 1:
+                raise ProtocolError(f"handshake refused: the peer's layout has {name} = {count}")
+        if layout.tp % layout.replicas:
+            raise ProtocolError(
+                f"handshake refused: {layout.replicas} replicas do not divide {layout.tp} ranks"
+            )
+        if not layout.tp * layout.dp == len(theirs.ranks) <= MAX_RANKS:
+            raise ProtocolError(
+                f"handshake refused: the peer must name each of its ranks, {MAX_RANKS} at most"
+            )
+    if len({(each.pages, each.tp, each.page_size, each.dtype) for each in theirs.layouts}) > 1:
+        raise ProtocolError("handshake refused: the peer's draft is not paged and split as its model is")
     there = _terms(theirs)
     for term, value in _terms(ours).items():
         if there[term] != value:
@@ -42,15 +48,21 @@ def check(ours: Hello, theirs: Hello) -> None:
 
 
 def _terms(hello: Hello) -> dict[str, object]:
-    layout = hello.layout
+    layout, draft = hello.layout, hello.draft
     return {
         "KV dtype (--dtype, --kv-cache-dtype)": layout.dtype,
         "page size (--block-size)": layout.page_size,
         "layer count": layout.layers,
         "KV head count": layout.heads * layout.tp // layout.replicas,
         "head size": (layout.vectors, layout.head_dim),
+        "draft's layers, heads and head size (--speculative-config)": draft
+        and (draft.layers, draft.heads * draft.tp // draft.replicas, draft.vectors * draft.head_dim),
         "model fingerprint (config and weights)": hello.fingerprint,
     }
+
+
+def _rank_pairs(sender: Hello, receiver: Hello) -> set[tuple[int, int]]:
+    return set().union(*map(planner.rank_pairs, sender.layouts, receiver.layouts))
 
 
 def _proof(secret: bytes, purpose: bytes, peer: Peer) -> bytes:
@@ -110,7 +122,7 @@ class Caller(Side):
             case Hello() if challenged and not peer.hello:
                 check(self._hello, message)
                 peer.hello = message
-                for ranks in sorted(planner.rank_pairs(message.layout, self._hello.layout) - {CONTROL}):
+                for ranks in sorted(_rank_pairs(message, self._hello) - {CONTROL}):
                     self._dial(peer, ranks, message.ranks[ranks[0]].decode(errors="replace"))
             case Ready() if peer.hello and len(peer.links) == peer.uncut:
                 peer.ready = True
@@ -157,7 +169,7 @@ class Callee(Side):
         raise ProtocolError("no handshake waits for this link")
 
     def _missing(self, peer: Peer) -> set[tuple[int, int]]:
-        return planner.rank_pairs(self._hello.layout, peer.terms.layout) - peer.links.keys()
+        return _rank_pairs(self._hello, peer.terms) - peer.links.keys()
 
     def _count_links(self, peer: Peer) -> None:
         if not self._missing(peer):

@@ -1,13 +1,14 @@
 """What a receiver and a sender say to each other. There is no "done": the receiver counts."""
 
 from dataclasses import astuple, dataclass, fields, is_dataclass
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 import msgpack
 
 from kv_messenger.layout import Layout
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class ProtocolError(Exception):
@@ -33,6 +34,12 @@ class Hello:
     ranks: list[bytes]
     """For each rank: a sender's fabric address, or the descriptor of a receiver's pool."""
     proof: bytes = b""
+    draft: Layout | None = None
+    """Of a draft's KV, which has the same page numbers and follows the model's in the pool."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.layout, self.draft] if self.draft else [self.layout]
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,9 @@ class Prefill:
     target_group: int
     seed: int
     verify: bool
+    held: int = 0
+    """Pages that the receiver has already. `pages` are for those after them."""
+    details: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,8 @@ def decode(payload: bytes) -> Message:
 
 
 def _build(kind: Any, value: Any) -> Any:
+    if isinstance(kind, UnionType):
+        return None if value is None else _build(get_args(kind)[0], value)
     if is_dataclass(kind) and isinstance(kind, type) and type(value) is list:
         return kind(*(_build(field.type, item) for field, item in zip(fields(kind), value, strict=True)))
     if type(value) is not (get_origin(kind) or kind):

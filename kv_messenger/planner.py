@@ -66,17 +66,32 @@ def pages_ready(layout: Layout, prompt_tokens: int, computed: int) -> int:
     )
 
 
-def expected_count(layout: Layout, prompt_tokens: int) -> int:
-    """On each route."""
-    return layout.layers * pages_sent(layout, prompt_tokens)
+def expected_count(layout: Layout, prompt_tokens: int, held: int = 0) -> int:
+    """On each route, if the receiver has the first `held` pages."""
+    return layout.layers * (pages_sent(layout, prompt_tokens) - held)
 
 
 def plan_layer(
-    source: Layout, target: Layout, route: Route, layer: int, source_pages: list[int], target_pages: list[int]
+    source: Layout,
+    target: Layout,
+    route: Route,
+    layer: int,
+    source_pages: list[int],
+    target_pages: list[int],
+    starts: tuple[int, int] = (0, 0),
 ) -> PagedWrite:
+    """`starts` are where the two layouts begin in their pools."""
     head_bytes = source.page_bytes // source.heads
     return PagedWrite(
         route.heads * head_bytes,
-        Pages(source_pages, source.page_bytes, layer * source.layer_bytes + route.source_head * head_bytes),
-        Pages(target_pages, target.page_bytes, layer * target.layer_bytes + route.target_head * head_bytes),
+        Pages(
+            source_pages,
+            source.page_bytes,
+            starts[0] + layer * source.layer_bytes + route.source_head * head_bytes,
+        ),
+        Pages(
+            target_pages,
+            target.page_bytes,
+            starts[1] + layer * target.layer_bytes + route.target_head * head_bytes,
+        ),
     )

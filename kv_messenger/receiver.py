@@ -5,6 +5,7 @@ reached, the sender confirmed that it drained, or the peer is lost. A deadline a
 """
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
 from fabric_lib import TAG_LIMIT
@@ -30,6 +31,10 @@ class Fetch:
     tokens: list[int]
     pages: list[int]
     group: int = 0
+    held: int = 0
+    """How many of the first pages have their KV already."""
+    details: bytes = b""
+    """Whatever else the sender's node needs to know about the prompt."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ class Receiver(Caller):
                 super()._on(event)
 
     def _fetch(self, fetch: Fetch) -> None:
-        if len(fetch.tokens) < 2:  # Nothing to send, and a sender would drop the peer that asked for it.
+        # Nothing to send, and a sender would drop the peer that asked for it.
+        if planner.pages_sent(self._hello.layout, len(fetch.tokens)) <= fetch.held:
             self._out.append(Fetched(fetch.transfer))
             return
         until, reason = self._resting.get(fetch.address, (self._now, ""))
@@ -115,16 +121,27 @@ class Receiver(Caller):
         # Scrambled, so that the choice of replicas cannot fall into step with that of groups.
         seed = fetch.transfer * 0x9E3779B1 % 2**32 >> 12
         group = self._least_loaded_group(peer, seed)
-        pages = fetch.pages[: planner.pages_sent(ours, len(fetch.tokens))]
+        pages = fetch.pages[fetch.held : planner.pages_sent(ours, len(fetch.tokens))]
         transfer.request = Prefill(
-            fetch.transfer, transfer.tag, fetch.tokens, pages, group, fetch.group, seed, self._verify
+            fetch.transfer,
+            transfer.tag,
+            fetch.tokens,
+            pages,
+            group,
+            fetch.group,
+            seed,
+            self._verify,
+            fetch.held,
+            fetch.details,
         )
         transfer.routes = planner.routes(theirs, ours, group, fetch.group, seed)
-        links = [peer.links[route.source_rank, route.target_rank] for route in transfer.routes]
-        transfer.unarmed, transfer.unfilled = set(links), set(links)
-        self._out += [
-            Expect(link, transfer.tag, planner.expected_count(ours, len(fetch.tokens))) for link in links
-        ]
+        counts: Counter[Link] = Counter()
+        for source, target in zip(peer.terms.layouts, self._hello.layouts, strict=True):
+            for route in planner.routes(source, target, group, fetch.group, seed):
+                link = peer.links[route.source_rank, route.target_rank]
+                counts[link] += planner.expected_count(target, len(fetch.tokens), fetch.held)
+        transfer.unarmed, transfer.unfilled = set(counts), set(counts)
+        self._out += [Expect(link, transfer.tag, count) for link, count in counts.items()]
 
     def _least_loaded_group(self, peer: Peer, seed: int) -> int:
         """The receiver chooses, because it arms its counters before the sender hears of the transfer."""

@@ -24,6 +24,15 @@ class Requested:
     job: int
     tokens: list[int]
     group: int
+    details: bytes = b""
+
+
+@dataclass(frozen=True)
+class Cached:
+    """The first pages of a job need no computing, and can go at once."""
+
+    job: int
+    pages: list[int]
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,12 @@ class _Job:
     number: int
     peer: Peer
     request: Prefill
-    routes: list[planner.Route]
+    routes: list[list[planner.Route]]
+    """The model's, and then the draft's."""
     unposted: int
-    """On each route, as the receiver counts."""
+    """Pages, counted once for each layer."""
     pages: list[int] = field(default_factory=list)
-    """Those that announced batches complete."""
+    """Those to send that are cached, or that announced batches complete."""
     reading: int = 0
     """Writes and checksums under way."""
     sums: dict[int, int] = field(default_factory=dict)
@@ -91,6 +101,7 @@ class Sender(Callee):
         super().__init__(hello, timeout, secret)
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
+        self._layers = sum(layout.layers for layout in hello.layouts)
         self._groups = [_Group() for _ in range(hello.layout.dp)]
 
     def _on(self, event: object) -> None:
@@ -104,7 +115,7 @@ class Sender(Callee):
                 self._finish_reading(job)
             case Digested(number, route, value) if job := self._jobs.get(number):
                 job.sums[route] = value
-                if len(job.sums) == len(job.routes):
+                if len(job.sums) == len(job.routes[0]):
                     self._send(
                         job.peer,
                         Checksums(job.request.transfer, [job.sums[each] for each in sorted(job.sums)]),
@@ -113,9 +124,13 @@ class Sender(Callee):
             case Announce(chunks, index):
                 group = self._groups[index]
                 group.batches.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
-                group.announced += layout.layers
+                group.announced += self._layers
                 self._out.append(Watch(index * layout.tp, group.announced))
                 self._post(group)
+            case Cached(number, pages) if number in self._jobs:
+                job, source, target = self._claim(Progress(number, len(pages) * layout.page_size, pages))
+                for layer in range(self._layers if source and job.stopped is None else 0):
+                    self._write(job, layer, source, target)
             case Refuse(number, reason) if job := self._jobs.get(number):
                 self._stop(job, reason)
             case _:
@@ -136,28 +151,29 @@ class Sender(Callee):
 
     def _accept(self, peer: Peer, request: Prefill) -> None:
         ours, theirs, pages = self._hello.layout, peer.terms.layout, request.pages
-        if not pages or len(pages) != planner.pages_sent(ours, len(request.tokens)):
+        if not pages or not 0 <= request.held == planner.pages_sent(ours, len(request.tokens)) - len(pages):
             raise ProtocolError(f"{len(pages)} pages do not fit a prompt of {len(request.tokens)} tokens")
         groups = 0 <= request.source_group < ours.dp and 0 <= request.target_group < theirs.dp
         if min(pages) < 0 or max(pages) >= theirs.pages or not 0 <= request.tag < TAG_LIMIT or not groups:
             raise ProtocolError("a page, group or tag is out of range")
-        routes = planner.routes(ours, theirs, request.source_group, request.target_group, request.seed)
-        job = _Job(
-            next(self._numbers), peer, request, routes, planner.expected_count(ours, len(request.tokens))
-        )
+        routes = [
+            planner.routes(*layouts, request.source_group, request.target_group, request.seed)
+            for layouts in zip(self._hello.layouts, peer.terms.layouts, strict=True)
+        ]
+        job = _Job(next(self._numbers), peer, request, routes, self._layers * len(pages))
         self._jobs[job.number] = job
-        self._out.append(Requested(job.number, request.tokens, request.source_group))
+        self._out.append(Requested(job.number, request.tokens, request.source_group, request.details))
 
     def _claim(self, chunk: Progress) -> tuple[_Job, list[int], list[int]]:
         job = self._jobs[chunk.job]
-        ready = slice(
-            len(job.pages), planner.pages_ready(self._hello.layout, len(job.request.tokens), chunk.computed)
-        )
-        job.pages += chunk.pages[ready]
-        return job, chunk.pages[ready], job.request.pages[ready]
+        request, done = job.request, len(job.pages)
+        ready = planner.pages_ready(self._hello.layout, len(request.tokens), chunk.computed)
+        source = chunk.pages[request.held + done : ready]
+        job.pages += source
+        return job, source, request.pages[done : len(job.pages)]
 
     def _post(self, group: _Group) -> None:
-        layers = self._hello.layout.layers
+        layers = self._layers
         while group.posted < min(group.counted, group.announced):
             for job, source, target in group.batches[0]:
                 if source and job.stopped is None:
@@ -167,11 +183,16 @@ class Sender(Callee):
                 group.batches.popleft()
 
     def _write(self, job: _Job, layer: int, source: list[int], target: list[int]) -> None:
-        peer, theirs = job.peer, job.peer.terms
+        peer, ours, theirs = job.peer, self._hello, job.peer.terms
+        part, starts = 0, (0, 0)
+        if layer >= ours.layout.layers:
+            part, starts, layer = 1, (ours.layout.bytes, theirs.layout.bytes), layer - ours.layout.layers
         if not job.reading:
             job.moved_at = self._now
-        for route in job.routes:
-            write = planner.plan_layer(self._hello.layout, theirs.layout, route, layer, source, target)
+        for route in job.routes[part]:
+            write = planner.plan_layer(
+                ours.layouts[part], theirs.layouts[part], route, layer, source, target, starts
+            )
             link = peer.links[route.source_rank, route.target_rank]
             self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
             job.bytes += write.length * len(source)
@@ -179,7 +200,8 @@ class Sender(Callee):
         job.unposted -= len(source)
         if not job.unposted:
             job.computed_at = self._now
-            for index, route in enumerate(job.routes if job.request.verify else ()):
+            # The draft's KV has no checksum: it cannot change an answer.
+            for index, route in enumerate(job.routes[0] if job.request.verify else ()):
                 self._out.append(
                     Digest(route.source_rank, job.number, index, job.pages, route.source_head, route.heads)
                 )

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from kvbaton.errors import StartupError
 from kvbaton.models.shard import Shard
+from kvbaton.speculation import Speculation
 
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
@@ -69,6 +70,12 @@ class NodeConfig:
     max_num_batched_tokens: int | None = _flag(
         None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=positive
     )
+    enable_prefix_caching: bool = _flag(
+        True, "keep the pages of finished requests for later ones", action=argparse.BooleanOptionalAction
+    )
+    speculative_config: str | None = _flag(
+        None, 'such as {"method": "ngram", "num_speculative_tokens": 3}', metavar="JSON"
+    )
     enforce_eager: bool = _flag(False, "do not use CUDA graphs", action="store_true")
     pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
     fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
@@ -93,6 +100,12 @@ class NodeConfig:
             raise StartupError("--min-remote-prefill must be 0 or more")
         if not (self.transfer_timeout > 0 and self.stall_timeout > 0):
             raise StartupError("--transfer-timeout and --stall-timeout must be above 0")
+        if speculation := self.speculation:
+            speculation.check(self.block_size, self.tensor_parallel_size)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return Speculation.parse(self.speculative_config) if self.speculative_config else None
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
@@ -123,7 +136,9 @@ class NodeConfig:
     def to_argv(self) -> list[str]:
         argv = [self.model]
         for flag, value in self.changed_flags().items():
-            argv += [flag] if value is True else [flag, str(value)]
+            argv += (
+                [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
+            )
         return argv
 
 

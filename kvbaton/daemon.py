@@ -130,6 +130,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
             info.config_digest = self._checkpoint.config.digest
             info.max_model_len, info.max_num_seqs = sizes.max_model_len, sizes.seats * groups
             info.pages_total, info.pages_in_use = sizes.pages * groups, self.node.pages_in_use
+            info.page_size, info.caches_prefixes = sizes.layout.page_size, self.config.enable_prefix_caching
         return info
 
     def _watch(self, node: "Node[Any]", signals: int) -> None:

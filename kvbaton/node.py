@@ -16,12 +16,14 @@ from prometheus_client import CollectorRegistry
 
 from kv_messenger.peers import Side
 from kvbaton.config import NodeConfig
+from kvbaton.details import Details
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import Step, write_steps
 from kvbaton.node_metrics import NodeMetrics
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
 
 MAX_WAITING = 4096
@@ -39,9 +41,17 @@ class Work(NamedTuple, Generic[S]):
 class Node(ABC, Generic[S]):
     def __init__(self, config: NodeConfig, team: Team, side: Side, registry: CollectorRegistry) -> None:
         self.team, self.engine, self.fabric = team, team.engine, team.engine.port.fabric
-        sizes = team.engine.sizes
+        sizes, speculation = team.engine.sizes, config.speculation
         self.schedulers: list[Scheduler[S]] = [
-            Scheduler(sizes.pages, sizes.layout.page_size, sizes.seats, sizes.step_tokens)
+            Scheduler(
+                sizes.pages,
+                sizes.layout.page_size,
+                sizes.seats,
+                sizes.step_tokens,
+                min_remote=config.min_remote_prefill,
+                most_drafts=sizes.most_drafts,
+                draft_rests=bool(speculation and speculation.method == "draft_model"),
+            )
             for _ in range(sizes.layout.dp)
         ]
         self.metrics = NodeMetrics(registry, self.schedulers, team.engine.stages.idle_clock)
@@ -51,6 +61,8 @@ class Node(ABC, Generic[S]):
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stall_timeout = config.stall_timeout
         self._busy_since = math.inf
+        self._caches = config.enable_prefix_caching
+        self._lookahead = int(bool(speculation and speculation.has_head))
 
     @property
     @abstractmethod
@@ -67,9 +79,20 @@ class Node(ABC, Generic[S]):
     def admitted(self, sample: S) -> None:
         """The sample has its pages."""
 
+    def plan(self) -> list[Batch[S]]:
+        return [scheduler.plan() for scheduler in self.schedulers]
+
     def masks(self, work: Work[S]) -> np.ndarray | None:
-        """A bitmask of the allowed tokens for each decode in `work.step.masked`."""
+        """A bitmask of the allowed tokens for each line of the sequences in `work.step.masked`."""
         return None
+
+    def hashes(self, tokens: list[int], details: Details) -> PageHashes | None:
+        """Call it off the node's thread: a long prompt takes milliseconds."""
+        if not self._caches:
+            return None
+        hashes = details.hashes(self.engine.sizes.layout.page_size, self._lookahead)
+        hashes.of_prompt(tokens)
+        return hashes
 
     @property
     def pages_in_use(self) -> int:
@@ -112,7 +135,7 @@ class Node(ABC, Generic[S]):
         for scheduler in self.schedulers:
             for sample in scheduler.admit():
                 self.admitted(sample)
-        batches = [scheduler.plan() for scheduler in self.schedulers]
+        batches = self.plan()
         if not any(batches):
             return self._pipeline.tick(None)
         return self._pipeline.tick(
@@ -123,6 +146,7 @@ class Node(ABC, Generic[S]):
         for _, batch, _ in works:
             for sample in [*batch.joins, *(chunk.sequence for chunk in batch.chunks)]:
                 self.started(sample)
+                sample.drafts = []
             if tokens := len(batch.joins) + sum(chunk.end - chunk.start for chunk in batch.chunks):
                 self.metrics.prompt_tokens.inc(tokens)
         self.metrics.steps.inc()

@@ -1,6 +1,7 @@
 """The Prometheus metrics of every node. Those of one role are made beside that role's code."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -40,11 +41,12 @@ class NodeMetrics:
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         """Totals that are kept elsewhere."""
-        yield CounterMetricFamily(
-            "kvbaton_num_preemptions",
-            "Sequences that lost their pages.",
-            sum(each.preemptions for each in self._schedulers),
-        )
+        for name, text, total in (
+            ("num_preemptions", "Sequences that lost their pages.", "preemptions"),
+            ("prefix_cache_queries", "Tokens looked up in the prefix cache.", "queried_tokens"),
+            ("prefix_cache_hits", "Tokens found in the prefix cache.", "hit_tokens"),
+        ):
+            yield CounterMetricFamily(f"kvbaton_{name}", text, sum(map(attrgetter(total), self._schedulers)))
         if self._idle_clock:
             text = "Time between the stages of steps, by the GPU's clock."
             yield CounterMetricFamily("kvbaton_gpu_idle_seconds", text, self._idle_clock.seconds())

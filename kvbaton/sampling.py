@@ -12,6 +12,7 @@ from kvbaton.wire.v1 import generation_pb2
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_SALT = 1024
 GREEDY_BELOW = 1e-5
 """Lower temperatures would overflow the scores, and pick the likeliest token anyway."""
 
@@ -43,6 +44,7 @@ class Sampling:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
+    cache_salt: str = ""
 
     @property
     def penalized(self) -> bool:
@@ -75,6 +77,7 @@ class Admission:
         self._check_ids("prompt", prompt)
         self._check_ids("stop_token_ids", wire.stop_token_ids)
         self._check_ids("logit_bias", list(wire.logit_bias))
+        _within("the length of cache_salt", len(wire.cache_salt), 0, MAX_SALT)
         for bias in wire.logit_bias.values():
             _within("a logit_bias value", bias, -100, 100)
 
@@ -108,6 +111,7 @@ class Admission:
             logprobs=alternatives("logprobs"),
             prompt_logprobs=alternatives("prompt_logprobs"),
             constraint=_constraint(wire.constraint),
+            cache_salt=wire.cache_salt,
         )
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kv_messenger import Announce, Progress, Refuse, Requested, Sender, Sent
+from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sender, Sent
 from kvbaton.config import NodeConfig
+from kvbaton.details import Details
 from kvbaton.engine.sample import Sample
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
@@ -19,6 +20,7 @@ from kvbaton.sampling import Sampling
 @dataclass(eq=False, kw_only=True)
 class Prompt(Sample):
     job: int
+    details: Details
     started_at: float = 0.0
 
 
@@ -41,9 +43,13 @@ class Prefiller(Node[Prompt]):
 
     def notice(self, notice: object) -> None:
         match notice:
-            case Requested(job, tokens, _) if problem := self._problem(tokens):
-                self.messenger.post(Refuse(job, problem))
-            case Requested(job, tokens, group):
+            case Requested(job, tokens, group, encoded):
+                try:
+                    self._check(tokens)
+                    details = Details.decode(encoded)
+                except (TypeError, ValueError) as error:
+                    self.messenger.post(Refuse(job, str(error)))
+                    return
                 prompt = self._prompts[job] = Prompt(
                     tokens=tokens,
                     limit=len(tokens),
@@ -51,16 +57,23 @@ class Prefiller(Node[Prompt]):
                     sampling=Sampling(max_tokens=0),
                     group=group,
                     queued_at=time.monotonic(),
+                    hashes=self.hashes(tokens, details),
                     job=job,
+                    details=details,
                 )
                 self.call(partial(self.schedulers[group].add, prompt))
             case Sent(job, size, computed_at) if job in self._prompts:
                 prompt = self._prompts.pop(job)
                 self._sent_bytes.inc(size)
                 if computed_at is not None:
-                    self._prefill_time.observe(computed_at - prompt.started_at)
+                    self._prefill_time.observe(computed_at - (prompt.started_at or computed_at))
                     self._tail.observe(time.monotonic() - computed_at)
                 self.call(partial(self.schedulers[prompt.group].finish, prompt))
+
+    def admitted(self, sample: Prompt) -> None:
+        if sample.hit:
+            self.started(sample)
+            self.messenger.post(Cached(sample.job, sample.pages[: sample.offered]))
 
     def launch(self, slot: int, works: list[Work[Prompt]]) -> None:
         for group, work in enumerate(works):
@@ -74,14 +87,15 @@ class Prefiller(Node[Prompt]):
     def committed(self, work: Work[Prompt], results: np.ndarray) -> None:
         work.scheduler.commit(work.batch, [])
 
-    def _problem(self, tokens: list[int]) -> str | None:
+    def _check(self, tokens: list[int]) -> None:
         sizes = self.engine.sizes
         if len(tokens) > sizes.max_model_len:
-            return f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {sizes.max_model_len}"
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {sizes.max_model_len}"
+            )
         if min(tokens) < 0 or max(tokens) >= sizes.vocab_size:
-            return "a token id is out of range"
+            raise ValueError("a token id is out of range")
         if self.draining:
-            return "this prefiller is shutting down"
+            raise ValueError("this prefiller is shutting down")
         if len(self._prompts) >= MAX_WAITING:
-            return f"{MAX_WAITING} prompts are queued on this prefiller"
-        return None
+            raise ValueError(f"{MAX_WAITING} prompts are queued on this prefiller")

@@ -69,7 +69,7 @@ class Batch:
         self.table = integers(
             [[0] * columns.PAGES + own + [0] * (MAX_PAGES - len(own)) for own in self.pages]
         )
-        self.table[:, columns.LENGTH] = integers(lengths) - 1
+        self.table[:, columns.LENGTH] = self.table[:, columns.LAST] = integers(lengths) - 1
         self.inputs = integers([[0] * columns.INPUT_WIDTH] * len(lengths))
         lines = [[row, len(own) - 1, own[-1]] for row, own in enumerate(self.pages)]
         self.inputs[:, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = integers(lines)

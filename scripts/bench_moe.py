@@ -82,7 +82,8 @@ class Bench:
 
         table = torch.zeros(streams, columns.PAGES + pages, dtype=torch.int32)
         table[:, columns.LENGTH], table[:, columns.TOP_K] = context - 1, config.vocab_size
-        table[:, columns.LAST_TOKEN] = torch.randint(config.vocab_size, (streams,))
+        table[:, columns.LAST] = context - 1
+        table[:, columns.TOKENS : columns.PAGES] = torch.randint(config.vocab_size, (streams, 1))
         table.view(torch.float32)[:, [columns.TEMPERATURE, columns.TOP_P, columns.REPETITION]] = 1
         table[:, columns.PAGES :] = torch.randperm(layout.pages).view(streams, pages)
         inputs = torch.zeros(streams, columns.INPUT_WIDTH, dtype=torch.int32)
@@ -94,8 +95,6 @@ class Bench:
         )
         tables = (torch.zeros_like(self.logits, dtype=dtype) for dtype in (torch.int32, torch.float32))
         self.rows = Rows(table.to(DEVICE), *tables)
-        # Tokens are drawn into a copy of the rows, so that every step touches the same experts.
-        self.drawn = dataclasses.replace(self.rows, table=table.to(DEVICE))
 
     def forward(self, inputs, decodes, spans):
         attend = self.kernels.begin(0, inputs[:decodes], self.rows, spans)
@@ -107,7 +106,8 @@ class Bench:
     def decode(self, streams):
         inputs, logits = self.inputs[:streams], self.logits[:streams]
         self.model.logits(self.forward(inputs, streams, []), logits)
-        self.kernels.sample(logits, inputs, self.drawn, self.results, False, self.results)
+        # No token is accepted, so that every step touches the same experts.
+        self.kernels.draw(logits, inputs, self.rows, self.results, False, self.results)
 
     def touched(self, streams):
         """The share of experts that a step uses, and all the bytes of weights that it reads."""

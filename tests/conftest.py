@@ -25,3 +25,9 @@ def tiny(tmp_path_factory):
         return save_tiny(tmp_path_factory.mktemp(family), family, **config)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """`pairs(kind, **shape)`: a target and its draft, of a kind from `tests.support.drafts`."""
+    return functools.cache(lambda kind, **shape: kind(tmp_path_factory.mktemp("draft"), **shape))

@@ -2,13 +2,17 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import fabric_lib
-from kv_messenger import Port
+from kv_messenger import Layout, Port
 from kvbaton.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
+from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
+from kvbaton.engine.resident import M, Resident
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
@@ -17,6 +21,8 @@ from kvbaton.errors import StartupError
 from kvbaton.kernels.choice import choose_kernels
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.draft import Draft
 from kvbaton.models.families import load_model
 
 log = logging.getLogger(__name__)
@@ -36,30 +42,49 @@ class Engine:
         kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
         one_page = shape.page_layout(shard, config.block_size, kv_dtype)
 
+        speculation, dummy = config.speculation, config.load_format == "dummy"
+        draft = None
+        if speculation and speculation.method != "ngram":
+            draft = Draft(speculation, checkpoint, shard, dummy)
+        draft_page = draft.config.page_layout(shard, config.block_size, kv_dtype) if draft else None
+
+        def fingerprint(shape: ModelConfig, share: int) -> str:
+            signed = share - (share >> 63 << 64)
+            return f"{shape.digest}-{sum(collectives.poll(signed, device)) % 2**64:016x}"
+
         log.info("loading %s on %s as %s", config.model, device, dtype)
         try:
-            model, share = load_model(checkpoint, collectives, dtype, device, config.load_format == "dummy")
+            model, share = load_model(checkpoint, collectives, dtype, device, dummy)
+            self.fingerprint = fingerprint(shape, share)
+            if draft:
+                draft_model, share = draft.load(model, collectives, dtype, device)
+                self.fingerprint += f"-{fingerprint(draft.config, share)}"
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
-        signed = share - (share >> 63 << 64)
-        self.fingerprint = f"{shape.digest}-{sum(collectives.poll(signed, device)) % 2**64:016x}"
 
-        pages = min(collectives.poll(affordable_pages(config, shape, one_page, device), device))
+        page_bytes = one_page.bytes + (draft_page.bytes if draft_page else 0)
+        pages = min(collectives.poll(affordable_pages(config, shape, page_bytes, device), device))
         graphs = gpu is not None and not config.enforce_eager and collectives.can_be_captured
         sizes = self.sizes = choose_sizes(
-            config, shape, one_page, pages, device, decodes=decodes, graphs=graphs
+            config, shape, one_page, draft_page, pages, device, decodes=decodes, graphs=graphs
         )
-        layout = sizes.layout
-        log.info("KV pool: %d pages of %d tokens, %.2f GiB", pages, layout.page_size, layout.bytes / 2**30)
-        memory = fabric_lib.allocate(layout.bytes, gpu)
-        if gpu is None:
-            pool = torch.frombuffer(memory.buffer, dtype=torch.uint8)
-        else:
-            pool = torch.as_tensor(memory, device=device).zero_()
-        self.kv = pool.view(getattr(torch, layout.dtype)).view(layout.shape)
+        memory, self.pools = _allocate([sizes.layout, *filter(None, [sizes.draft])], device)
+        self.kv = self.pools[0]
 
-        kernels = choose_kernels(shape, layout, max(1, sizes.rows), dtype, device)
-        self.stages = Stages(model, kernels, collectives, self.kv, sizes, dtype)
+        def settle(model: M, shape: ModelConfig, layout: Layout, kv: Tensor) -> Resident[M]:
+            kernels = choose_kernels(shape, layout, max(1, sizes.lines), dtype, device)
+            return Resident(model, kernels, kv, sizes.max_model_len)
+
+        residents: list[Resident[Any]] = [settle(model, shape, sizes.layout, self.kv)]
+        drafter: Drafter | None = None
+        if speculation and draft and sizes.draft:
+            residents.append(settle(draft_model, draft.config, sizes.draft, self.pools[1]))
+            drafter = (HeadDrafter if speculation.has_head else ModelDrafter)(
+                residents[1], collectives, sizes
+            )
+        elif speculation and decodes:
+            drafter = NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        self.stages = Stages(residents[0], drafter, self.pools, collectives, sizes, dtype)
         if config.measure_gpu_idle and gpu is not None:
             from kvbaton.kernels.signals import IdleClock
 
@@ -72,6 +97,23 @@ class Engine:
 
         self.counter = None if decodes or shard.tp_rank else fabric_lib.LayerCounter(gpu)
         if self.counter:
-            kernels.bump(fabric_lib.LayerCounter(gpu))  # Compiles it, and leaves the real counter at zero.
-            self.stages.layer_done = partial(kernels.bump, self.counter)
+            bump = residents[0].kernels.bump
+            bump(fabric_lib.LayerCounter(gpu))  # Compiles it, and leaves the real counter at zero.
+            for resident in residents:
+                resident.layer_done = partial(bump, self.counter)
         self.port = Port(rank, fabric, memory, self.counter, checksum)
+
+
+def _allocate(layouts: list[Layout], device: torch.device) -> tuple[fabric_lib.Memory, list[Tensor]]:
+    """One region that peers can write to, with the layouts one after another."""
+    sizes, first = [layout.bytes for layout in layouts], layouts[0]
+    log.info("KV pool: %d pages of %d tokens, %.2f GiB", first.pages - 1, first.page_size, sum(sizes) / 2**30)
+    memory = fabric_lib.allocate(sum(sizes), device.index)
+    if device.index is None:
+        pool = torch.frombuffer(memory.buffer, dtype=torch.uint8)
+    else:
+        pool = torch.as_tensor(memory, device=device).zero_()
+    return memory, [
+        part.view(getattr(torch, layout.dtype)).view(layout.shape)
+        for part, layout in zip(pool.split(sizes), layouts, strict=True)
+    ]

@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from kvbaton.engine.sample import Sample
+from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Stream
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
@@ -22,6 +23,7 @@ class Load:
     output: list[int] = field(default_factory=list)
     """These two only where there are penalties."""
     bias: dict[int, float] = field(default_factory=dict)
+    history: np.ndarray | None = None
 
     @classmethod
     def padding(cls, row: int, vocab_size: int, pages: list[int]) -> "Load":
@@ -32,14 +34,20 @@ class Load:
         return cls(row, state)
 
     @classmethod
-    def of(cls, sample: Sample, vocab_size: int) -> "Load":
+    def of(cls, sample: Sample, sizes: Sizes) -> "Load":
+        vocab_size = sizes.vocab_size
         load, sampling, tokens = (
             cls.padding(sample.row, vocab_size, sample.pages),
             sample.sampling,
             sample.tokens,
         )
         state, real = load.state, load.state.view(np.float32)
-        state[[columns.LENGTH, columns.LAST_TOKEN, columns.STRIDE]] = len(tokens) - 1, tokens[-1], 1
+        state[[columns.LENGTH, columns.LAST]] = len(tokens) - 1, sample.limit - 1
+        ring, latest = state[columns.TOKENS :][: columns.RING], tokens[-1 - columns.MAX_DRAFTS :]
+        ring[:] = -1
+        ring[np.arange(len(tokens) - len(latest), len(tokens)) % columns.RING] = latest
+        if sizes.keeps_history:
+            load.history = np.array(tokens, np.int32)
         seed = xxhash.xxh3_64_digest(f"{sampling.seed} {sample.index}".encode())
         state[[columns.SEED_LOW, columns.SEED_HIGH]] = np.frombuffer(seed, np.int32)
         real[columns.TEMPERATURE] = sampling.temperature
@@ -68,4 +76,6 @@ class Load:
             bias = np.zeros(vocab_size, np.float32)
             bias[list(self.bias)] = list(self.bias.values())
             stream.put(rows.bias[self.row], bias)
+        if self.history is not None and rows.history is not None:
+            stream.put(rows.history[self.row, : len(self.history)], self.history)
         stream.put(rows.table[self.row, : len(self.state)], self.state)

@@ -1,6 +1,6 @@
 """A sequence as the engine sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +29,8 @@ class Sample(Sequence):
     index: int = 0
     """Among the `n` samples of its request."""
     prompt_length: int
-    scores_prompt: bool = False
-    """Until its first token, if it is the sample of its request that computes prompt logprobs."""
+    drafts: list[int] = field(default_factory=list)
+    """What its row holds for the step after the last one committed."""
     queued_at: float | None = None
     """Until the node starts on it."""
 
@@ -40,8 +40,4 @@ class Sample(Sequence):
 
     @property
     def needs_mask(self) -> bool:
-        """For the step that was planned last."""
-        return (
-            self.sampling.constraint is not None
-            or self.launched - self.prompt_length < self.sampling.min_tokens
-        )
+        return self.sampling.constraint is not None or self.output_length < self.sampling.min_tokens

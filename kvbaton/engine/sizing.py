@@ -1,6 +1,7 @@
 """Turns a node's flags into its dtype and the sizes of its pool and tables."""
 
 import logging
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,10 @@ CPU_POOL_BYTES = 4 << 30
 """Pages cost memory only once they have been used."""
 CUDA_OVERHEAD_BYTES = 3 << 29
 """The CUDA context, library workspaces and graphs."""
+CACHE_FACTOR = 4
+"""With a prefix cache, the pool may be this many times what the running sequences could fill."""
+VERIFY_LINES = 256
+"""Beyond this many tokens a step is bound by arithmetic, and a draft costs what it could save."""
 log = logging.getLogger(__name__)
 
 
@@ -31,10 +36,30 @@ class Sizes:
     graphs: bool
     batch_sizes: list[int]
     """What a number of decodes is padded up to."""
+    draft: Layout | None
+    draft_lengths: list[int]
+    """The numbers of drafts that a step can make."""
+    keeps_history: bool
 
     @property
     def pages(self) -> int:
         return self.layout.pages - 1
+
+    @property
+    def most_drafts(self) -> int:
+        return self.draft_lengths[-1]
+
+    @property
+    def lines(self) -> int:
+        """The most that a step's decodes take, with their drafts."""
+        return _lines(self.rows, self.most_drafts)
+
+    @property
+    def drafting_rows(self) -> int:
+        return min(self.rows, self.lines // 2)
+
+    def padded(self, decodes: int) -> int:
+        return self.batch_sizes[bisect_left(self.batch_sizes, decodes)]
 
 
 def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -46,22 +71,21 @@ def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.d
     return dtype
 
 
-def affordable_pages(config: NodeConfig, model: ModelConfig, one_page: Layout, device: torch.device) -> int:
+def affordable_pages(config: NodeConfig, model: ModelConfig, page_bytes: int, device: torch.device) -> int:
     """Call with the weights loaded."""
     if config.num_blocks:
         return config.num_blocks
     step_tokens, seats = _batch_limits(config, device)
     room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device, step_tokens, seats)
-    return max(
-        1,
-        min(room // one_page.bytes, seats * one_page.pages_for(config.max_model_len or model.max_positions)),
-    )
+    usable = seats * -(-(config.max_model_len or model.max_positions) // config.block_size)
+    return max(1, min(room // page_bytes, usable * (CACHE_FACTOR if config.enable_prefix_caching else 1)))
 
 
 def choose_sizes(
     config: NodeConfig,
     model: ModelConfig,
     one_page: Layout,
+    draft_page: Layout | None,
     pages: int,
     device: torch.device,
     *,
@@ -80,16 +104,29 @@ def choose_sizes(
         log.warning("the KV pool holds %d tokens, so that is the limit of a request, not %d", held, length)
     step_tokens, seats = _batch_limits(config, device)
     rows = seats if decodes else 0
-    layout, batch_sizes = (
-        replace(one_page, pages=pages + 1),
-        _ladder(rows) if graphs else list(range(rows + 1)),
+    speculation = config.speculation if decodes else None
+    return Sizes(
+        layout=replace(one_page, pages=pages + 1),
+        max_model_len=min(length, held),
+        vocab_size=model.vocab_size,
+        step_tokens=step_tokens,
+        seats=seats,
+        rows=rows,
+        graphs=graphs,
+        batch_sizes=_ladder(rows) if graphs else list(range(rows + 1)),
+        draft=draft_page and replace(draft_page, pages=pages + 1),
+        draft_lengths=speculation.lengths if speculation else [0],
+        keeps_history=bool(speculation and speculation.method == "ngram"),
     )
-    return Sizes(layout, min(length, held), model.vocab_size, step_tokens, seats, rows, graphs, batch_sizes)
 
 
 def _batch_limits(config: NodeConfig, device: torch.device) -> tuple[int, int]:
     step_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
     return step_tokens, min(config.max_num_seqs, step_tokens)
+
+
+def _lines(rows: int, drafts: int) -> int:
+    return max(rows, min(rows * (1 + drafts), VERIFY_LINES))
 
 
 def _ladder(rows: int) -> list[int]:
@@ -107,7 +144,8 @@ def _gpu_room(
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     activations = 2 * step_tokens * model.activation_bytes(config.shard(0))  # Half is for fragmentation.
-    sampling = 12 * rows * model.vocab_size * 4  # Fixed tables, and the scratch of top-p and logprobs.
+    lines = _lines(rows, config.speculation.num_speculative_tokens if config.speculation else 0)
+    sampling = 12 * lines * model.vocab_size * 4  # Fixed tables, and the scratch of top-p and logprobs.
     share = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
     room = min(share, free) - activations - sampling - CUDA_OVERHEAD_BYTES
     if room <= 0:

@@ -1,6 +1,6 @@
 """The device's work in a step. A stage reads and writes fixed buffers only, so a graph can replay it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,12 +8,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kvbaton.engine.drafters import Drafter, Round
+from kvbaton.engine.resident import Resident
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Mirror
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Kernels, Rows, Span
+from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.model import Model, Pass
+from kvbaton.models.model import Model
 from kvbaton.sampling import MAX_LOGPROBS
 from kvbaton.scheduler.pipeline import SLOTS
 
@@ -29,9 +31,9 @@ class Clock(Protocol):
 class Slot:
     """What the host and the device exchange for one step."""
 
-    def __init__(self, lines: int, rows: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, lines: int, decodes: int, vocab_size: int, device: torch.device) -> None:
         self.inputs = Mirror(lines, columns.INPUT_WIDTH, device)
-        self.masks = Mirror(rows, -(-vocab_size // 32), device)
+        self.masks = Mirror(decodes, -(-vocab_size // 32), device)
         self.results = Mirror(lines, columns.RESULT_WIDTH, device)
 
 
@@ -49,48 +51,51 @@ class Chunks:
 class Stages:
     def __init__(
         self,
-        model: Model,
-        kernels: Kernels,
+        target: Resident[Model],
+        drafter: Drafter | None,
+        pools: list[Tensor],
         collectives: Collectives,
-        kv: Tensor,
         sizes: Sizes,
         dtype: torch.dtype,
     ) -> None:
-        self._model, self._kernels, self._collectives = model, kernels, collectives
-        device, rows, vocab_size = kv.device, sizes.rows, sizes.vocab_size
-        self._kv, self._layers = kv, list(kv)
-        self._cos_sin = model.cos_sin(sizes.max_model_len).to(device)
+        self.target, self.drafter, self._pools, self._collectives = target, drafter, pools, collectives
+        device, rows, lines, vocab_size = target.kv.device, sizes.rows, sizes.lines, sizes.vocab_size
         width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
+        table = torch.zeros(rows + 1, width, dtype=torch.int32, device=device)
         self.rows = Rows(
-            torch.zeros(rows + 1, width, dtype=torch.int32, device=device),
-            torch.empty(rows + 1, vocab_size, dtype=torch.int32, device=device),
-            torch.empty(rows + 1, vocab_size, dtype=torch.float32, device=device),
+            table,
+            table.new_empty(rows + 1, vocab_size),
+            table.new_empty(rows + 1, vocab_size, dtype=torch.float32),
+            table.new_zeros(rows + 1, sizes.max_model_len) if sizes.keeps_history else None,
         )
-        self.slots = [Slot(sizes.step_tokens + rows, rows, vocab_size, device) for _ in range(SLOTS)]
+        self.slots = [Slot(sizes.step_tokens + lines, lines, vocab_size, device) for _ in range(SLOTS)]
         # One for both slots: a step is sampled before the next one's forward pass runs.
-        self._logits = torch.empty(rows, vocab_size, dtype=dtype, device=device)
-        self.layer_done: Callable[[], None] = lambda: None
+        self._logits = torch.empty(lines, vocab_size, dtype=dtype, device=device)
         self.idle_clock: Clock | None = None
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for source, target in copies:
-            self._kv[:, target] = self._kv[:, source]
+        for pool in self._pools:
+            for source, target in copies:
+                pool[:, target] = pool[:, source]
 
     def forward(self, slot: int, decodes: int, chunks: Chunks | None = None) -> None:
         buffers, chunks = self.slots[slot], chunks or Chunks([], [], decodes, wants_hidden=True)
         inputs = buffers.inputs.device[: decodes + sum(span.end - span.start for span in chunks.spans)]
+        drafter = self.drafter or Drafter
         with self._busy():
-            step = Pass(
-                kernels=self._kernels,
-                inputs=inputs,
-                kv=self._layers,
-                attend=self._kernels.begin(slot, inputs[:decodes], self.rows, chunks.spans),
-                layer_done=self.layer_done,
-                wants_hidden=chunks.wants_hidden,
+            step = self.target.begin(
+                slot,
+                inputs,
+                self.rows,
+                chunks.spans,
+                wants_hidden=chunks.wants_hidden or drafter.needs_hidden,
                 most_lines=chunks.most_lines,
-                cos_sin=self._cos_sin,
+                taps=drafter.reads,
             )
-            if (hidden := self._model.forward(step)) is None:
+            hidden = self.target.model.forward(step)
+            if self.drafter:
+                self.drafter.see(step, hidden, decodes)
+            if hidden is None:
                 return
             for lines in chunks.scored:
                 for start in lines[:: len(self._logits)]:
@@ -100,19 +105,33 @@ class Stages:
             if decodes:
                 self._project(hidden[:decodes])
 
-    def sample(self, slot: int, decodes: int, filtered: bool) -> None:
+    def fill(self, slot: int, decodes: int, spans: list[Span]) -> None:
+        """The draft's KV for the spans, whose lines follow those of the decodes."""
+        assert self.drafter
+        inputs = self.slots[slot].inputs.device[decodes:][: sum(span.end - span.start for span in spans)]
+        with self._busy():
+            self.drafter.fill(slot, inputs, self.rows, spans)
+
+    def sample(self, slot: int, decodes: int, width: int, filtered: bool) -> None:
         """A group's leader draws the tokens, and hands them to the other ranks on the device."""
-        buffers, shard, table = self.slots[slot], self._collectives.shard, self.rows.table
+        buffers, shard, kernels = self.slots[slot], self._collectives.shard, self.target.kernels
         inputs, masks, results = buffers.inputs.device[:decodes], buffers.masks.device, buffers.results.device
         with self._busy():
             if not shard.tp_rank:
-                self._kernels.sample(self._logits[:decodes], inputs, self.rows, masks, filtered, results)
+                kernels.draw(self._logits[:decodes], inputs, self.rows, masks, filtered, results)
             if shard.tp > 1:
-                tokens = self._collectives.broadcast(results[:decodes, columns.SAMPLED].clamp(min=0))
-                if shard.tp_rank:
-                    rows = inputs[:, columns.ROW]
-                    table[rows, columns.LAST_TOKEN] = tokens
-                    table[rows, columns.LENGTH] += table[rows, columns.STRIDE]
+                drawn = results[:decodes, columns.SAMPLED]
+                drawn.copy_(self._collectives.broadcast(drawn.clone(memory_format=torch.contiguous_format)))
+            kernels.accept(inputs, width, self.rows, results)
+
+    def propose(self, slot: int, decodes: int, width: int, drafts: int, filtered: bool) -> None:
+        assert self.drafter
+        buffers = self.slots[slot]
+        inputs, results = (
+            each.device[:decodes].unflatten(0, (-1, width)) for each in (buffers.inputs, buffers.results)
+        )
+        with self._busy():
+            self.drafter.propose(Round(slot, inputs, results, self.rows, drafts, filtered))
 
     def logprobs(self, slot: int, decodes: int) -> None:
         results = self.slots[slot].results.device[:decodes]
@@ -120,7 +139,7 @@ class Stages:
             _score(self._logits[:decodes], results[:, columns.SAMPLED].clamp(min=0), results)
 
     def _project(self, hidden: Tensor) -> Tensor:
-        self._model.logits(hidden, logits := self._logits[: len(hidden)])
+        self.target.model.logits(hidden, logits := self._logits[: len(hidden)])
         return logits
 
     @contextmanager

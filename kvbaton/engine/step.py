@@ -1,6 +1,5 @@
 """Writes the scheduler's batches down as plain data, which any rank can run."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -24,13 +23,17 @@ class Step:
     inputs: np.ndarray
     decodes: int
     """Lines of `inputs`, with the padding up to a graph's batch size. The spans' lines follow."""
+    width: int
+    drafts: int
     spans: list[Span]
+    arrears: list[Span]
+    """For the draft alone. Their lines come last."""
     scored: list[list[int]]
     """For each span, its first and its end line if it wants prompt logprobs, or else nothing."""
     loads: list[Load]
     copies: list[tuple[int, int]]
     masked: list[int]
-    """The decodes that need a mask."""
+    """The sequences that need masks, one for each of their lines."""
     filtered: bool
     logprobs: bool
     most_lines: int = 0
@@ -42,10 +45,10 @@ class Step:
 def write_steps(batches: Sequence[Batch[S]], sizes: Sizes) -> list[Step]:
     """Groups exchange tokens in their expert layers, so one that is idle runs padding to keep step."""
     counts = [len(batch.decodes) for batch in batches]
-    if sizes.graphs and not any(batch.chunks for batch in batches):
+    if sizes.draft or (sizes.graphs and not any(batch.chunks for batch in batches)):
         counts = [max(counts)] * len(batches)
     steps = [_write(batch, count, sizes) for batch, count in zip(batches, counts, strict=True)]
-    most_lines = max(len(step.inputs) for step in steps)
+    most_lines = max(step.decodes + sum(span.end - span.start for span in step.spans) for step in steps)
     wants_hidden = any(step.decodes or any(step.scored) for step in steps)
     replays = sizes.graphs and not any(step.spans for step in steps)
     for step in steps:
@@ -62,26 +65,32 @@ def padding_inputs(lines: int, sizes: Sizes) -> np.ndarray:
 
 
 def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
-    decodes = batch.decodes
-    line = padded = sizes.batch_sizes[bisect_left(sizes.batch_sizes, count)]
-    lines = padded + sum(chunk.end - chunk.start for chunk in batch.chunks)
+    decodes, width = batch.decodes, batch.width
+    line = padded = sizes.padded(count) * width
+    lines = padded + sum(chunk.end - chunk.start for chunk in (*batch.chunks, *batch.arrears))
     inputs = padding_inputs(max(lines, 1), sizes)
-    inputs[: len(decodes), columns.ROW] = [sample.row for sample in decodes]
-    inputs[: len(decodes), columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
-    inputs[: len(decodes), columns.PAGE] = [sample.pages[-1] for sample in decodes]
+    own = inputs[: len(decodes) * width].reshape(len(decodes), width, columns.INPUT_WIDTH).transpose(2, 1, 0)
+    own[columns.ROW] = [sample.row for sample in decodes]
+    own[columns.OFFSET] = np.arange(width)[:, None]
+    own[columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
+    own[columns.PAGE] = [sample.pages[-1] for sample in decodes]
     if masked := [index for index, sample in enumerate(decodes) if sample.needs_mask]:
-        inputs[masked, columns.MASK] = range(len(masked))
+        own[columns.MASK][:, masked] = np.arange(len(masked) * width).reshape(-1, width).T
     spans, scored = [] if lines else [Span(0, 1, [sizes.pages])], []
-    for chunk in batch.chunks:
+    for chunk in (*batch.chunks, *batch.arrears):
         first, line = line, line + chunk.end - chunk.start
         spans.append(_write_chunk(inputs[first:line], chunk, sizes))
         scored.append([first, line] if chunk.sequence.scores_prompt else [])
+    shared = len(spans) - len(batch.arrears)
     return Step(
         inputs=inputs,
         decodes=padded,
-        spans=spans,
-        scored=scored,
-        loads=[Load.of(sample, sizes.vocab_size) for sample in batch.joins],
+        width=width,
+        drafts=batch.drafts,
+        spans=spans[:shared],
+        arrears=spans[shared:],
+        scored=scored[:shared],
+        loads=[Load.of(sample, sizes) for sample in batch.joins],
         copies=batch.copies,
         masked=masked,
         filtered=any(sample.sampling.filtered for sample in decodes),
@@ -94,7 +103,10 @@ def _write_chunk(inputs: np.ndarray, chunk: Chunk[S], sizes: Sizes) -> Span:
     span = Span(chunk.start, chunk.end, sample.pages[: sizes.layout.pages_for(chunk.end)])
     tokens = np.array(sample.tokens[chunk.start : chunk.end + 1])
     positions = np.arange(chunk.start, chunk.end)
-    inputs[:, columns.TOKEN], inputs[:, columns.NEXT_TOKEN] = tokens[:-1], tokens[1:]
+    inputs[:, columns.TOKEN], inputs[: len(tokens) - 1, columns.NEXT_TOKEN] = (
+        tokens[: len(inputs)],
+        tokens[1:],
+    )
     inputs[:, columns.POSITION] = positions
     inputs[:, columns.PLACE] = np.array(span.pages)[positions // size] * size + positions % size
     return span

@@ -1,36 +1,42 @@
 """The columns of the three int32 tables that the host and the kernels share. Floats are stored as bits."""
 
-# A step's inputs: a line for each token, decodes first.
-TOKEN = 0  # For a decode, the device fills in this and the next two.
+MAX_DRAFTS = 15
+
+# A step's inputs: a line for each token, decodes first. A sequence that verifies drafts has several lines.
+TOKEN = 0  # For a decode, the device fills in this and the next three.
 POSITION = 1
 PLACE = 2  # page * page size + offset: where its KV goes.
-ROW = 3
-PAGE_INDEX = 4  # A decode's newest page, and its index among the row's pages.
-PAGE = 5
-MASK = 6  # Which of the step's masks applies, or -1.
-NEXT_TOKEN = 7  # For a prompt token whose successor's logprob is wanted.
-INPUT_WIDTH = 8
+NEXT_TOKEN = 3
+ROW = 4
+OFFSET = 5  # A decode's position, counted from its row's LENGTH.
+PAGE_INDEX = 6  # A decode's newest page, and its index among the row's pages.
+PAGE = 7
+MASK = 8  # Which of the step's masks applies, or -1.
+INPUT_WIDTH = 12
 
-# The rows: a line for each sequence that decodes. After a row is loaded, only the device knows the first two.
-LENGTH = 0  # Tokens with KV, which is also the position of LAST_TOKEN.
-LAST_TOKEN = 1
-STRIDE = 2  # What a step adds to LENGTH: 0 in the row that pads a batch.
+# The rows: a line for each sequence that decodes. Once a row is loaded, only the device knows its length.
+LENGTH = 0  # Tokens with KV, which is also the position of the newest token.
+LAST = 1  # No position goes beyond this one, whose KV nobody needs. 0 in the row that pads a batch.
 SEED_LOW = 3
 SEED_HIGH = 4
 TOP_K = 5
 PENALIZED = 6
 BIASED = 7
-TEMPERATURE = 8  # Floats, from here to PAGES.
+TEMPERATURE = 8  # Floats, from here to TOKENS.
 TOP_P = 9
 MIN_P = 10
 PRESENCE = 11
 FREQUENCY = 12
 REPETITION = 13
-PAGES = 16  # The page table fills the rest of the line.
+TOKENS = 16  # A ring by position: the latest tokens, and after them the drafts, or -1 for none.
+RING = 32
+PAGES = 48  # The page table fills the rest of the line.
 
 # A step's results: a line for each line of inputs.
 SAMPLED = 0  # -1 if no token had a finite score.
 LOGPROB = 1
 TOP_IDS = 2
 TOP_LOGPROBS = 22
-RESULT_WIDTH = 42
+KEPT = 42  # In a sequence's first line: how many of its lines count, and its drafts for the next step.
+DRAFTS = 43
+RESULT_WIDTH = 58

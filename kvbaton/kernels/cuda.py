@@ -24,7 +24,8 @@ class CudaKernels:
     linear = staticmethod(gemm.linear)
     mix_experts = staticmethod(experts.mix_experts)
     rope_store = staticmethod(rope.rope_store)
-    sample = staticmethod(cuda_sampling.sample)
+    draw = staticmethod(cuda_sampling.draw)
+    accept = staticmethod(cuda_sampling.accept)
 
     def __init__(
         self, model: ModelConfig, layout: Layout, rows: int, dtype: torch.dtype, device: torch.device

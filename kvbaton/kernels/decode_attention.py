@@ -22,6 +22,13 @@ WARPS = 2
 
 
 @triton.jit
+def _position(line: tl.tensor, table: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    state = table + tl.load(line + columns.ROW) * WIDTH
+    wanted = tl.load(state + columns.LENGTH) + tl.load(line + columns.OFFSET)
+    return tl.minimum(tl.maximum(wanted, 0), tl.load(state + columns.LAST))
+
+
+@triton.jit
 def complete_inputs(
     decodes: tl.tensor,
     table: tl.tensor,
@@ -38,18 +45,19 @@ def complete_inputs(
         tl.load(line + columns.PAGE),
     )
     state = table + row * WIDTH
-    position = tl.load(state + columns.LENGTH)
+    position, ring = _position(line, table, WIDTH), state + columns.TOKENS
     written = tl.where(
         position // PAGE_SIZE == index, page, tl.load(state + columns.PAGES + position // PAGE_SIZE)
     )
     tl.store(state + columns.PAGES + index, page)
-    tl.store(line + columns.TOKEN, tl.load(state + columns.LAST_TOKEN))
+    tl.store(line + columns.TOKEN, tl.maximum(tl.load(ring + position % columns.RING), 0))
+    tl.store(line + columns.NEXT_TOKEN, tl.maximum(tl.load(ring + (position + 1) % columns.RING), 0))
     tl.store(line + columns.POSITION, position)
     tl.store(line + columns.PLACE, written * PAGE_SIZE + position % PAGE_SIZE)
 
     every = tl.arange(0, ROWS)
-    rows = tl.load(decodes + every * columns.INPUT_WIDTH + columns.ROW, every < count, 0)
-    return row, position, tl.load(table + rows * WIDTH + columns.LENGTH, every < count, -1) + 1
+    lines = decodes + tl.minimum(every, count - 1) * columns.INPUT_WIDTH
+    return row, position, tl.where(every < count, _position(lines, table, WIDTH) + 1, 0)
 
 
 @triton.jit(do_not_specialize=["count"])

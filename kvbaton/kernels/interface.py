@@ -22,6 +22,8 @@ class Rows:
     """[row, token]: twice its count in the output, plus one if it is in the prompt. For PENALIZED rows."""
     bias: Tensor
     """[row, token]. For BIASED rows."""
+    history: Tensor | None = None
+    """[row, position]: all of its tokens, for the drafter that looks them up."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +95,15 @@ class Kernels(Protocol):
     def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
         """Completes the decodes' inputs from their rows, and plans attention for them and the spans."""
 
-    def sample(
+    def draw(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor
     ) -> None:
-        """Draws a token for each decode, into `out` and into its row. `filtered`: some row has top-k, top-p
-        or min-p."""
+        """Draws a token for each decode into `out`, as if the drafts before it were accepted. `filtered`:
+        some row has top-k, top-p or min-p."""
+
+    def accept(self, decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
+        """Each sequence has `width` lines. Its row takes the tokens in `out` up to the first that is not the
+        next line's draft, and loses its drafts."""
 
     def bump(self, counter: LayerCounter) -> None:
         """Adds one, after all work queued so far."""

@@ -28,6 +28,7 @@ class _Group:
 
 class PlainKernels:
     mix_experts = staticmethod(plain_experts.mix_experts)
+    accept = staticmethod(plain_sampling.accept)
 
     def __init__(self, layout: Layout, softmax_scale: float, latent: Latent | None = None) -> None:
         self._layout, self._scale, self._latent = layout, softmax_scale, latent
@@ -82,8 +83,10 @@ class PlainKernels:
         size, table = self._layout.page_size, rows.table
         row = decodes[:, columns.ROW]
         table[row, columns.PAGES + decodes[:, columns.PAGE_INDEX]] = decodes[:, columns.PAGE]
-        position = decodes[:, columns.POSITION] = table[row, columns.LENGTH]
-        decodes[:, columns.TOKEN] = table[row, columns.LAST_TOKEN]
+        position = (table[row, columns.LENGTH] + decodes[:, columns.OFFSET]).clamp(min=0)
+        position = decodes[:, columns.POSITION] = position.minimum(table[row, columns.LAST])
+        for column, at in ((columns.TOKEN, position), (columns.NEXT_TOKEN, position + 1)):
+            decodes[:, column] = table[row, columns.TOKENS + at % columns.RING].clamp(min=0)
         decodes[:, columns.PLACE] = table[row, columns.PAGES + position // size] * size + position % size
 
         # Decodes within a factor of two in length share a call, which bounds the padding.
@@ -135,10 +138,10 @@ class PlainKernels:
             ).transpose(1, 2)
         return out[..., : self._latent.rank] if self._latent else out
 
-    def sample(
+    def draw(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor
     ) -> None:
-        plain_sampling.sample(logits, decodes, rows, masks, out)
+        plain_sampling.draw(logits, decodes, rows, masks, out)
 
     def bump(self, counter: LayerCounter) -> None:
         counter.bump()

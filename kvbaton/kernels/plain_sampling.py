@@ -11,21 +11,41 @@ from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
 
 
-def sample(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, out: Tensor) -> None:
+def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, out: Tensor) -> None:
     table, counts, bias, results = rows.table.numpy(), rows.counts.numpy(), rows.bias.numpy(), out.numpy()
     for line, (given, decode) in enumerate(zip(logits.float().numpy(), decodes.tolist(), strict=True)):
-        row, mask = decode[columns.ROW], decode[columns.MASK]
-        state = table[row]
-        allowed = masks[mask].numpy() if mask >= 0 else None
-        scores = score(given, state, counts[row], bias[row], allowed)
+        row, mask, offset = decode[columns.ROW], decode[columns.MASK], decode[columns.OFFSET]
+        state, seen = table[row], counts[row]
+        if offset and state[columns.PENALIZED]:
+            drafts, seen = state[_ahead(state, offset)], seen.copy()
+            np.add.at(seen, drafts[drafts >= 0], 2)
+        scores = score(given, state, seen, bias[row], masks[mask].numpy() if mask >= 0 else None)
         if state.view(np.float32)[columns.TEMPERATURE] and np.isfinite(scores.max()):
-            scores = keep_likeliest(scores, state) + noise(state, len(scores))
+            scores = keep_likeliest(scores, state) + noise(state, offset, len(scores))
         token = int(scores.argmax())
         results[line, columns.SAMPLED] = token if np.isfinite(scores[token]) else -1
-        state[columns.LAST_TOKEN] = token
-        state[columns.LENGTH] += state[columns.STRIDE]
+
+
+def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
+    table, counts, results = rows.table.numpy(), rows.counts.numpy(), out.numpy()
+    for index, row in enumerate(decodes[::width, columns.ROW].tolist()):
+        state, own = table[row], results[index * width :][:width]
+        drawn, kept = own[:, columns.SAMPLED], 1
+        for token, draft in zip(drawn, state[_ahead(state, width - 1)], strict=False):
+            if token != draft or token < 0:
+                break
+            kept += 1
+        kept = own[0, columns.KEPT] = min(kept, state[columns.LAST] - state[columns.LENGTH])
+        tokens = state[_ahead(state, kept)] = drawn[:kept].clip(0)
         if state[columns.PENALIZED]:
-            counts[row, token] += 2
+            np.add.at(counts[row], tokens, 2)
+        state[columns.LENGTH] += kept
+        state[_ahead(state, columns.MAX_DRAFTS)] = -1
+
+
+def _ahead(state: np.ndarray, count: int) -> np.ndarray:
+    """The columns of that many positions after the row's newest token."""
+    return columns.TOKENS + (state[columns.LENGTH] + 1 + np.arange(count)) % columns.RING
 
 
 def score(
@@ -56,9 +76,9 @@ def keep_likeliest(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
     return np.where(scores >= floor, scores, -np.inf)
 
 
-def noise(state: np.ndarray, vocab_size: int) -> np.ndarray:
+def noise(state: np.ndarray, offset: int, vocab_size: int) -> np.ndarray:
     low, high, position = state.view(np.uint32)[[columns.SEED_LOW, columns.SEED_HIGH, columns.LENGTH], None]
-    first = _mix(low ^ _mix(position))
+    first = _mix(low ^ _mix(position + np.uint32(offset)))
     bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ first) + _mix(high + first))
     # Winners come from uniforms near zero, where a float keeps all 32 bits. The cap keeps the others finite.
     uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2.0**-32), np.float32(1 - 2.0**-24))

@@ -14,13 +14,12 @@ from kvbaton.sampling import Admission
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class Checkpoint:
+class Folder:
     def __init__(self, model: str, *, weights: bool = False) -> None:
         """`weights` says whether to download them too, when `model` is a name on the hub."""
         self.folder = _locate(model, weights)
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.folder} has no config.json; pass a Hugging Face checkpoint's folder")
-        self.config = ModelConfig.parse(self.read_json("config.json"))
 
     def read_text(self, name: str) -> str | None:
         path = self.folder / name
@@ -42,6 +41,12 @@ class Checkpoint:
         if not isinstance(value, dict):
             raise StartupError(f"{self.folder / name} must hold a JSON object")
         return value
+
+
+class Checkpoint(Folder):
+    def __init__(self, model: str, *, weights: bool = False) -> None:
+        super().__init__(model, weights=weights)
+        self.config = ModelConfig.parse(self.read_json("config.json"))
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

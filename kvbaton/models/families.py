@@ -3,9 +3,10 @@
 import torch
 
 from kvbaton.models import deepseek_v3, llama, qwen3_moe
-from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.model import Model
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.shard import Shard
 from kvbaton.models.sources import Dummies, Files
 from kvbaton.models.transformer import Family, Transformer
 from kvbaton.models.weights import Weights
@@ -19,13 +20,20 @@ LAYERS: dict[str, Family] = {
 }
 
 
+def open_weights(
+    folder: Folder, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device, dummy: bool
+) -> Weights:
+    return Weights(
+        Dummies(dtype, device) if dummy else Files(folder, device), shard, config.fp8, dtype, device
+    )
+
+
 def load_model(
     checkpoint: Checkpoint, collectives: Collectives, dtype: torch.dtype, device: torch.device, dummy: bool
-) -> tuple[Model, int]:
+) -> tuple[Transformer, int]:
     """The model, and this rank's share of its fingerprint. The shares add up, modulo 2**64, to a number that
     depends on every weight and not on how the model is split."""
     config = checkpoint.config
     config.check_split(collectives.shard)
-    source = Dummies(dtype, device) if dummy else Files(checkpoint, device)
-    weights = Weights(source, collectives.shard, config.fp8, dtype, device)
+    weights = open_weights(checkpoint, config, collectives.shard, dtype, device, dummy)
     return Transformer(LAYERS[config.family], config, weights, collectives), int(weights.fingerprint)

@@ -14,11 +14,13 @@ from kvbaton.models.weights import Weights
 class GroupedAttention:
     """Groups of query heads share a KV head. With more ranks than KV heads, neighbours hold the same one."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, inputs: int = 0) -> None:
         shard, hidden, dim = weights.shard, config.hidden_size, config.head_dim
         q = (config.heads * dim, shard.in_group())
         kv = (config.kv_heads * dim, shard.in_group(replicas=max(1, shard.tp // config.kv_heads)))
-        self.qkv = Linear.by_outputs(weights, prefix, hidden, config.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.qkv = Linear.by_outputs(
+            weights, prefix, inputs or hidden, config.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv
+        )
         self.head_norms = None
         if config.qk_norm:
             query, key = (weights.take(f"{prefix}.{name}_norm.weight", dim) for name in "qk")

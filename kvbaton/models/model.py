@@ -1,7 +1,7 @@
 """What the engine asks of a model, whatever its family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -24,6 +24,15 @@ class Pass:
     most_lines: int
     """The length of the longest `inputs` among the attention groups."""
     cos_sin: Tensor
+    taps: tuple[int, ...] = ()
+    tapped: dict[int, Tensor] = field(default_factory=dict)
+    """The pass leaves here the residual stream after as many layers as each tap says."""
+    states: Tensor | None = None
+    """For a draft head: the hidden state that it takes with each token."""
+
+    def tap(self, layers: int, residual: Tensor) -> None:
+        if layers in self.taps:
+            self.tapped[layers] = residual.clone()
 
 
 class Model(Protocol):

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvbaton.errors import StartupError
-from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.checkpoint import Folder
 
 INDEX = "model.safetensors.index.json"
 SCALES = "_scale_inv"
@@ -23,7 +23,7 @@ class Source(Protocol):
 
 
 class Files:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Folder, device: torch.device) -> None:
         self._folder, self._device = checkpoint.folder, device
         self._shards: dict[str, Any] = {}
         single = (self._folder / "model.safetensors").exists()
@@ -57,7 +57,7 @@ class Files:
         dtype = stored.get_dtype()
         if fp8 and dtype != "F8_E4M3":
             raise StartupError(f"the tensor {name} has scales, but is {dtype} and not FP8")
-        if not fp8 and dtype not in ("F16", "BF16", "F32", "F64"):
+        if not fp8 and dtype not in ("F16", "BF16", "F32", "F64") and name.endswith(("weight", "bias")):
             raise StartupError(
                 f"the tensor {name} is quantized ({dtype}); kvbaton supports only FP8 projections, "
                 f"with {name}{SCALES} and a quantization_config"

@@ -12,6 +12,7 @@ from kvbaton.models import rope
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.model import Pass
+from kvbaton.models.shard import Piece
 from kvbaton.models.weights import Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -31,11 +32,18 @@ Family = Callable[[ModelConfig, Weights, str, int], tuple[Attention, Mlp]]
 
 
 class Layer:
-    def __init__(self, family: Family, config: ModelConfig, weights: Weights, index: int) -> None:
-        prefix = f"model.layers.{index}"
+    def __init__(
+        self, family: Family, config: ModelConfig, weights: Weights, index: int, prefix: str
+    ) -> None:
         self.attention_norm = weights.take(f"{prefix}.input_layernorm.weight", config.hidden_size)
         self.mlp_norm = weights.take(f"{prefix}.post_attention_layernorm.weight", config.hidden_size)
         self.attention, self.mlp = family(config, weights, prefix, index)
+
+
+def pad_head(head: Tensor, vocab_size: int, piece: Piece) -> Tensor:
+    """All ranks' pieces must be of one length, to be gathered."""
+    missing = -(-vocab_size // piece.count) - len(head)
+    return functional.pad(head, (0, 0, 0, missing)) if missing else head
 
 
 class Transformer:
@@ -51,19 +59,26 @@ class Transformer:
         # Whole on every rank, which saves each step a collective.
         self.embedding = weights.take(names[0], *shape)
         held = piece.of(config.vocab_size)
-        self.head = (
+        head = (
             weights.take(HEAD, *shape, piece=piece) if names[1:] else self.embedding[held.start : held.stop]
         )
-        if missing := -(-config.vocab_size // piece.count) - len(held):
-            self.head = functional.pad(self.head, (0, 0, 0, missing))
-        self.layers = [Layer(family, config, weights, index) for index in range(config.layers)]
+        self.head = pad_head(head, config.vocab_size, piece)
+        self.layers = [
+            Layer(family, config, weights, index, f"model.layers.{index}") for index in range(config.layers)
+        ]
         self.norm = weights.take("model.norm.weight", config.hidden_size)
+
+    def enter(self, step: Pass) -> tuple[Tensor, Tensor]:
+        """What the first layer's attention takes, and the residual stream."""
+        residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
+        return step.kernels.rms_norm(residual, self.layers[0].attention_norm, self._config.norm_eps), residual
 
     def forward(self, step: Pass) -> Tensor | None:
         kernels, collectives, eps = step.kernels, self._collectives, self._config.norm_eps
-        residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
-        x = kernels.rms_norm(residual, self.layers[0].attention_norm, eps)
-        for layer, kv, following in zip(self.layers, step.kv, [*self.layers[1:], None], strict=True):
+        x, residual = self.enter(step)
+        step.tap(0, residual)
+        for index, (layer, kv) in enumerate(zip(self.layers, step.kv, strict=True), 1):
+            following = self.layers[index] if index < len(self.layers) else None
             queries = layer.attention.store(step, x, kv)
             if following is None and not step.wants_hidden:
                 collectives.sum(x[0, :1])  # Only to know that the other ranks have stored theirs.
@@ -73,6 +88,7 @@ class Transformer:
             step.layer_done()
             x = layer.mlp(step, collectives, kernels.add_rms_norm(x, residual, layer.mlp_norm, eps))
             x = kernels.add_rms_norm(x, residual, following.attention_norm if following else self.norm, eps)
+            step.tap(index, residual)
         return x
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:

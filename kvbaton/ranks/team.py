@@ -60,7 +60,8 @@ class Team:
             *(each.get() for each in self._answers.values()),
         ]
         ranks = [each.descriptor if decodes else each.address.encode() for each in opened]
-        self.hello = Hello(self.engine.fingerprint, self.engine.sizes.layout, ranks)
+        sizes = self.engine.sizes
+        self.hello = Hello(self.engine.fingerprint, sizes.layout, ranks, draft=sizes.draft)
 
     def messenger(self, side: Side, notify: Callable[[object], None]) -> Messenger:
         """Not yet started."""

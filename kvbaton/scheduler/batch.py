@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, Self, TypeVar
 
+from kvbaton.scheduler.prefix import PageHashes
+
 
 class Stage(Enum):
     WAITING = auto()
@@ -24,6 +26,10 @@ class Sequence:
     """Whether a prefiller computes the KV of all tokens but the last."""
     siblings: list[Self] = field(default_factory=list)
     """Other samples of the same prompt. They are forked off once its KV is there."""
+    hashes: PageHashes | None = None
+    """None keeps it out of the prefix cache."""
+    scores_prompt: bool = False
+    """While it is to give prompt logprobs, for which it must compute every position."""
 
     stage: Stage = Stage.WAITING
     arrival: int = 0
@@ -32,6 +38,12 @@ class Sequence:
     """Its place in the device's tables, from its first decode step on."""
     launched: int = 0
     """Positions whose KV is there or on its way: an upper bound of the length on the device."""
+    hit: int = 0
+    """Positions that it found in the prefix cache when it was last admitted."""
+    offered: int = 0
+    """How many of its pages the prefix cache has seen."""
+    undrafted: int | None = None
+    """The first position whose KV a draft model lacks, because it has rested."""
     inflight_refs: int = 0
     """The steps in flight (0 to 2), or the transfer, that can still write to its pages."""
     seats: int = 0
@@ -58,6 +70,12 @@ class Batch(Generic[S]):
     """The decodes that are new to their rows."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """(from, to) pages, copied before the step."""
+    width: int = 1
+    """Lines for each decode: its newest token, and the drafts to verify."""
+    drafts: int = 0
+    """To make for the next step."""
+    arrears: list[Chunk[S]] = field(default_factory=list)
+    """Chunks of the decodes for the draft model alone."""
 
     @property
     def sequences(self) -> Iterable[S]:

@@ -1,6 +1,7 @@
-"""Continuous batching over paged KV: admission, chunked prefill, preemption and zombies.
+"""Continuous batching over paged KV: admission, prefix reuse, chunked prefill, preemption and zombies.
 
 - A sequence is admitted with pages for all of its tokens, and takes more as it decodes.
+- A page is cached once a committed step or a complete transfer has filled it with tokens that count.
 - Pages are reserved in `plan` and tokens counted in `commit`, which may run a step behind.
 - A sequence that ends or is preempted keeps its pages and its row until `inflight_refs` is zero.
 - Only a younger sequence is preempted for an older one, so the oldest always advances.
@@ -8,6 +9,7 @@
 
 import itertools
 from bisect import insort
+from dataclasses import replace
 from operator import attrgetter
 from typing import Generic
 
@@ -18,23 +20,37 @@ _ARRIVAL = attrgetter("arrival")
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, pages: int, page_size: int, rows: int, step_tokens: int) -> None:
+    def __init__(
+        self,
+        pages: int,
+        page_size: int,
+        rows: int,
+        step_tokens: int,
+        *,
+        min_remote: int = 0,
+        most_drafts: int = 0,
+        draft_rests: bool = False,
+    ) -> None:
+        """A sequence that lacks fewer than `min_remote` tokens prefills here. `draft_rests`: a step with
+        no drafts leaves a gap in the draft's KV."""
         assert rows <= step_tokens, "every row must fit in a step"
         self.pool = PagePool(pages)
         self.waiting: list[S] = []
         self.running: list[S] = []
-        self.preemptions = 0
+        self.preemptions = self.queried_tokens = self.hit_tokens = 0
+        self.seats = 0
+        self._min_remote, self._most_drafts, self._draft_rests = max(2, min_remote), most_drafts, draft_rests
+        self._undrafted_pages: set[int] = set()
         self._page_size = page_size
         self._step_tokens = step_tokens
         self._rows = rows
         self._free_rows = list(reversed(range(rows)))
-        self._seats = 0
         self._leaving: set[S] = set()
         self._arrivals = itertools.count()
 
     @property
     def load(self) -> int:
-        return self._seats + len(self.waiting)
+        return self.seats + len(self.waiting)
 
     def add(self, sequence: S) -> None:
         for member in (sequence, *sequence.siblings):
@@ -46,28 +62,36 @@ class Scheduler(Generic[S]):
         admitted = []
         while self.waiting:
             sequence = self.waiting[0]
-            pages = -(-len(sequence.tokens) // self._page_size)
             seats = 1 + len(sequence.siblings)
+            if sequence.inflight_refs or self.seats + seats > self._rows:
+                break
+            found = self.match(sequence)
+            missing = -(-len(sequence.tokens) // self._page_size) - len(found)
             # A spare page for each seat taken: newcomers must not starve those that run.
-            if (
-                sequence.inflight_refs
-                or pages + self._seats > self.pool.free
-                or self._seats + seats > self._rows
-            ):
+            if missing + self.pool.unheld(found) + self.seats > self.pool.free:
                 break
             admitted.append(self.waiting.pop(0))
-            sequence.pages, sequence.seats = self.pool.allocate(pages), seats
-            self._seats += seats
-            if sequence.remote and len(sequence.tokens) > 1:
+            self._reuse(sequence, found)
+            sequence.pages, sequence.seats = found + self.pool.allocate(missing), seats
+            self.seats += seats
+            if sequence.remote and len(sequence.tokens) - sequence.hit >= self._min_remote:
                 sequence.stage, sequence.inflight_refs = Stage.RECEIVING, 1
             else:
                 self._run(sequence)
         return admitted
 
+    def match(self, sequence: S) -> list[int]:
+        """The pages that the prefix cache has for it now."""
+        if not sequence.hashes or sequence.scores_prompt:
+            return []
+        return self.pool.match(sequence.hashes.of_prompt(sequence.tokens))
+
     def received(self, sequence: S, *, complete: bool) -> None:
         """A transfer is over and nothing more can land. If it is not complete, prefill here."""
         if sequence.stage is Stage.RECEIVING:
-            sequence.launched = len(sequence.tokens) - 1 if complete else 0
+            if complete:
+                sequence.launched = len(sequence.tokens) - 1
+                self._offer(sequence, sequence.launched)
             self._run(sequence)
         self._unref(sequence)
 
@@ -81,8 +105,8 @@ class Scheduler(Generic[S]):
             member.stage = Stage.FINALIZED
         self._leave(sequence)
 
-    def plan(self) -> Batch[S]:
-        batch: Batch[S] = Batch()
+    def plan(self, width: int = 1, drafts: int = 0) -> Batch[S]:
+        batch: Batch[S] = Batch(width=width, drafts=drafts)
         prefilling = []
         for sequence in self.running:  # Forks and preemptions change only the part of the list still to come.
             if sequence.launched < len(sequence.tokens) - 1:
@@ -101,62 +125,119 @@ class Scheduler(Generic[S]):
             # Siblings copy the tail page before a step, so they must wait for the next one.
             if chunk.end == last and budget and not sequence.siblings and self._decode(sequence, batch):
                 budget -= 1
+        for sequence in batch.decodes if self._draft_rests else ():
+            budget -= self._keep_draft_up(sequence, batch, budget)
         for sequence in batch.sequences:
             sequence.inflight_refs += 1
         return batch
 
-    def commit(self, batch: Batch[S], tokens: list[int]) -> list[int]:
-        """Count a step's tokens. Returns the indices of the decodes that were not zombies."""
-        live = []
-        for index, (sequence, token) in enumerate(zip(batch.decodes, tokens, strict=True)):
-            if sequence.stage is not Stage.FINALIZED:
-                live.append(index)
-                sequence.tokens.append(token)
-                if token in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
+    def commit(self, batch: Batch[S], tokens: list[int], kept: list[int] | None = None) -> list[int]:
+        """Count a step's tokens, of which it has one for each line. `kept` says how many of each decode's
+        lines passed verification. Returns the lines that count: none of a zombie, and none after a stop."""
+        live, width = [], batch.width
+        for chunk in batch.chunks:
+            self._offer(chunk.sequence, chunk.end)
+        for index, sequence in enumerate(batch.decodes):
+            count = kept[index] if kept else 1
+            sequence.launched -= width - count
+            for line in range(index * width, index * width + count):
+                if sequence.stage is Stage.FINALIZED:
+                    break
+                live.append(line)
+                sequence.tokens.append(tokens[line])
+                if tokens[line] in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
                     self.finish(sequence)
+            if len(sequence.tokens) > (sequence.offered + 1) * self._page_size:
+                self._offer(sequence, len(sequence.tokens) - 1)
         for sequence in batch.sequences:
             self._unref(sequence)
         self.pool.release([source for source, _ in batch.copies])
         return live
+
+    def _reuse(self, sequence: S, found: list[int]) -> None:
+        self.pool.retain(found)
+        sequence.offered = len(found)
+        sequence.launched = sequence.hit = len(found) * self._page_size
+        gaps = (index for index, page in enumerate(found) if page in self._undrafted_pages)
+        sequence.undrafted = (
+            next((index * self._page_size for index in gaps), None) if self._draft_rests else None
+        )
+        if sequence.hashes:
+            self.queried_tokens += len(sequence.tokens)
+            self.hit_tokens += sequence.hit
+
+    def _offer(self, sequence: S, positions: int) -> None:
+        """That many positions have their final KV."""
+        first, end = sequence.offered, positions // self._page_size
+        sequence.offered = max(first, end)
+        if not sequence.hashes:
+            return
+        hashes, pages = sequence.hashes.extend(sequence.tokens, end), sequence.pages
+        for index in range(first, end):
+            self.pool.cache(pages[index], hashes[index])
+        if self._draft_rests:
+            self._undrafted_pages.difference_update(pages[first:end])
+            if sequence.undrafted is not None:
+                self._undrafted_pages.update(pages[max(first, sequence.undrafted // self._page_size) : end])
+
+    def _keep_draft_up(self, sequence: S, batch: Batch[S], budget: int) -> int:
+        """Returns the tokens that it takes of the budget."""
+        start, size = sequence.undrafted, self._page_size
+        if start is None and not batch.drafts:
+            sequence.undrafted = len(sequence.tokens) - 1
+        if start is None or not batch.drafts or not budget:
+            return 0
+        end = min(len(sequence.tokens), start + budget)
+        batch.arrears.append(Chunk(sequence, start, end))
+        sequence.undrafted = end if end < len(sequence.tokens) else None
+        self._undrafted_pages.difference_update(sequence.pages[start // size : end // size])
+        return end - start
 
     def _decode(self, sequence: S, batch: Batch[S]) -> bool:
         if sequence.launched + 1 >= sequence.limit:  # Steps in flight count against the limit.
             return False
         if sequence.siblings:
             self._fork(sequence)
-        while self._needs_page(sequence):
-            if self.pool.free:
-                self._give_page(sequence, batch)
-            elif self._leaving or self.running[-1] is sequence:
-                return (
-                    False  # Pages that are about to come back are worth the wait: preemption costs a prefill.
-                )
-            else:
-                self._preempt(self.running.pop())
+        reach = min(sequence.launched + batch.width + self._most_drafts, sequence.limit)
+        more = -(-reach // self._page_size) - len(sequence.pages)
+        if (more > 0 or sequence.row < 0) and not self._give_pages(sequence, max(0, more), batch):
+            return False
         if sequence.row < 0:
             sequence.row = self._free_rows.pop()
             batch.joins.append(sequence)
         batch.decodes.append(sequence)
-        sequence.launched += 1
+        sequence.launched += batch.width
         return True
 
     def _fork(self, sequence: S) -> None:
         for sibling in sequence.siblings:
             sibling.pages, sibling.launched, sibling.seats = list(sequence.pages), sequence.launched, 1
+            sibling.hit, sibling.offered, sibling.undrafted = (
+                sequence.hit,
+                sequence.offered,
+                sequence.undrafted,
+            )
+            if sequence.hashes:
+                sibling.hashes = replace(sequence.hashes, values=list(sequence.hashes.values))
             self.pool.retain(sibling.pages)
             self._run(sibling)
         sequence.siblings, sequence.seats = [], 1
 
-    def _needs_page(self, sequence: S) -> bool:
-        full = sequence.launched == len(sequence.pages) * self._page_size
-        return full or (sequence.row < 0 and self.pool.is_shared(sequence.pages[-1]))
-
-    def _give_page(self, sequence: S, batch: Batch[S]) -> None:
-        [page] = self.pool.allocate(1)
-        if sequence.launched < len(sequence.pages) * self._page_size:
-            # A tail page shared with siblings. The batch takes over this sequence's reference to it.
-            batch.copies.append((sequence.pages.pop(), page))
-        sequence.pages.append(page)
+    def _give_pages(self, sequence: S, count: int, batch: Batch[S]) -> bool:
+        """All or none. A sequence that starts to decode also needs a tail page that no sibling has."""
+        while True:
+            copies = sequence.row < 0 and self.pool.is_shared(sequence.pages[-1])
+            if count + copies <= self.pool.free:
+                break
+            # Pages that are about to come back are worth the wait: preemption costs a prefill.
+            if self._leaving or self.running[-1] is sequence:
+                return False
+            self._preempt(self.running.pop())
+        pages = self.pool.allocate(count + copies)
+        if copies:  # The batch takes over this sequence's reference to the shared one.
+            batch.copies.append((sequence.pages.pop(), pages[0]))
+        sequence.pages += pages
+        return True
 
     def _preempt(self, victim: S) -> None:
         victim.stage = Stage.WAITING
@@ -181,5 +262,5 @@ class Scheduler(Generic[S]):
         self.pool.release(sequence.pages)
         if sequence.row >= 0:
             self._free_rows.append(sequence.row)
-        self._seats -= sequence.seats
+        self.seats -= sequence.seats
         sequence.pages, sequence.row, sequence.seats, sequence.launched = [], -1, 0, 0

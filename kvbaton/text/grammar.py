@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -29,8 +30,9 @@ JSON_STYLE: Any = {
 class Matcher:
     """Where one sample stands in its grammar."""
 
-    def __init__(self, state: LLMatcher) -> None:
-        self.state = state
+    def __init__(self, state: LLMatcher, rewinds: bool) -> None:
+        """llguidance cannot take tokens back in a grammar whose rules have stops or token limits."""
+        self.state, self.rewinds = state, rewinds
 
     @property
     def error(self) -> RequestError | None:
@@ -51,6 +53,7 @@ class Grammars:
         self._compilers = _start_compilers()
         self._compiling: set[Future[list[Matcher]]] = set()
         self._maskers = LLExecutor(min(16, len(os.sched_getaffinity(0))))
+        self._ends = checkpoint.eos_token_ids
         self._mask_words = -(-checkpoint.config.vocab_size // 32)
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
@@ -64,22 +67,47 @@ class Grammars:
 
         def matchers() -> list[Matcher]:
             # Anew for each request: copies of one matcher get their masks one after another, not in parallel.
-            first = Matcher(self._compile(constraint))
+            first = Matcher(self._compile(constraint), constraint.kind != "grammar")
             for token in output:
                 first.advance(token)
-            return [first, *(Matcher(first.state.deep_copy()) for _ in range(samples - 1))]
+            return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(samples - 1))]
 
         future = self._compilers.submit(matchers)
         self._compiling.add(future)
         future.add_done_callback(self._compiling.discard)
         return future
 
-    def masks(self, matchers: list[Matcher | None]) -> np.ndarray:
-        """For each matcher, a bit for each token that it allows next. None allows all."""
-        masks = np.empty((len(matchers), self._mask_words), np.int32)
-        masks[[index for index, matcher in enumerate(matchers) if not matcher]] = -1
-        if states := [(matcher.state, index) for index, matcher in enumerate(matchers) if matcher]:
-            fill_next_token_bitmask_par(self._maskers, states, masks)
+    def masks(self, samples: list[tuple[Matcher | None, list[int]]], width: int) -> np.ndarray:
+        """[sample, line, word]: a bit for each token that a matcher allows next, and after each draft.
+        With no matcher, and after a draft that cannot be accepted, all are allowed."""
+        masks = np.full((len(samples), width, self._mask_words), -1, np.int32)
+        walking = {index: matcher.state for index, (matcher, _) in enumerate(samples) if matcher}
+        taken: Counter[LLMatcher] = Counter()
+        for line in range(width):
+            if not walking:
+                break
+            places = [(state, index * width + line) for index, state in walking.items()]
+            fill_next_token_bitmask_par(self._maskers, places, masks.reshape(-1, self._mask_words))
+            for index in list(walking) if width > 1 else ():
+                (matcher, drafts), state = samples[index], walking.pop(index)
+                assert matcher
+                if state.is_error():  # On a copy nobody else would see it, and no token may pass.
+                    masks[index, line] = 0
+                draft = drafts[line] if line < min(len(drafts), width - 1) else None
+                if (
+                    draft is None
+                    or draft in self._ends
+                    or not masks[index, line, draft // 32] >> draft % 32 & 1
+                ):
+                    continue
+                if matcher.rewinds:
+                    taken[state] += 1
+                elif not line:
+                    state = state.deep_copy()
+                if state.consume_token(draft) and not state.is_stopped():
+                    walking[index] = state
+        for state, count in taken.items():
+            state.rollback(count)
         return masks
 
     def _compile(self, constraint: Constraint) -> LLMatcher:

@@ -47,7 +47,9 @@ class Step:
         inputs = self.inputs = torch.zeros(lines, columns.INPUT_WIDTH).int()
         for line, length in enumerate(lengths):
             row, known = len(lengths) - 1 - line, pages[line][:-1]
-            table[row, [columns.LENGTH, columns.LAST_TOKEN]] = torch.tensor([length - 1, 7 + line]).int()
+            offset = inputs[line, columns.OFFSET] = min(line % 5 - 1, length - 1)
+            table[row, [columns.LENGTH, columns.LAST]] = torch.tensor([length - 1 - offset, length]).int()
+            table[row, columns.TOKENS :][: columns.RING] = torch.arange(columns.RING) + line - 5
             table[row, columns.PAGES :][: len(known)] = torch.tensor(known)
             newest = torch.tensor([row, len(known), pages[line][-1]]).int()
             inputs[line, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = newest

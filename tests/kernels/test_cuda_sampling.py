@@ -15,7 +15,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("vocab_size", [300, 151_936])
 @pytest.mark.parametrize("filtered", [False, True])
-def test_sampling_draws_the_tokens_that_the_plain_sampler_draws(vocab_size, filtered):
+@pytest.mark.parametrize("width", [1, 4])
+def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filtered, width):
     from kvbaton.kernels import cuda_sampling
 
     torch.manual_seed(0)
@@ -26,13 +27,13 @@ def test_sampling_draws_the_tokens_that_the_plain_sampler_draws(vocab_size, filt
     masks = torch.randint(-(2**31), 2**31, (count, -(-vocab_size // 32)), dtype=torch.int32)
     masks[2] = 0
     decodes = torch.zeros(count, columns.INPUT_WIDTH, dtype=torch.int32)
-    decodes[:, columns.ROW] = torch.randperm(count)
+    decodes[:, columns.ROW] = torch.randperm(count)[::width].repeat_interleave(width)
+    decodes[:, columns.OFFSET] = torch.arange(count) % width
     decodes[:, columns.MASK] = torch.tensor(
         [-1, -1, 2] + [rng.choice([-1, line]) for line in range(3, count)]
     )
     choices = {
         columns.LENGTH: range(5000),
-        columns.STRIDE: [1],
         columns.PENALIZED: [0, 1],
         columns.BIASED: [0, 1],
         columns.TOP_K: [vocab_size, *([1, 5, 200] if filtered else [])],
@@ -46,17 +47,24 @@ def test_sampling_draws_the_tokens_that_the_plain_sampler_draws(vocab_size, filt
     for column, values in choices.items():
         view = table.view(torch.float32) if column >= columns.TEMPERATURE else table
         view[:, column] = torch.tensor(rng.choices(values, k=count))
+    table[:, columns.LAST] = table[:, columns.LENGTH] + torch.tensor(rng.choices([0, 2, 99, 99], k=count))
+    table[:, columns.TOKENS :] = -1
+    for line in range(4, count):  # Most drafts are what will be drawn.
+        row, offset = decodes[line, [columns.ROW, columns.OFFSET]].tolist()
+        draft = rng.randrange(5)
+        table[row, columns.TOKENS + (table[row, columns.LENGTH] + offset + 1) % columns.RING] = draft
+        logits[line, draft] = rng.choice([0, 12, 60, 60])
     state = (table, torch.randint(0, 6, logits.shape, dtype=torch.int32), torch.randn(logits.shape))
 
-    def run(sample, device):
+    def run(kernels, device):
         rows = Rows(*(tensor.to(device, copy=True) for tensor in state))
         out = torch.zeros(count, columns.RESULT_WIDTH, dtype=torch.int32, device=device)
-        sample(logits.to(device), decodes.to(device), rows, masks.to(device), filtered, out)
-        drawn = decodes[3:, columns.ROW]
-        return out[:, columns.SAMPLED].tolist(), rows.table.cpu()[drawn], rows.counts.cpu()[drawn]
+        kernels.draw(logits.to(device), decodes.to(device), rows, masks.to(device), filtered, out)
+        kernels.accept(decodes.to(device), width, rows, out)
+        return out.cpu(), rows.table.cpu(), rows.counts.cpu()
 
-    got, expected = run(cuda_sampling.sample, DEVICE), run(PlainKernels(None, 1).sample, "cpu")
-    assert got[0][:3] == [-1, -1, -1]
-    assert got[0] == expected[0]
-    assert got[1].equal(expected[1])
-    assert got[2].equal(expected[2])
+    got, expected = run(cuda_sampling, DEVICE), run(PlainKernels(None, 1), "cpu")
+    assert got[0][:3, columns.SAMPLED].tolist() == [-1, -1, -1]
+    assert len(expected[0][::width, columns.KEPT].unique()) > min(width, 2)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.equal(theirs)

@@ -1,6 +1,7 @@
 """Whatever a peer sends, and whenever, at worst its own links close."""
 
 from dataclasses import fields, is_dataclass, replace
+from types import UnionType
 from typing import get_args
 
 import msgpack
@@ -39,6 +40,8 @@ anything = st.recursive(
 
 
 def well_typed(kind):
+    if isinstance(kind, UnionType):
+        return st.none() | well_typed(get_args(kind)[0])
     if is_dataclass(kind):
         return st.builds(kind, *(well_typed(field.type) for field in fields(kind)))
     if get_args(kind):

@@ -50,9 +50,9 @@ def test_a_page_that_a_chunk_leaves_half_full_is_sent_once_and_whole(start, orac
 
 def test_layer_0_arrives_before_the_last_layer_is_computed(start, oracle):
     with start() as nodes:
-        stages, go_on = nodes.prefiller.engine.stages, threading.Event()
-        bump = stages.layer_done
-        stages.layer_done = lambda: (bump(), go_on.wait(30))
+        model, go_on = nodes.prefiller.engine.stages.target, threading.Event()
+        bump = model.layer_done
+        model.layer_done = lambda: (bump(), go_on.wait(30))
         reply = nodes.submit(random_prompt(3 * P + 1))
         source, target = nodes.prefiller.engine.kv, nodes.decoder.engine.kv
         nodes.run_until(lambda: target[0, :3].isfinite().all())

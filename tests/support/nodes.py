@@ -15,6 +15,7 @@ from decoder.node import Decoder
 from decoder.request import Client, Failure, Request
 from fabric_lib import Written, open_fabric
 from kvbaton.config import NodeConfig
+from kvbaton.details import Details
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
 from prefiller.node import Prefiller
@@ -135,6 +136,7 @@ class Nodes:
             time.monotonic(),
             first_sample,
             list(output),
+            Details(cache_salt=checked.cache_salt),
         )
         reply = self._replies[request.number] = Reply(request)
         self.decoder.submit(request)
@@ -193,17 +195,22 @@ class Nodes:
 def poison_free_pages(node):
     """At once, and ahead of any step in flight: a page that is read after its release gives NaN."""
     pool, kv = node.schedulers[0].pool, node.engine.kv
-    release = pool.release
+    release, evict = pool.release, pool._evict
 
     def poison(pages):
         for page in pages:
-            kv[:, page] = torch.nan
+            for part in node.engine.pools:
+                part[:, page] = torch.nan
         if pages and kv.is_cuda:
             torch.cuda.current_stream().synchronize()
 
     def release_and_poison(pages):
-        poison([page for page in pages if not pool.is_shared(page)])
+        poison([page for page in pages if not pool.is_shared(page) and page not in pool._hashes])
         release(pages)
 
+    def evict_and_poison():
+        poison([page := evict()])
+        return page
+
     poison(range(pool.total))
-    pool.release = release_and_poison
+    pool.release, pool._evict = release_and_poison, evict_and_poison

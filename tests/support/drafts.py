@@ -1,0 +1,157 @@
+"""Tiny random draft heads, and what they should compute, in plain torch from their papers."""
+
+import json
+import shutil
+
+import safetensors.torch
+import torch
+from torch.nn import functional
+
+from tests.support.checkpoints import VOCAB_SIZE, edit_json, save_tiny
+from tests.support.oracle import Oracle
+
+EAGLE_VOCAB = 260
+LAYERS = 7
+"""The fewest at which EAGLE-3 reads three different layers."""
+
+
+def _random(*shape):
+    made = torch.rand(shape) + 0.6 if len(shape) == 1 else torch.randn(shape) * shape[1] ** -0.5
+    return made.bfloat16().float()
+
+
+def _norm(x, weight):
+    return functional.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+class Mtp:
+    """DeepSeek-V3, section 2.2: a block of the model's own kind, on a projection of two normed vectors."""
+
+    def __init__(self, folder, **shape):
+        self.target = save_tiny(folder / "target", "deepseek_v3", **shape)
+        self.oracle = Oracle(shutil.copytree(self.target, folder / "plain"))
+        block = save_tiny(
+            folder / "block", "deepseek_v3", 1, **shape | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        )
+        self._block, config = Oracle(block).model.model, self.oracle.model.config
+        size, stored = config.hidden_size, safetensors.torch.load_file(block / "model.safetensors")
+        self._own = {"enorm": _random(size), "hnorm": _random(size), "eh_proj": _random(size, 2 * size)}
+        added = {f"{name}.weight": tensor for name, tensor in self._own.items()}
+        added["shared_head.norm.weight"] = stored["model.norm.weight"]
+        added |= {name.split(".", 3)[3]: tensor for name, tensor in stored.items() if ".layers." in name}
+        path = self.target / "model.safetensors"
+        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+        tensors |= {f"model.layers.{config.num_hidden_layers}.{name}": each for name, each in added.items()}
+        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+        edit_json(self.target / "config.json", lambda raw: raw.update(num_nextn_predict_layers=1))
+        self.settings = {"method": "mtp"}
+
+    def states(self, tokens):
+        return self.oracle.model.model(tokens[None]).last_hidden_state[0]
+
+    def run(self, states, tokens):
+        """The logits after the last position, and the state that it hands on."""
+        own, model = self._own, self.oracle.model
+        both = [_norm(model.model.embed_tokens(tokens), own["enorm"]), _norm(states, own["hnorm"])]
+        out = self._block(inputs_embeds=(torch.cat(both, 1) @ own["eh_proj"].T)[None]).last_hidden_state[
+            0, -1
+        ]
+        return model.lm_head(out), out
+
+
+class Eagle:
+    """EAGLE-3, section 3.1: low, middle and high features fused, then one decoder layer."""
+
+    def __init__(self, folder, **shape):
+        self.target = save_tiny(folder / "target", "llama", **shape | {"num_hidden_layers": LAYERS})
+        self.oracle, draft = Oracle(self.target), folder / "eagle3"
+        raw = json.loads((self.target / "config.json").read_text())
+        size, inner, dim = raw["hidden_size"], raw["intermediate_size"], raw["head_dim"]
+        self._heads, self._dim = raw["num_attention_heads"], dim
+        sizes = {
+            "fc": (size, 3 * size),
+            "norm": (size,),
+            "lm_head": (EAGLE_VOCAB, size),
+            "midlayer.hidden_norm": (size,),
+            "midlayer.input_layernorm": (size,),
+            "midlayer.post_attention_layernorm": (size,),
+            "midlayer.self_attn.q_proj": (self._heads * dim, 2 * size),
+            "midlayer.self_attn.k_proj": (dim, 2 * size),  # One KV head, where the target has two.
+            "midlayer.self_attn.v_proj": (dim, 2 * size),
+            "midlayer.self_attn.o_proj": (size, self._heads * dim),
+            "midlayer.mlp.gate_proj": (inner, size),
+            "midlayer.mlp.up_proj": (inner, size),
+            "midlayer.mlp.down_proj": (size, inner),
+        }
+        tensors = {f"{name}.weight": _random(*each) for name, each in sizes.items()}
+        self._own = {name.split(".")[-2]: tensor for name, tensor in tensors.items()}
+        self._ids = torch.cat([torch.arange(100), torch.arange(VOCAB_SIZE - EAGLE_VOCAB + 100, VOCAB_SIZE)])
+        draft.mkdir()
+        safetensors.torch.save_file(
+            tensors | {"d2t": self._ids - torch.arange(EAGLE_VOCAB)}, draft / "model.safetensors"
+        )
+        raw |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+        raw |= {"num_key_value_heads": 1, "draft_vocab_size": EAGLE_VOCAB}
+        (draft / "config.json").write_text(json.dumps(raw))
+        self.settings = {"method": "eagle3", "model": str(draft)}
+
+    def states(self, tokens):
+        inputs = self.oracle.model(tokens[None], output_hidden_states=True).hidden_states
+        return torch.cat([inputs[layer][0] for layer in (2, LAYERS // 2, LAYERS - 3)], 1) @ self._own["fc"].T
+
+    def run(self, states, tokens):
+        own, dim = self._own, self._dim
+        embedded = self.oracle.model.model.embed_tokens(tokens)
+        x = torch.cat([_norm(embedded, own["input_layernorm"]), _norm(states, own["hidden_norm"])], 1)
+        q, k, v = ((x @ own[f"{name}_proj"].T).unflatten(1, (-1, dim)).transpose(0, 1) for name in "qkv")
+        turns = torch.polar(
+            torch.ones(1), torch.arange(len(x))[:, None] * 1e4 ** -(torch.arange(0, dim, 2) / dim)
+        )
+        q, k = (torch.view_as_real(torch.complex(*each.chunk(2, -1)) * turns).flatten(2) for each in (q, k))
+        weights = (q[:, -1:] @ k.mT * dim**-0.5).softmax(-1)
+        out = states[-1] + own["o_proj"] @ (weights @ v).flatten()
+        x = _norm(out, own["post_attention_layernorm"])
+        out = out + own["down_proj"] @ (functional.silu(own["gate_proj"] @ x) * (own["up_proj"] @ x))
+        logits = torch.full((VOCAB_SIZE,), -torch.inf)
+        logits[self._ids] = own["lm_head"] @ _norm(out, own["norm"])
+        return logits, out
+
+
+@torch.no_grad()
+def head_logits(head, known, drafts):
+    """For the token after `known` and `drafts`. The target has seen all of `known` but the last."""
+    tokens = torch.tensor(known + drafts)
+    states = head.states(tokens[: len(known) - 1])
+    for end in range(len(known), len(tokens) + 1):
+        logits, state = head.run(states, tokens[1:end])
+        states = torch.cat([states, state[None]])
+    return logits
+
+
+class Smaller:
+    """A draft of another shape than its target."""
+
+    def __init__(self, folder, **shape):
+        self.target = save_tiny(folder / "target", "qwen3", **shape)
+        self.oracle = Oracle(self.target)
+        draft = save_tiny(
+            folder / "draft", "llama", **shape | {"num_hidden_layers": 2, "num_key_value_heads": 4}
+        )
+        self.settings = {"method": "draft_model", "model": str(draft)}
+
+
+class Itself:
+    def __init__(self, folder, **shape):
+        self.target = save_tiny(folder / "target", "qwen3", **shape)
+        self.oracle = Oracle(self.target)
+        self.settings = {"method": "draft_model", "model": str(self.target)}
+
+
+class Ngram(Itself):
+    def __init__(self, folder, **shape):
+        super().__init__(folder, **shape)
+        self.settings = {"method": "ngram", "prompt_lookup_min": 1}
+
+
+def speculative_config(pair, drafts=3, **more):
+    return json.dumps(pair.settings | {"num_speculative_tokens": drafts, "adaptive": False} | more)
