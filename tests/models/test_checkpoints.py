@@ -159,7 +159,7 @@ def test_dummy_weights_need_only_a_config_and_agree_between_nodes(tiny, tmp_path
     shutil.copy(tiny() / "config.json", tmp_path)
     with pytest.raises(StartupError, match="--load-format dummy"):
         load(tmp_path)
-    with Nodes(tmp_path, load_format="dummy") as nodes:
+    with Nodes(tmp_path, load_format="dummy", enable_prefix_caching=False) as nodes:
         remote, local = (nodes.generate(PROMPT, remote=remote) for remote in (True, False))
         assert remote.logprobs() == pytest.approx(local.logprobs(), abs=1e-4)
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 1 + len(PROMPT)

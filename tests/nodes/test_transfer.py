@@ -21,7 +21,7 @@ def oracle(tiny):
 
 @pytest.fixture(params=["local", "tcp"])
 def start(request, tiny):
-    return functools.partial(Nodes, tiny(), fabric=request.param)
+    return functools.partial(Nodes, tiny(), fabric=request.param, enable_prefix_caching=False)
 
 
 def sent_pages(nodes):
