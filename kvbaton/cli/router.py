@@ -14,6 +14,7 @@ from pathlib import Path
 
 import uvloop
 
+from kvbaton.cli.chat_flags import add_chat_arguments, read_chat_arguments
 from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
 from kvbaton.config import cluster_secret, port, positive
 from kvbaton.errors import StartupError
@@ -59,6 +60,7 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
         default=POLICIES[0],
         help="how nodes are chosen (default: %(default)s)",
     )
+    add_chat_arguments(parser)
     access = parser.add_argument_group("access")
     access.add_argument(
         "--api-key", metavar="KEY", nargs="+", help=f"clients must send one (default: ${API_KEY_VARIABLE})"
@@ -127,7 +129,7 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
-    return Router(checkpoint, names, limits, secret, Policy(arguments.policy))
+    return Router(checkpoint, names, limits, secret, Policy(arguments.policy), read_chat_arguments(arguments))
 
 
 def run_front_door(

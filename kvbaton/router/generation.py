@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from kvbaton.errors import RequestError
+from kvbaton.text.answer import AnswerForm
 from kvbaton.text.chat import Chat
 from kvbaton.text.tokenizer import Tokenizer
+from kvbaton.text.tools import ToolChoice
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
 Prompt = str | list[int] | Chat
@@ -28,6 +30,12 @@ class Query:
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     request_id: str = ""
+    truncate_prompt_tokens: int | None = None
+    """Keep only the last this many; -1 for as many as leave room for the output."""
+    tool_choice: ToolChoice | None = None
+    """Set for a chat whose answer is to be taken apart into reasoning, content and calls."""
+    form: AnswerForm | None = None
+    """What the router made of that."""
 
     @property
     def n(self) -> int:

@@ -133,8 +133,11 @@ def _prompt(request: router_pb2.GenerateRequest) -> Prompt:
                     {"role": turn.role, "content": turn.content} | ({"name": turn.name} if turn.name else {})
                     for turn in chat.messages
                 ],
-                chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
+                chat.add_generation_prompt
+                if chat.HasField("add_generation_prompt")
+                else not chat.continue_final_message,
                 parse_object(chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json"),
+                chat.continue_final_message,
             )
     raise RequestError("the request has no prompt; set text, token_ids or chat")
 

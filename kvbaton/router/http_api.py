@@ -18,7 +18,13 @@ from kvbaton.router.access import Keys
 from kvbaton.router.fields import parse_object
 from kvbaton.router.generation import Generation, Query
 from kvbaton.router.limits import MAX_REQUEST_BYTES
-from kvbaton.router.openai_requests import Presentation, read_chat_completion, read_completion, read_tokenize
+from kvbaton.router.openai_requests import (
+    Presentation,
+    read_chat_completion,
+    read_completion,
+    read_detokenize,
+    read_tokenize,
+)
 from kvbaton.router.openai_responses import ChatCompletion, Completion, Reply, to_json
 from kvbaton.router.request_id import HEADER, request_id
 from kvbaton.router.router import Router
@@ -66,6 +72,7 @@ def application(router: Router, keys: Keys) -> web.Application:
             web.post("/v1/completions", endpoints.completions),
             web.post("/v1/chat/completions", endpoints.chat_completions),
             web.post("/tokenize", endpoints.tokenize),
+            web.post("/detokenize", endpoints.detokenize),
             web.get("/v1/models", endpoints.models),
             web.get("/v1/models/{name:.+}", endpoints.model),
             web.get("/v1/cluster", endpoints.cluster),
@@ -89,14 +96,20 @@ class _Endpoints:
         return await self._answer(request, ChatCompletion, read_chat_completion)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        model, prompt, add_special_tokens = read_tokenize(
+        model, prompt, add_special_tokens, spelled = read_tokenize(
             parse_object(await self._uploads.read(request), _BODY)
         )
         self._router.check_model(model)
         [ids] = await self._router.tokenize([prompt], add_special_tokens)
-        return web.json_response(
-            {"count": len(ids), "max_model_len": self._router.max_model_len, "tokens": ids}
-        )
+        body = {"count": len(ids), "max_model_len": self._router.max_model_len, "tokens": ids}
+        if spelled:
+            body["token_strs"] = list(map(self._router.tokenizer.require("text").id_to_token, ids))
+        return web.json_response(body)
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        model, ids = read_detokenize(parse_object(await self._uploads.read(request), _BODY))
+        self._router.check_model(model)
+        return web.json_response({"prompt": await self._router.detokenize(ids)})
 
     async def models(self, _: web.Request) -> web.Response:
         return web.json_response(

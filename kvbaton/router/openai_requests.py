@@ -2,14 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvbaton.errors import RequestError
 from kvbaton.router.fields import Fields, expect, integer, number
 from kvbaton.router.generation import Prompt, Query
+from kvbaton.router.openai_chats import read_chat
 from kvbaton.sampling import MAX_LOGPROBS
-from kvbaton.text.chat import Chat
 from kvbaton.wire.v1 import generation_pb2
 
 COMPLETION_MAX_TOKENS = 16
@@ -17,6 +17,7 @@ COMPLETION_MAX_TOKENS = 16
 HARMLESS = (
     "metadata",
     "parallel_tool_calls",
+    "prediction",
     "priority",
     "prompt_cache_key",
     "prompt_cache_retention",
@@ -36,10 +37,12 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
 }
 """Parameters that we lack, with the values at which they ask for nothing. Clients often send those."""
 
@@ -50,6 +53,8 @@ class Presentation:
 
     stream: bool
     include_usage: bool
+    continuous_usage: bool
+    include_reasoning: bool
     return_token_ids: bool
     return_tokens_as_token_ids: bool
     logprobs: int | None
@@ -71,21 +76,32 @@ def read_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
 
 def read_chat_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
     fields = Fields(body)
-    chat = _chat(fields)
+    chat, choice = read_chat(fields)
     older, newer = fields.integer("max_tokens", 1), fields.integer("max_completion_tokens", 1)
     wanted, alternatives = fields.flag("logprobs"), fields.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
     if alternatives and not wanted:
         raise RequestError("top_logprobs needs logprobs; set logprobs to true")
-    return _read(fields, [chat], newer or older, alternatives if wanted else None, echo=False)
+    query, shown = _read(fields, [chat], newer or older, alternatives if wanted else None, echo=False)
+    return replace(query, tool_choice=choice), shown
 
 
-def read_tokenize(body: dict[str, Any]) -> tuple[str, Prompt, bool | None]:
-    """The model, the prompt, and whether to add special tokens."""
+def read_tokenize(body: dict[str, Any]) -> tuple[str, Prompt, bool | None, bool]:
+    """The model, the prompt, whether to add special tokens, and whether to spell the tokens."""
     fields = Fields(body)
-    prompt = _chat(fields) if "messages" in fields else fields.require("prompt", str)
+    prompt = read_chat(fields)[0] if "messages" in fields else fields.require("prompt", str)
     model, add_special_tokens = fields.take("model", str, default=""), fields.take("add_special_tokens", bool)
-    fields.finish(neutral=NEUTRAL | {"return_token_strs": (False,)})
-    return model, prompt, add_special_tokens
+    spelled = fields.flag("return_token_strs")
+    fields.finish(neutral=NEUTRAL)
+    return model, prompt, add_special_tokens, spelled
+
+
+def read_detokenize(body: dict[str, Any]) -> tuple[str, list[int]]:
+    fields = Fields(body)
+    model, ids = fields.take("model", str, default=""), fields.require("tokens", list)
+    fields.finish()
+    if set(map(type, ids)) - {int}:
+        raise RequestError("tokens must be a list of integer token ids")
+    return model, ids
 
 
 def _read(
@@ -94,7 +110,9 @@ def _read(
     stream_options = fields.nested("stream_options")
     presentation = Presentation(
         stream=fields.flag("stream"),
-        include_usage=stream_options.flag("include_usage"),
+        include_usage=(include_usage := stream_options.flag("include_usage")),
+        continuous_usage=stream_options.flag("continuous_usage_stats") and include_usage,
+        include_reasoning=fields.flag("include_reasoning", True),
         return_token_ids=fields.flag("return_token_ids"),
         return_tokens_as_token_ids=fields.flag("return_tokens_as_token_ids"),
         logprobs=logprobs,
@@ -102,7 +120,7 @@ def _read(
         echo=echo,
         prompt_only=echo and max_tokens == 0,
     )
-    stream_options.finish("continuous_usage_stats", "include_obfuscation")
+    stream_options.finish("include_obfuscation")
     scored = [
         count for count in (presentation.prompt_logprobs, logprobs if echo else None) if count is not None
     ]
@@ -118,6 +136,7 @@ def _read(
         include_stop_str_in_output=fields.flag("include_stop_str_in_output"),
         skip_special_tokens=fields.flag("skip_special_tokens", True),
         add_special_tokens=fields.take("add_special_tokens", bool),
+        truncate_prompt_tokens=fields.integer("truncate_prompt_tokens", -1),
     )
     fields.finish(*HARMLESS, neutral=NEUTRAL | {"best_of": (query.n,)})
     return query, presentation
@@ -129,38 +148,6 @@ def _prompts(value: str | list[Any]) -> list[Prompt]:
         if isinstance(expect(prompt, "each prompt", str, list), list) and set(map(type, prompt)) - {int}:
             raise RequestError("prompt must be a string, a list of integer token ids, or a list of either")
     return batch
-
-
-def _chat(fields: Fields) -> Chat:
-    messages = fields.require("messages", list)
-    return Chat(
-        [_message(Fields(message, f"messages[{i}]")) for i, message in enumerate(messages)],
-        fields.flag("add_generation_prompt", True),
-        fields.take("chat_template_kwargs", dict, default={}),
-    )
-
-
-def _message(fields: Fields) -> dict[str, str]:
-    message = {"role": fields.require("role", str)}
-    if "name" in fields:
-        message["name"] = fields.take("name", str)
-    content = fields.take("content", str, list)
-    # These come back when a client appends an earlier response's message as it is.
-    fields.finish("annotations", "parsed", neutral={"tool_calls": ([],), "reasoning_content": ("",)})
-    if content is None:
-        raise RequestError(f"{fields.name('content')} is required")
-    if isinstance(content, list):
-        parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(content))
-        content = "\n".join(map(_text_part, parts))  # As vLLM joins them.
-    return message | {"content": content}
-
-
-def _text_part(part: Fields) -> str:
-    if (kind := part.require("type", str)) != "text":
-        raise RequestError(f"{part.name('type')} is {kind!r:.40}, but this model takes text only")
-    text = part.require("text", str)
-    part.finish("cache_control")
-    return text
 
 
 def _sampling(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
+from kvbaton.router.openai_messages import MessageWriter
 from kvbaton.router.openai_requests import Presentation
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.wire.v1 import generation_pb2
@@ -33,7 +34,10 @@ class Reply(ABC):
             "model": model,
         }
         # All but the choice is the same in every chunk, so it is encoded once.
-        self._event_start = f"data: {to_json(self._head)[:-1]}," + '"usage":null,' * shown.include_usage
+        self._event_start = f"data: {to_json(self._head)[:-1]},"
+        if shown.include_usage and not shown.continuous_usage:
+            self._event_start += '"usage":null,'
+        self._sent = 0
 
     def events(self, deltas: list[Delta]) -> bytes:
         """A server-sent event for each token, and after the last token the stream's end."""
@@ -45,6 +49,9 @@ class Reply(ABC):
                 if not self._begun and (about_prompt := self._beside_choices(delta)):
                     more = to_json(about_prompt)[1:-1] + ","
                 self._begun.add(delta.index)
+            self._sent += 1
+            if self._shown.continuous_usage:
+                more += f'"usage":{to_json(self._usage())},'
             events.append(
                 f'{self._event_start}{more}"choices":[{to_json(self._choice([delta], first))}]}}\n\n'
             )
@@ -55,6 +62,7 @@ class Reply(ABC):
         return "".join(events).encode()
 
     def whole(self, deltas: list[Delta]) -> bytes:
+        self._sent = len(deltas)
         samples: dict[int, list[Delta]] = {}
         for delta in deltas:
             samples.setdefault(delta.index, []).append(delta)
@@ -71,7 +79,7 @@ class Reply(ABC):
 
     def _usage(self) -> dict[str, Any]:
         prompt = self._generation.prompt_tokens
-        completion = 0 if self._shown.prompt_only else self._generation.completion_tokens
+        completion = 0 if self._shown.prompt_only else self._sent
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -165,15 +173,27 @@ class Completion(Reply):
 class ChatCompletion(Reply):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
+        super().__init__(generation, shown, model)
+        form = generation.query.form
+        self._writers = form and [
+            MessageWriter(form, stream=shown.stream, include_reasoning=shown.include_reasoning)
+            for _ in range(generation.query.n)
+        ]
+
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
         shown = self._shown
         text = "".join([delta.text for delta in deltas])
-        message = {"role": "assistant", "content": text} if first else {"content": text}
+        message, reason = {"content": text}, FINISH_REASONS.get(deltas[-1].finish_reason)
+        if self._writers:
+            message, reason = self._writers[deltas[0].index].write(text, reason)
+        if first:
+            message = {"role": "assistant"} | message
         choice: dict[str, Any] = {
             "index": deltas[0].index,
             "delta" if shown.stream else "message": message,
             "logprobs": None,
-            "finish_reason": FINISH_REASONS.get(deltas[-1].finish_reason),
+            "finish_reason": reason,
         }
         if shown.logprobs is not None:
             choice["logprobs"] = {

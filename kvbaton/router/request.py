@@ -59,9 +59,12 @@ class Request:
         self.tokens = 0
         """Received so far, for all samples."""
         self.decoder: Node | None = None
+        markers = query.form.marker_ids if query.form else ()
         self.samples = {
             number: _Sample(
-                Detokenizer(generation.tokenizer, prompt, skip_special_tokens=query.skip_special_tokens),
+                Detokenizer(
+                    generation.tokenizer, prompt, skip_special_tokens=query.skip_special_tokens, keep=markers
+                ),
                 StopStrings(query.stop, include=query.include_stop_str_in_output) if query.stop else None,
             )
             for number in range(query.n)

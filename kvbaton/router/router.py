@@ -16,7 +16,8 @@ from kvbaton.router.generation import Generation, Prompt, Query
 from kvbaton.router.limits import MAX_CHOICES, MAX_SALT_CHARACTERS, Limits
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.policy import Policy
-from kvbaton.text.chat import Chat, ChatTemplate
+from kvbaton.text.chat import Chat
+from kvbaton.text.dialect import Dialect, DialectFlags
 from kvbaton.text.stop import check_stop_strings
 from kvbaton.text.tokenizer import Tokenizer
 
@@ -36,6 +37,7 @@ class Router:
         limits: Limits,
         secret: bytes,
         policy: Policy | None = None,
+        dialect: DialectFlags | None = None,
     ) -> None:
         self.names = names
         self.tokenizer = Tokenizer(checkpoint)
@@ -44,7 +46,7 @@ class Router:
         self._limits = limits
         self._dispatcher = Dispatcher(self.cluster, limits, self.metrics, policy or Policy())
         self._tokenizing = 0
-        self._template = ChatTemplate(checkpoint)
+        self.dialect = Dialect(checkpoint, self.tokenizer, dialect or DialectFlags())
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
 
     @property
@@ -86,7 +88,15 @@ class Router:
             )
         prompts = await self.tokenize(query.prompts, query.add_special_tokens)
         admission = dataclasses.replace(self._admission, max_model_len=self.max_model_len)
+        if query.truncate_prompt_tokens is not None:
+            prompts = _truncated(prompts, query, admission.max_model_len)
         samplings = [admission.check(prompt, query.sampling) for prompt in prompts]
+        if query.tool_choice and isinstance(chat := query.prompts[0], Chat):
+            form, grammar = self.dialect.plan(chat, prompts[0], query.tool_choice, samplings[0].constraint)
+            query = dataclasses.replace(query, form=form)
+            if grammar:
+                query.sampling.constraint.grammar = grammar
+                admission.check(prompts[0], query.sampling)
 
         # Nothing awaits from here on, so the nodes that are ready stay so.
         self.cluster.require_ready()
@@ -123,6 +133,14 @@ class Router:
         finally:
             self._tokenizing -= 1
 
+    async def detokenize(self, ids: list[int]) -> str:
+        size, limit = self._admission.vocab_size, self._admission.max_model_len
+        if len(ids) > limit:
+            raise RequestError(f"tokens has {len(ids)} ids; the limit is the model's context, {limit}")
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise RequestError(f"a token id in tokens is out of range; use 0 to {size - 1}")
+        return await asyncio.to_thread(self.tokenizer.decode, ids)
+
     def _check_queue(self, queued: int) -> None:
         seats = sum(node.info.max_num_seqs for node in self.cluster.able("decoder"))
         if queued >= self._limits.queue_length(seats):
@@ -134,13 +152,21 @@ class Router:
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)  # A chat template writes its own.
         self.tokenizer.require("text")
-        text = prompt if isinstance(prompt, str) else self._template.render(prompt)
+        text = prompt if isinstance(prompt, str) else self.dialect.render(prompt)
         if len(text) > max_model_len * MAX_CHARACTERS_PER_TOKEN:
             raise RequestError(
                 f"this model's maximum context length is {max_model_len} tokens, but the prompt has "
                 f"{len(text)} characters; shorten the prompt"
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def _truncated(prompts: list[list[int]], query: Query, max_model_len: int) -> list[list[int]]:
+    if not (keep := query.truncate_prompt_tokens):
+        raise RequestError("truncate_prompt_tokens must be -1, or at least 1")
+    if keep < 0:
+        keep = max(1, max_model_len - (query.sampling.max_tokens or 1))
+    return [prompt[-keep:] for prompt in prompts]
 
 
 def _overloaded(why: str) -> RequestError:
@@ -152,6 +178,6 @@ def _overloaded(why: str) -> RequestError:
 def _characters(prompt: Prompt) -> int:
     """Roughly how much text there is to tokenize."""
     if isinstance(prompt, Chat):
-        turns = sum(len(text) + 16 for message in prompt.messages for text in message.values())
-        return turns + len(str(prompt.template_kwargs))
+        turns = sum(len(str(value)) + 16 for message in prompt.messages for value in message.values())
+        return turns + len(str(prompt.template_kwargs)) + len(str(prompt.tools))
     return len(prompt) if isinstance(prompt, str) else 0

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat template, detokenizer, stop strings, grammars."""
+"""Between text and tokens: tokenizer, chat template, detokenizer, stop strings, grammars, tool calls."""

@@ -16,50 +16,67 @@ import jinja2.sandbox
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
-ROLES = ("system", "developer", "user", "assistant")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_OPEN_END = "KVBATON_OPEN_END"
+Message = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Mapping[str, str]]
-    """Each has a `role` and a `content`, and maybe a `name`."""
+    messages: Sequence[Message]
+    """In OpenAI's shape, with `content` as text and a call's `arguments` as an object."""
     add_generation_prompt: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    tools: Sequence[Mapping[str, Any]] = ()
+    reasoning_effort: str | None = None
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        source = _find_source(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, source: str | None = None) -> None:
+        """`source` replaces the checkpoint's own."""
+        origin = "given with --chat-template" if source else f"in {checkpoint.folder}"
+        for_tools = None if source else _find_source(checkpoint, "tool_use")
+        self.source = source = source or _find_source(checkpoint, "default") or ""
         self._variables = {**checkpoint.special_tokens, "tools": None, "documents": None}
-        self._knows_developer = bool(re.search("""["']developer["']""", source or ""))
+        self._knows_developer = bool(re.search("""["']developer["']""", source))
         try:
-            self._template = _environment().from_string(source) if source else None
+            environment = _environment()
+            self._template = self._tool_template = environment.from_string(source) if source else None
+            if for_tools and for_tools != source:
+                self._tool_template = environment.from_string(for_tools)
+            self.variables = {name.name for name in environment.parse(source).find_all(jinja2.nodes.Name)}
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
-                f"the chat template in {checkpoint.folder} is broken at line {error.lineno}: {error.message}"
+                f"the chat template {origin} is broken at line {error.lineno}: {error.message}"
             ) from error
 
     def render(self, chat: Chat) -> str:
-        if self._template is None:
+        uses_tools = chat.tools or any("tool_calls" in message for message in chat.messages)
+        if (template := self._tool_template if uses_tools else self._template) is None:
             raise RequestError(
                 "this checkpoint has no chat template; send a plain prompt instead of messages"
             )
         if not chat.messages:
             raise RequestError("messages is empty; send at least one")
-        given = {
-            "messages": [self._with_known_role(message) for message in chat.messages],
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
+        messages = [self._with_known_role(message) for message in chat.messages]
+        if chat.continue_final_message:
+            if chat.add_generation_prompt:
+                raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
+            messages[-1] = {**messages[-1], "content": f"{messages[-1]['content'] or ''}{_OPEN_END} "}
+        given: dict[str, Any] = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        if chat.tools:
+            given["tools"] = chat.tools
         if taken := given.keys() & chat.template_kwargs.keys():
             raise RequestError(f"{min(taken)} cannot be a template variable; set it in the request itself")
         try:
-            text = self._template.render({**self._variables, **chat.template_kwargs, **given})
+            text = template.render({**self._variables, **chat.template_kwargs, **given})
             text.encode()  # The variables are the caller's, and may hold lone surrogates.
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template refused these messages: {error}") from error
-        return text
+        return _left_open(text) if chat.continue_final_message else text
 
-    def _with_known_role(self, message: Mapping[str, str]) -> Mapping[str, str]:
+    def _with_known_role(self, message: Message) -> Message:
         if message["role"] not in ROLES:
             raise RequestError(
                 f"a message's role must be one of {', '.join(ROLES)}, not {message['role']!r:.40}"
@@ -70,7 +87,14 @@ class ChatTemplate:
         return message
 
 
-def _find_source(checkpoint: Checkpoint) -> str | None:
+def _left_open(text: str) -> str:
+    before, found, after = text.rpartition(_OPEN_END)
+    if not found:
+        raise RequestError("the chat template leaves out the final message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()  # The template trims its messages.
+
+
+def _find_source(checkpoint: Checkpoint, name: str) -> str | None:
     source: Any = (
         checkpoint.read_text("chat_template.jinja")
         or checkpoint.read_json("tokenizer_config.json").get("chat_template")
@@ -79,7 +103,7 @@ def _find_source(checkpoint: Checkpoint) -> str | None:
     if isinstance(source, list):
         source = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
     if isinstance(source, dict):
-        source = source.get("default")
+        source = source.get(name)
     if not isinstance(source, str | None):
         raise StartupError(
             f"the chat_template in {checkpoint.folder} must be text or a list of named templates"

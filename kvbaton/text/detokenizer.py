@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time, in constant time a token."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvbaton.text.tokenizer import Tokenizer
 
@@ -11,9 +11,19 @@ class Detokenizer:
 
     __slots__ = ("_at_start", "_incomplete", "_skipped", "_tokenizer")
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        keep: Collection[int] = (),
+    ) -> None:
+        """`keep` has special tokens that are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if not self._skipped.isdisjoint(keep):
+            self._skipped = self._skipped.difference(keep)
         # The output continues the prompt, so it keeps its leading space unless the prompt has no text.
         self._at_start = all(token_id in self._skipped for token_id in prompt)
         self._incomplete = b""

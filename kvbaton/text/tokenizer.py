@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tokenizers
@@ -39,6 +40,14 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch calls let go of the GIL, which a long prompt would hold for many decode steps.
         return self.require("text").encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.require("text").decode(ids, skip_special_tokens=False)
+
+    def added_ids(self, texts: Collection[str]) -> dict[str, int]:
+        """Of those that are tokens of their own, outside the learned vocabulary."""
+        added = self._inner.get_added_tokens_decoder() if self._inner else {}
+        return {token.content: token_id for token_id, token in added.items() if token.content in texts}
 
     def piece(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text: maybe part of a character, or nothing."""

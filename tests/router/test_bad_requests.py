@@ -98,10 +98,26 @@ def test_a_bad_completion(router, decoder, body, complaint):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes text only"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-            "'messages[0].tool_calls' is not supported",
+            "messages[0].tool_calls[0].function.name is required",
         ),
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"tool_choice": "required"}, "'tool_choice' is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function.name is required"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type must be function"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "no spaces"),
+        ({"tools": [{"function": {"name": "a"}}] * 2}, "two functions named 'a'"),
+        ({"tool_choice": {"function": {"name": "a"}}}, "not among the tools"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}
+                ]
+            },
+            "arguments is not valid JSON",
+        ),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both be true"),
+        ({"reasoning_effort": "high"}, "has no reasoning_effort 'high'"),
+        ({"truncate_prompt_tokens": 0}, "must be -1, or at least 1"),
+        ({"tool_choice": "required"}, "there are no tools"),
         ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot be a template variable"),
     ],
@@ -131,9 +147,22 @@ def test_malformed_http_is_refused_and_not_quoted_in_the_log(router):
 NAMES = [
     *generation_pb2.Sampling.DESCRIPTOR.fields_by_name,
     *("prompt", "messages", "model", "stop", "stream", "stream_options", "echo", "best_of", "top_logprobs"),
-    *("response_format", "structured_outputs", "chat_template_kwargs"),
+    *("response_format", "structured_outputs", "chat_template_kwargs", "tools", "tool_choice"),
+    *("continue_final_message", "reasoning_effort", "truncate_prompt_tokens"),
 ]
-INNER = ["type", "role", "content", "text", "json", "choice", "schema", "json_schema", "user", "7"]
+INNER = [
+    "type",
+    "role",
+    "content",
+    "text",
+    "json",
+    "choice",
+    "schema",
+    "json_schema",
+    "user",
+    "7",
+    "function",
+]
 anything = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 3) | st.integers() | st.floats() | st.sampled_from(INNER),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(INNER), inner, max_size=3),

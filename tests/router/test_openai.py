@@ -227,6 +227,27 @@ def test_a_long_prompt_is_tokenized_like_a_short_one(router, decoder, encode):
     assert decoder.submits[0].prompt == encode(prompt)
 
 
+def test_tokenize_and_detokenize_are_inverses(router, encode):
+    text = "the fox é🙂</s>"
+    answer = router.http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert (answer["tokens"], answer["token_strs"][:2]) == (encode(text), ["the", "Ġfox"])
+    assert router.http.post("/detokenize", json={"tokens": answer["tokens"]}).json() == {"prompt": text}
+    for wrong in ([512], [-1], ["a"], [2**70], [5] * 5000):
+        assert router.http.post("/detokenize", json={"tokens": wrong}).status_code == 400
+
+
+def test_a_prompt_can_be_truncated_to_its_end(router, decoder):
+    router.complete(prompt=[5, 6, 7], truncate_prompt_tokens=2).raise_for_status()
+    router.complete(prompt=[5] * 3000 + [6], truncate_prompt_tokens=-1).raise_for_status()
+    assert [list(submit.prompt) for submit in decoder.submits] == [[6, 7], [5] * 2045 + [6]]
+
+
+def test_usage_can_come_with_every_chunk_even_when_tokens_arrive_together(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = client.chat.completions.create(model="tiny", messages=HELLO, stream=True, stream_options=options)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 3]
+
+
 def test_metrics_count_what_clients_got(router, decoder, encode):
     expected = {
         "prompt_tokens_total": 2,

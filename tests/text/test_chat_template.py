@@ -7,6 +7,7 @@ from kvbaton.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.chat import Chat, ChatTemplate
 from kvbaton.text.tokenizer import Tokenizer
+from tests.text.dialects import TOOLS
 from tests.text.tokenizer_kinds import KINDS, write_checkpoint
 
 MESSAGES = [
@@ -52,6 +53,23 @@ def test_ids_equal_those_of_transformers(tmp_path, kind):
     text = "hello </s> wörld"
     plain = Tokenizer(Checkpoint(str(tmp_path))).encode(text, add_special_tokens=True)
     assert plain == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+
+
+@pytest.mark.parametrize("trim", ["", " | trim"])
+@pytest.mark.parametrize("begun", ["Sure: ", "a"])
+def test_a_final_message_is_continued_as_transformers_does(tmp_path, trim, begun):
+    write_checkpoint(
+        tmp_path, chat_template="{% for m in messages %}a {{ m.content" + trim + " }} a{% endfor %}"
+    )
+    messages = [*MESSAGES, {"role": "assistant", "content": begun}]
+    expected = theirs(tmp_path, messages, add_generation_prompt=False, continue_final_message=True)
+    assert ours(tmp_path, Chat(messages, False, continue_final_message=True)) == expected
+
+
+def test_tools_get_the_template_that_is_named_for_them(tmp_path):
+    named = [{"name": "tool_use", "template": "{{ tools | tojson }}"}, {"name": "default", "template": RICH}]
+    write_checkpoint(tmp_path, chat_template=named)
+    assert ours(tmp_path, Chat(MESSAGES, tools=TOOLS)) == theirs(tmp_path, MESSAGES, tools=TOOLS)
 
 
 def test_a_template_in_its_own_file_wins(tmp_path):

@@ -1,0 +1,138 @@
+"""The functions that a request offers, and the formats in which models write calls of them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+MAX_ALTERNATIVES = 256
+NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]
+    """A JSON schema."""
+    strict: bool = False
+
+    @property
+    def properties(self) -> Mapping[str, Any]:
+        properties = self.parameters.get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+    def types(self, parameter: str) -> set[str]:
+        """The JSON types that it may have; none if the schema does not say."""
+        return {kind for schema in self.alternatives(parameter) for kind in _types(schema)}
+
+    def alternatives(self, parameter: str) -> Iterator[dict[str, Any]]:
+        """Its schema, and those that it refers to or chooses among."""
+        waiting, seen = [self.properties.get(parameter)], set()
+        while waiting and len(seen) < MAX_ALTERNATIVES:
+            if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            yield schema
+            for key in ("anyOf", "oneOf", "allOf"):
+                waiting += _listed(schema.get(key))
+            if isinstance(path := schema.get("$ref"), str):
+                target: Any = self.parameters
+                for key in path.split("/")[1:]:
+                    target = target.get(key) if isinstance(target, dict) else None
+                waiting.append(target)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    tools: Sequence[Tool] = ()
+    """Those that may be called."""
+    required: bool = False
+    parallel: bool = True
+    narrowed: bool = False
+    """The model is shown more tools than it may call."""
+    named: bool = False
+    """The request asks for one call of one function."""
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Calls are `begin`, then `before`, `head`, arguments, `tail` and `after` for each, then `end`."""
+
+    syntax: str
+    """Which reader takes them apart."""
+    openers: tuple[str, ...]
+    """What calls start with, usually the first. With none, calls are the whole answer."""
+    head: str
+    """With %s for the name."""
+    tail: str = ""
+    before: str = ""
+    after: str = ""
+    separator: str | None = "\n"
+    """None if the model makes one call at a time."""
+    begin: str = ""
+    end: str = ""
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        written = [self.before + self._write(name, arguments) + self.after for name, arguments in calls]
+        return self.begin + ("; " if self.separator is None else self.separator).join(written) + self.end
+
+    def _write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if self.syntax != "xml":
+            return self.head % name + json.dumps(arguments, ensure_ascii=False) + self.tail
+        lines = [f"{FUNCTION}{name}>"]
+        for key, value in arguments.items():
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            lines += [f"{PARAMETER}{key}>", text, PARAMETER_END]
+        return "\n".join([*lines, FUNCTION_END])
+
+
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
+DEEPSEEK_CALLS, DEEPSEEK_CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+DEEPSEEK_CALL, DEEPSEEK_CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
+MARKERS = (
+    *(THINK, THINK_END, CALL, CALL_END, PYTHON_TAG),
+    *(DEEPSEEK_CALLS, DEEPSEEK_CALLS_END, DEEPSEEK_CALL, DEEPSEEK_CALL_END, DEEPSEEK_SEPARATOR),
+)
+"""Those that a tokenizer may have as single tokens."""
+
+HERMES = ToolFormat("json", (CALL,), '{"name": "%s", "arguments": ', "}", f"{CALL}\n", f"\n{CALL_END}")
+LLAMA = ToolFormat("json", (), '{"name": "%s", "parameters": ', "}", separator=None)
+_DEEPSEEK_V31 = ToolFormat(
+    "deepseek",
+    (DEEPSEEK_CALLS,),
+    head=f"%s{DEEPSEEK_SEPARATOR}",
+    before=DEEPSEEK_CALL,
+    after=DEEPSEEK_CALL_END,
+    separator="",
+    begin=DEEPSEEK_CALLS,
+    end=DEEPSEEK_CALLS_END,
+)
+FORMATS = {
+    "hermes": HERMES,
+    "qwen3_coder": replace(HERMES, syntax="xml", openers=(CALL, FUNCTION)),
+    "deepseek_v3": replace(
+        _DEEPSEEK_V31, head=f"function{DEEPSEEK_SEPARATOR}%s\n```json\n", tail="\n```", separator="\n"
+    ),
+    "deepseek_v31": _DEEPSEEK_V31,
+    "llama3_json": LLAMA,
+}
+"""By vLLM's names."""
+FORMATS |= {"qwen3_xml": FORMATS["qwen3_coder"], "llama4_json": LLAMA}
+
+
+def json_type(value: Any) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def _types(schema: dict[str, Any]) -> list[str]:
+    values = _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else [])
+    named = [schema.get("type"), *_listed(schema.get("type"))]
+    return [kind for kind in named if isinstance(kind, str)] or list(map(json_type, values))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -1,0 +1,134 @@
+"""The grammars that hold an answer to its tools and its form, run by the decoder's own matcher."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from kvbaton.errors import RequestError
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.sampling import Constraint
+from kvbaton.text.answer import AnswerForm
+from kvbaton.text.answer_grammar import answer_grammar
+from kvbaton.text.grammar import Grammars
+from kvbaton.text.tokenizer import Tokenizer
+from kvbaton.text.tools import FORMATS, MARKERS, NO_PARAMETERS, Tool, ToolChoice
+from tests.text.dialects import WEATHER, WRITTEN, write_dialect
+from tests.text.test_answers import read
+from tests.text.tokenizer_kinds import EOS
+
+OFFERED = [Tool("weather", WEATHER, strict=True), Tool("weather_now", NO_PARAMETERS)]
+
+
+class Model:
+    def __init__(self, folder):
+        checkpoint = Checkpoint(str(folder))
+        self.tokenizer, self.grammars = Tokenizer(checkpoint), Grammars(checkpoint)
+
+    def matcher(self, form, content=None):
+        grammar = answer_grammar(form, content, self.tokenizer.added_ids(MARKERS))
+        return self.grammars.compile(Constraint("grammar", grammar), 1, []).result()[0]
+
+    def allows(self, form, text, content=None):
+        matcher = self.matcher(form, content)
+        matcher.state.consume_tokens(self.tokenizer.encode(text, add_special_tokens=False))
+        return matcher.state.is_accepting() and not matcher.error
+
+    def babble(self, form, draw):
+        """Random tokens among those allowed, with a taste for what ends a string."""
+        matcher, ids = self.matcher(form), []
+        endings = [self.tokenizer.encode(end, add_special_tokens=False) for end in ('"', "\n</parameter>")]
+        while True:
+            [mask] = self.grammars.masks([matcher])
+            allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+            fitting = [end for end in endings if matcher.state.validate_tokens(end) == len(end)]
+            for token in fitting[-1] if fitting and draw.random() < 0.3 else [draw.choice(allowed)]:
+                ids.append(token)
+                if matcher.advance(token):
+                    return self.tokenizer.decode([each for each in ids if each != EOS])
+
+
+@pytest.fixture(scope="module", params=["tokens", "spelled"])
+def model(request, tmp_path_factory):
+    return Model(write_dialect(tmp_path_factory.mktemp("model"), "hermes", request.param == "tokens"))
+
+
+def one_call(model, name):
+    if name != "llama3_json":
+        return WRITTEN[name]
+    text = WRITTEN[name].partition("; ")[0]
+    return text if model.tokenizer.added_ids(MARKERS) else text.removeprefix("<|python_tag|>")
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_required_call_is_in_the_models_own_format(model, name):
+    form, text = AnswerForm("begun", FORMATS[name], ToolChoice(OFFERED, required=True)), one_call(model, name)
+    assert model.allows(form, f"a < b\n</think>\n\n{text}")
+    for wrong in ("hello", text.replace("3", "0"), text.replace("weather", "other"), text[:-1]):
+        assert not model.allows(form, f"</think>{wrong}")
+    single = AnswerForm("no", FORMATS[name], ToolChoice(OFFERED, required=True, parallel=False))
+    assert model.allows(single, text) == (name == "llama3_json")
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_with_strict_tools_text_is_free_and_calls_are_not(model, name):
+    form, text = AnswerForm("maybe", FORMATS[name], ToolChoice(OFFERED)), one_call(model, name)
+    said = "" if name == "llama3_json" else "Well <b>.\n"
+    for right in ("hello {", said + text, f"<think>x</think>{said}{text}"):
+        assert model.allows(form, right)
+    assert not model.allows(form, said + text.replace("3", "0"))
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_whatever_a_required_grammar_allows_reads_as_valid_calls(model, name):
+    coded = Tool(
+        "code",
+        {"properties": {"id": {"type": "string", "pattern": "^[ab]{2}$"}}, "required": ["id"]}
+        | {"additionalProperties": False},
+    )
+    form = AnswerForm("no", FORMATS[name], ToolChoice([*OFFERED, coded], required=True))
+    draw, seen = random.Random(name), set()
+    for _ in range(12):
+        _, content, calls, cut = read(form, text := model.babble(form, draw))
+        assert calls and not (content or cut), text
+        for called, written in calls:
+            seen.add(called)
+            arguments = json.loads(written)
+            if called == "weather":
+                assert isinstance(arguments["city"], str) and 1 <= arguments["days"] <= 9
+                assert arguments.get("unit", "c") in ("c", "celsius")
+            else:
+                assert arguments == {} if called == "weather_now" else set(arguments["id"]) <= {"a", "b"}
+    assert len(seen) > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "right"),
+    [
+        ("json_object", "", '{"a": 1}'),
+        ("json_schema", '{"type": "integer"}', "12"),
+        ("regex", r"\d/\/x\n", "1//x\n"),
+        ("choice", '["🙂", "b"]', "🙂"),
+        ("grammar", 'start: "a" B\nB: "b"', "ab"),
+        ("grammar", 'root ::= "a" [0-9]', "a1"),
+    ],
+)
+def test_a_form_of_content_holds_after_reasoning_and_beside_tools(model, kind, text, right):
+    content = Constraint(kind, text)
+    assert model.allows(AnswerForm("begun"), f"hm</think>\n\n{right}", content)
+    assert not model.allows(AnswerForm("begun"), "hm</think>\n\nhello", content)
+    form = AnswerForm("no", FORMATS["hermes"], ToolChoice(OFFERED))
+    allowed = [model.allows(form, said, content) for said in (right, WRITTEN["hermes"], "hello")]
+    assert allowed == [True, True, False]
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(model):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    loose, strict = (
+        AnswerForm("no", FORMATS["hermes"], ToolChoice([Tool("f", schema, strict)], required=True))
+        for strict in (False, True)
+    )
+    model.matcher(loose)
+    with pytest.raises(RequestError, match="uniqueItems"):
+        model.matcher(strict)

@@ -1,0 +1,101 @@
+"""What is learned from a chat template, and what is written into messages that it could not show."""
+
+import pytest
+
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.sampling import Constraint
+from kvbaton.text.chat import Chat
+from kvbaton.text.dialect import Dialect, DialectFlags
+from kvbaton.text.tokenizer import Tokenizer
+from kvbaton.text.tools import FORMATS, Tool, ToolChoice
+from tests.text.dialects import TEMPLATES, TOOLS
+from tests.text.tokenizer_kinds import TEMPLATE, write_checkpoint
+
+HELLO = [{"role": "user", "content": "hello"}]
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}
+HISTORY = [
+    *HELLO,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "rain"},
+]
+
+
+@pytest.fixture(scope="module")
+def make(tmp_path_factory):
+    checkpoint = Checkpoint(str(write_checkpoint(tmp_path_factory.mktemp("model"))))
+    tokenizer = Tokenizer(checkpoint)
+
+    def make(template, **flags):
+        dialect = Dialect(checkpoint, tokenizer, DialectFlags(template, **flags))
+
+        def plan(chat, choice=ToolChoice(), content=None):  # noqa: B008
+            ids = tokenizer.encode(dialect.render(chat), add_special_tokens=False)
+            return dialect.plan(chat, ids, choice, content)
+
+        return dialect, plan
+
+    return make
+
+
+@pytest.mark.parametrize(("name", "template"), [*TEMPLATES.items(), ("hermes", TEMPLATE)])
+def test_the_format_is_found_and_the_model_sees_tools_calls_and_results(make, name, template):
+    dialect, _ = make(template)
+    assert dialect.format_name == name
+    text = dialect.render(Chat(HISTORY, tools=TOOLS))
+    assert text.count("Forecast") == 1
+    assert "rain" in text.partition(FORMATS[name].write([("weather", {"city": "Köln"})]))[2]
+
+
+def test_with_an_unknown_format_calls_can_only_be_required(make):
+    template = "{{ tools | tojson }}{% for m in messages %}[CALLS]{{ m | tojson }}{% endfor %}"
+    _, plan = make(template)
+    with pytest.raises(RequestError, match="--tool-call-parser"):
+        plan(Chat(HELLO), ToolChoice([Tool("f", {})]))
+    assert all(plan(Chat(HELLO), ToolChoice([Tool("f", {})], required=True)))
+    with pytest.raises(StartupError, match="--tool-call-parser"):
+        make(template, enable_auto_tool_choice=True)
+    assert make(template, enable_auto_tool_choice=True, tool_call_parser="hermes")[0].format_name == "hermes"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "chat", "thinking"),
+    [
+        ("hermes", {}, {}, "maybe"),
+        ("hermes", {"reasoning_parser": "none"}, {}, None),
+        ("hermes", {}, {"template_kwargs": {"enable_thinking": False}}, None),
+        ("hermes", {}, {"reasoning_effort": "none"}, None),
+        ("hermes", {"template_kwargs": {"enable_thinking": False}}, {}, None),
+        ("deepseek_v3", {}, {}, "begun"),
+        ("deepseek_v31", {}, {}, None),
+        (
+            "deepseek_v31",
+            {"template_kwargs": {"thinking": False}},
+            {"template_kwargs": {"thinking": True}},
+            "begun",
+        ),
+        ("llama3_json", {}, {}, None),
+        ("llama3_json", {"reasoning_parser": "deepseek_r1"}, {}, "maybe"),
+    ],
+)
+def test_the_prompt_says_whether_the_answer_starts_with_reasoning(make, name, flags, chat, thinking):
+    form, _ = make(TEMPLATES[name], **flags)[1](Chat(HELLO, **chat))
+    assert (form and form.thinking) == thinking
+
+
+@pytest.mark.parametrize(
+    ("begun", "thinking"), [("<think>" + "so " * 30, "begun"), ("<think>a</think>b", None)]
+)
+def test_a_continued_message_goes_on_where_it_stands(make, begun, thinking):
+    chat = Chat([*HELLO, {"role": "assistant", "content": begun}], False, continue_final_message=True)
+    form, _ = make(TEMPLATES["hermes"])[1](chat)
+    assert (form and form.thinking) == thinking
+
+
+def test_a_form_waits_for_reasoning_that_has_begun_or_that_the_flag_allows(make):
+    def grammar(name, **flags):
+        return make(TEMPLATES[name], **flags)[1](Chat(HELLO), content=Constraint("json_object", ""))[1]
+
+    assert grammar("hermes") is None
+    assert "</think>" in grammar("hermes", reasoning_parser="qwen3")
+    assert "</think>" in grammar("deepseek_v3")
