@@ -28,7 +28,7 @@ class Tool:
 
     def alternatives(self, parameter: str) -> Iterator[dict[str, Any]]:
         """Its schema, and those that it refers to or chooses among."""
-        waiting, seen = [self.properties.get(parameter)], set()
+        waiting, seen = [self.properties.get(parameter)], set[int]()
         while waiting and len(seen) < MAX_ALTERNATIVES:
             if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
                 continue
