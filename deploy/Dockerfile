@@ -34,5 +34,7 @@ WORKDIR /home/kvbaton
 # Mount a volume on ~/.cache to keep models and FlashInfer's kernels from one container to the next.
 RUN kvbaton bench fabric --fabric tcp --page-kib 32 --rounds 1
 
+# The router's HTTP and gRPC ports, then a prefiller's, then a decoder's.
+EXPOSE 8000 50051 8100 9100 8200 9200
 ENTRYPOINT ["kvbaton"]
 CMD ["--help"]

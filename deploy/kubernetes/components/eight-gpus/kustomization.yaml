@@ -1,0 +1,9 @@
+# Each GPU pod takes a whole host, and has room for the weights of a large model.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - target: {kind: StatefulSet}
+    patch: |-
+      - {op: add, path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu, value: 8}
+      - {op: add, path: /spec/template/spec/containers/0/resources/requests, value: {cpu: 64, memory: 512Gi}}
+      - {op: add, path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage, value: 1Ti}

@@ -1,0 +1,19 @@
+# A second host has no ports and so no probes: it exits with its first host. Scale the two sets together.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: decoder-peer
+  labels: &labels {app.kubernetes.io/name: kvbaton, app.kubernetes.io/component: decoder-peer}
+spec:
+  replicas: 3
+  serviceName: decoder-peer
+  selector: {matchLabels: *labels}
+  template:
+    metadata: {labels: *labels}
+    spec:
+      containers:
+        - name: kvbaton
+          args: [decoder, $(MODEL), --host=$(POD_IP), --node-rank=1, --master-addr=decoder-$(INDEX).decoder]
+          env:
+            - name: INDEX
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
