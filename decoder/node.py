@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 from decoder.drafting import Drafting
 from decoder.request import Client, Failure, Request, Token
 from kv_messenger import Abandon, Fetch, Fetched, Receiver
+from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.engine.sample import Logprobs, Sample
 from kvbaton.errors import RequestError
@@ -112,6 +113,10 @@ class Decoder(Node[Answer]):
         self._forget_if_over(request)
 
     def admitted(self, sample: Answer) -> None:
+        if logs.requests.isEnabledFor(logging.INFO):
+            facts = {"tokens": len(sample.tokens), "cached_tokens": sample.hit}
+            how = "fetching KV" if sample.stage is Stage.RECEIVING else "prefilling here"
+            logs.requests.info(how, extra=logs.about(sample.request.details.request_id, **facts))
         for answer in (sample, *sample.siblings):
             if answer.cached_tokens is None:
                 answer.cached_tokens = min(sample.hit, sample.prompt_length)
@@ -246,7 +251,11 @@ class Decoder(Node[Answer]):
         if fetched.error is None:
             self._kv_wait.observe(now - answer.asked_at)
         elif answer.stage is Stage.RECEIVING:
-            log.warning("no KV from %r, so prefilling here: %r", answer.request.prefiller, fetched.error)
+            request = answer.request
+            about = logs.about(request.details.request_id)
+            log.warning(
+                "no KV from %r, so prefilling here: %r", request.prefiller, fetched.error, extra=about
+            )
             self._failures.inc()
             answer.remote = False
         answer.since = now if fetched.error is None else 0.0

@@ -8,6 +8,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sender, Sent
+from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.details import Details
 from kvbaton.engine.sample import Sample
@@ -65,6 +66,8 @@ class Prefiller(Node[Prompt]):
             case Sent(job, size, computed_at) if job in self._prompts:
                 prompt = self._prompts.pop(job)
                 self._sent_bytes.inc(size)
+                facts = {"tokens": len(prompt.tokens), "cached_tokens": prompt.hit, "bytes": size}
+                logs.requests.info("sent KV", extra=logs.about(prompt.details.request_id, **facts))
                 if computed_at is not None:
                     self._prefill_time.observe(computed_at - (prompt.started_at or computed_at))
                     self._tail.observe(time.monotonic() - computed_at)

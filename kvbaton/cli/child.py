@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
+from kvbaton.cli.flags import SETTLED_VARIABLE
+
 _PR_SET_PDEATHSIG = 1
 _LISTENING = re.compile(r"listening http=(\S+) grpc=(\S+)")
 
@@ -28,7 +30,12 @@ class Child:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(os.getpid()), *argv],
             # It imports what we import, whatever the working directory holds.
-            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={
+                **os.environ,
+                **environment,
+                SETTLED_VARIABLE: "1",
+                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

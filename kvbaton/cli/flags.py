@@ -6,6 +6,8 @@ import math
 from kvbaton.config import port
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
+SETTLED_VARIABLE = "KVBATON_FLAGS_SETTLED"
+"""Tells a child that its command line is whole, so the variables meant for its parent do not apply."""
 
 
 def seconds(text: str) -> float:
@@ -28,4 +30,7 @@ def add_process_arguments(parser: argparse.ArgumentParser, http_port: int) -> No
         type=seconds,
         default=25.0,  # Kubernetes kills after 30.
         help="how long requests may go on after SIGTERM (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--enable-log-requests", action="store_true", help="log a line for each request, without its text"
     )

@@ -6,9 +6,13 @@ Each such module has `add_arguments(parser)` and `run(arguments) -> exit status`
 import argparse
 import importlib
 import logging
+import os
 import sys
+from collections.abc import Mapping
 
 from fabric_lib import FabricError
+from kvbaton import logs
+from kvbaton.cli.settings import parse_command
 from kvbaton.errors import StartupError
 
 COMMANDS = {
@@ -16,6 +20,7 @@ COMMANDS = {
     "prefiller": ("prefiller.main", "run a prefill node"),
     "decoder": ("decoder.main", "run a decode node"),
     "router": ("kvbaton.cli.router", "run the gRPC and OpenAI front door"),
+    "chat": ("kvbaton.cli.chat", "talk to a running cluster in the terminal"),
     "demo": ("kvbaton.cli.demo", "stream one answer from a small cluster, and show where the time went"),
     "doctor": ("kvbaton.cli.doctor", "check GPUs, NICs and fabrics, and say what to fix"),
     "bench serve": ("kvbaton.bench.serve", "send a trace or synthetic load to any OpenAI server"),
@@ -25,34 +30,45 @@ COMMANDS = {
 }
 
 
-def _parser(argv: list[str]) -> argparse.ArgumentParser:
+def parse(argv: list[str], environment: Mapping[str, str]) -> argparse.Namespace:
+    for command, (module_name, summary) in COMMANDS.items():
+        if argv[: len(words := command.split())] == words:
+            parser = argparse.ArgumentParser(prog=f"kvbaton {command}", description=summary)
+            module = importlib.import_module(module_name)
+            module.add_arguments(parser)
+            parser.set_defaults(run=module.run, command=command, enable_log_requests=False)
+            parser.add_argument(
+                "--log-format", choices=logs.FORMATS, default="text", help="of stderr (default: %(default)s)"
+            )
+            try:
+                return parse_command(parser, argv[len(words) :], environment)
+            except StartupError as error:
+                parser.exit(2, f"{parser.prog}: error: {error}\n")
+    return _overview().parse_args(argv)  # It exits, with help or an error.
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv, os.environ)
+    logs.configure(arguments.command, arguments.log_format, log_requests=arguments.enable_log_requests)
+    try:
+        return int(arguments.run(arguments))
+    except (StartupError, FabricError) as error:
+        if arguments.log_format == "json":
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            print(f"kvbaton {arguments.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _overview() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvbaton", description="Disaggregated LLM serving.")
     groups = {"": parser.add_subparsers(required=True, metavar="COMMAND")}
-    for command, (module_name, summary) in COMMANDS.items():
+    for command, (_, summary) in COMMANDS.items():
         group, _, name = command.rpartition(" ")
         if group not in groups:
             outer = groups[""].add_parser(group, help="run a benchmark")
             groups[group] = outer.add_subparsers(required=True, metavar="BENCHMARK")
-        subparser = groups[group].add_parser(name, help=summary, description=summary)
-        if argv[: len(command.split())] == command.split():
-            module = importlib.import_module(module_name)
-            module.add_arguments(subparser)
-            subparser.set_defaults(run=module.run, command=command)
+        groups[group].add_parser(name, help=summary)
     return parser
-
-
-def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    arguments = _parser(argv).parse_args(argv)
-    logging.basicConfig(
-        format=f"%(asctime)s {arguments.command} %(levelname)s %(message)s", datefmt="%H:%M:%S"
-    )
-    for package in ("kvbaton", "prefiller", "decoder", "kv_messenger", "fabric_lib"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    try:
-        return int(arguments.run(arguments))
-    except (StartupError, FabricError) as error:
-        print(f"kvbaton {arguments.command}: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130

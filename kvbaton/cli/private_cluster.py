@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.cli.child import Child, stop
-from kvbaton.cli.flags import API_KEY_VARIABLE
 from kvbaton.cli.serve import STOP_SECONDS
 from kvbaton.errors import StartupError
 
@@ -19,9 +18,7 @@ _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @contextmanager
 def private_cluster(argv: list[str]) -> Iterator[Child]:
     """`kvbaton serve ARGV` on free ports, from when it is healthy until the block ends."""
-    serve = Child(
-        ["serve", *argv, "--port", "0", "--grpc-port", "0", "--drain-timeout", "0"], {API_KEY_VARIABLE: ""}
-    )
+    serve = Child(["serve", *argv, "--port", "0", "--grpc-port", "0", "--drain-timeout", "0"], {})
     try:
         while not _is_healthy(serve):
             if serve.ending:

@@ -2,12 +2,10 @@
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import logging
 import os
 import re
-import resource
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -19,8 +17,9 @@ from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
 from kvbaton.config import cluster_secret, port, positive
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.ports import Ports
+from kvbaton.ports import Ports, allow_many_sockets
 from kvbaton.router.access import Keys, Tls
+from kvbaton.router.discovery import Discovery
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
 from kvbaton.router.policy import POLICIES, Policy
 from kvbaton.router.router import Router
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="extend",
             default=[],
             required=flag == "--decode",
-            help=f"the {role} gRPC addresses, as HOST:PORT",
+            help=f"the {role} gRPC addresses, as HOST:PORT; a name stands for all of its addresses",
         )
     add_front_door_arguments(parser)
 
@@ -86,11 +85,10 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     async def attach(_: Door) -> None:
-        for role, addresses in (("prefiller", arguments.prefill), ("decoder", arguments.decode)):
-            for address in dict.fromkeys(addresses):
-                router.cluster.add(role, address)
+        given = [("prefiller", address) for address in arguments.prefill]
+        discovery = Discovery(router.cluster, given + [("decoder", address) for address in arguments.decode])
         router.cluster.open()
-        await asyncio.Event().wait()
+        await discovery.run()
 
     door = make_door(arguments)
     router = make_router(Checkpoint(arguments.model), arguments, cluster_secret())
@@ -99,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def make_door(arguments: argparse.Namespace) -> Door:
-    keys = Keys(arguments.api_key or os.environ.get(API_KEY_VARIABLE, "").split())
+    keys = Keys(arguments.api_key or [])
     certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
     if keyfile and not certfile:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
@@ -160,16 +158,9 @@ def run_front_door(
                 task.result()
 
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # We report a lost node ourselves.
-    _allow_many_sockets()
+    allow_many_sockets()
     gc.freeze()  # A full collection would otherwise walk every imported module, and stall every stream.
     uvloop.run(main())
-
-
-def _allow_many_sockets() -> None:
-    """Each stream is a socket, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _address(text: str) -> str:

@@ -57,6 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         for role, placed in zip(roles, configs, strict=True):
             argv = [*placed.to_argv(), "--drain-timeout", str(arguments.drain_timeout)]
+            argv += ["--log-format", arguments.log_format]
+            argv += ["--enable-log-requests"] * arguments.enable_log_requests
             posts.append(Post(role, argv, environment))
         run_front_door(router, door, arguments.drain_timeout, partial(_attend, posts, router))
     finally:

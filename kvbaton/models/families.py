@@ -6,6 +6,7 @@ from kvbaton.models import deepseek_v3, llama, qwen3_moe
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.progress import Reported
 from kvbaton.models.shard import Shard
 from kvbaton.models.sources import Dummies, Files
 from kvbaton.models.transformer import Family, Transformer
@@ -23,9 +24,8 @@ LAYERS: dict[str, Family] = {
 def open_weights(
     folder: Folder, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device, dummy: bool
 ) -> Weights:
-    return Weights(
-        Dummies(dtype, device) if dummy else Files(folder, device), shard, config.fp8, dtype, device
-    )
+    source = Dummies(dtype, device) if dummy else Files(folder, device)
+    return Weights(Reported(source, config.layers), shard, config.fp8, dtype, device)
 
 
 def load_model(

@@ -13,6 +13,7 @@ from typing import NoReturn
 from fabric_lib import FabricError
 from kv_messenger import Relay
 from kv_messenger.actions import Action
+from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
@@ -79,10 +80,8 @@ def main() -> None:
     NodeConfig.add_arguments(parser)
     parser.add_argument("--host")
     arguments = parser.parse_args()
-    logging.basicConfig(
-        format=f"%(asctime)s {arguments.role} rank {arguments.rank} %(levelname)s %(message)s",
-        datefmt="%H:%M:%S",
-    )
+    process = f"{arguments.role} rank {arguments.rank}"
+    logs.configure(process, logs.inherited_format(), level=logging.WARNING)
     try:
         serve(NodeConfig.from_arguments(arguments), arguments.rank, arguments.role == "decoder")
     except (StartupError, FabricError) as error:

@@ -52,6 +52,8 @@ class Cluster:
     def require_ready(self) -> None:
         if not self.ready:
             states = [f"the {node.role} at {node.address} is {node.state}" for node in self.nodes]
+            if not any(node.role == "decoder" for node in self.nodes):
+                states.append("no decoder is known")
             raise RequestError(
                 f"the cluster cannot serve now ({', '.join(filter(None, [self._shut, *states]))}); "
                 "try again shortly",
@@ -59,12 +61,13 @@ class Cluster:
             )
 
     def able(self, role: str, length: int = 0) -> list[Node]:
-        """The ready nodes that can hold this many tokens."""
-        return [
+        """The ready nodes that can hold this many tokens. Unlisted ones count only if there is no other."""
+        ready = [
             node
             for node in self.nodes
             if node.role == role and node.state == "ready" and length <= node.info.max_model_len
         ]
+        return [node for node in ready if node.listed] or ready
 
     async def describe(self) -> list[router_pb2.NodeStatus]:
         asks = [asyncio.wait_for(node.refresh(), REPORT_SECONDS) for node in self.nodes]

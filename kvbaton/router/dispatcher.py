@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from kvbaton import logs
 from kvbaton.errors import RequestError
 from kvbaton.router.cluster import Cluster
 from kvbaton.router.generation import Generation
@@ -92,7 +93,10 @@ class Dispatcher:
         if not planned:
             suspicion.lose(request.tokens, len(request.samples))
         if suspicion.guilty:
-            log.error("a request with a prompt of %d tokens keeps losing decoders", len(request.prompt))
+            about = logs.about(request.generation.query.request_id)
+            log.error(
+                "a request with a prompt of %d tokens keeps losing decoders", len(request.prompt), extra=about
+            )
             message = (
                 f"{suspicion.losses} decoders failed while they ran this request, so it is not tried again"
             )
@@ -115,6 +119,8 @@ class Dispatcher:
         request.start(decoder, prefiller, work)
         if cause := self._records[request].cause:
             self._metrics.resumes.labels(cause).inc()
+            about = logs.about(request.generation.query.request_id, decoder=decoder.address)
+            logs.requests.info("resumed, because %s", self._records[request].why, extra=about)
 
     def _sweep_soon(self, seconds: float = 0.0) -> None:
         if self._timer:

@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from kvbaton import logs
 from kvbaton.errors import RequestError
 from kvbaton.router.access import Keys
 from kvbaton.router.fields import parse_object
@@ -185,7 +186,7 @@ async def _stream(request: web.Request, generation: Generation, reply: Reply) ->
         pass  # The client has left.
     except Exception as error:
         if not isinstance(error, RequestError):
-            log.exception("a stream failed")
+            log.exception("a stream failed", extra=logs.about(_ID.get()))
         _, body = _describe(error if isinstance(error, RequestError) else _INTERNAL)
         await response.write(f"data: {body}\n\ndata: [DONE]\n\n".encode())
     return response
@@ -203,6 +204,8 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
         return await handler(request)
     except RequestError as error:
         status, body = _describe(error)
+        if request.method == "POST":
+            logs.requests.info("answered with an error", extra=logs.about(_ID.get(), status=error.code.name))
     except web.HTTPRequestEntityTooLarge:
         status, body = (
             413,
@@ -213,7 +216,7 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
         body = _error_body(status, f"{request.method} {request.path!r:.200}: {error.reason.lower()}")
         headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
     except Exception:
-        log.exception("a request failed")
+        log.exception("a request failed", extra=logs.about(_ID.get()))
         status, body = _describe(_INTERNAL)
     if status in (429, 503):
         headers["Retry-After"] = "1"

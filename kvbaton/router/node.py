@@ -43,6 +43,8 @@ class Node(Target):
         self.role = role
         self.address = address
         self.state = "unreachable"
+        self.listed = True
+        """False once its name no longer resolves to it."""
         self.info = node_pb2.NodeInfo()
         self.exchange: Exchange | None = None
         self._config_digest = config_digest
@@ -90,7 +92,8 @@ class Node(Target):
         self._enter("stopping")
 
     def status(self) -> router_pb2.NodeStatus:
-        status = router_pb2.NodeStatus(role=self.role, address=self.address, state=self.state)
+        state = "stopping" if self.state == "ready" and not self.listed else self.state
+        status = router_pb2.NodeStatus(role=self.role, address=self.address, state=state)
         if self.state != "unreachable" and self.info.pid:
             status.pid = self.info.pid
             status.metrics_url = f"http://{self.address.rpartition(':')[0]}:{self.info.http_port}/metrics"

@@ -5,12 +5,14 @@ All that it takes to go on elsewhere is kept here: the prompt, the seed and each
 listens to one decoder at a time, so no token can come twice.
 """
 
+import logging
 import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import grpc
 
+from kvbaton import logs
 from kvbaton.errors import RequestError
 from kvbaton.router.exchange import Exchange
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
@@ -21,6 +23,8 @@ from kvbaton.sampling import Sampling
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop import StopStrings
 from kvbaton.wire.v1 import generation_pb2, node_pb2
+
+log = logging.getLogger(__name__)
 
 
 class Keeper(Protocol):
@@ -74,7 +78,10 @@ class Request:
         self._seed, self._min_tokens = sampling.seed, sampling.min_tokens
         self._keeper, self._metrics = keeper, metrics
         self._prefiller: Node | None = None
-        self._prefill_work = 0
+        self._prefill_work = self._cached_tokens = 0
+        self._first_token_at = 0.0
+        self._route: tuple[str, str | None] = ("", None)
+        """The addresses of the last decoder and prefiller that it was given to."""
         self._exchange: Exchange | None = None
         self._submits: list[int] = []
         metrics.running.inc()
@@ -89,6 +96,7 @@ class Request:
                 self._submits.append(exchange.submit(self, self._submit(number, sample.output, address)))
             sample.submit = self._submits[-1]
         self.decoder, self._prefiller, self._exchange = decoder, prefiller, exchange
+        self._route = decoder.address, prefiller.address if prefiller else None
         decoder.load += len(self.samples)
         if prefiller:
             self._prefill_work = prefill_work
@@ -108,6 +116,11 @@ class Request:
 
     def fail(self, error: RequestError) -> None:
         if self.samples:
+            # A client's own mistake can quote its text.
+            if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                expected = error.code == grpc.StatusCode.RESOURCE_EXHAUSTED  # Overload would flood the log.
+                level = logs.requests.info if expected else log.warning
+                level("failed: %s", error, extra=logs.about(self.generation.query.request_id))
             self._end(error.code)
             self.generation.fail(error)
 
@@ -164,6 +177,7 @@ class Request:
         return submit
 
     def _on_first_token(self, token: node_pb2.Token, now: float) -> None:
+        self._first_token_at, self._cached_tokens = now, token.cached_tokens
         self.generation.cached_tokens += token.cached_tokens
         self._metrics.time_to_first_token.observe(now - self.generation.arrived_at)
         self._metrics.prompt_tokens.inc(len(self.prompt))
@@ -185,6 +199,23 @@ class Request:
         self._metrics.running.dec()
         if code != grpc.StatusCode.OK:
             self._metrics.failures.labels(code.name).inc()
+        if logs.requests.isEnabledFor(logging.INFO):
+            self._log_end(code)
+
+    def _log_end(self, code: grpc.StatusCode) -> None:
+        arrived_at = self.generation.arrived_at
+        facts = logs.about(
+            self.generation.query.request_id,
+            status=code.name,
+            decoder=self._route[0],
+            prefiller=self._route[1],
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self._cached_tokens,
+            output_tokens=self.tokens,
+            first_token_seconds=round(self._first_token_at - arrived_at, 4) if self.tokens else None,
+            seconds=round(time.monotonic() - arrived_at, 4),
+        )
+        logs.requests.info("ended", extra=facts)
 
     def _release_prefiller(self) -> None:
         if self._prefiller:

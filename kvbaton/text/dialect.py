@@ -16,7 +16,7 @@ from kvbaton.text.answer import AnswerForm, Thinking
 from kvbaton.text.answer_grammar import answer_grammar
 from kvbaton.text.chat import Chat, ChatTemplate, Message
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import FORMATS, HERMES, LLAMA, MARKERS, THINK, THINK_END, ToolChoice
+from kvbaton.text.tools import FORMATS, HERMES, LLAMA, MARKERS, NO_PARAMETERS, THINK, THINK_END, ToolChoice
 
 REASONING_PARSERS = ("qwen3", "deepseek_r1", "deepseek_v3")
 """vLLM's names. All three reason between the same tags, and the prompt says whether that has begun."""
@@ -28,6 +28,7 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_PROBE_USER = {"role": "user", "content": "a"}
 _PROBE_CALL = ("probe", {"probe_key": "x"})
 
 
@@ -48,11 +49,13 @@ class Dialect:
         self.reasons = flags.reasoning_parser in REASONING_PARSERS or (
             flags.reasoning_parser == "auto" and any(tag in template.source for tag in (THINK, THINK_END))
         )
-        self._shows_tools = "probe_text" in self._try([{"role": "user", "content": "a"}])
+        self._shows_tools = "probe_text" in self._try([_PROBE_USER])
+        self._needs_parameters = not self._try([_PROBE_USER], {"type": "function", "function": {"name": "a"}})
         self._call_style, shown = self._find_call_style()
         self.format_name = flags.tool_call_parser
         if self.format_name == "auto":
-            found = [name for name, each in FORMATS.items() if _squeezed(each.write([_PROBE_CALL])) in shown]
+            calls = {name: each.write([_PROBE_CALL]).removesuffix(each.end) for name, each in FORMATS.items()}
+            found = [name for name, call in calls.items() if _squeezed(call) in shown]
             self.format_name = found[0] if found else "none" if shown or self._shows_tools else "hermes"
         self._format = FORMATS.get(self.format_name)
         if flags.enable_auto_tool_choice and not self._format:
@@ -65,6 +68,8 @@ class Dialect:
         messages, tools = self._with_calls(chat.messages), chat.tools
         if tools and messages and not self._shows_tools:
             messages, tools = self._with_tools(messages, tools), ()
+        elif self._needs_parameters:
+            tools = [{**tool, "function": {"parameters": NO_PARAMETERS} | tool["function"]} for tool in tools]
         variables = {
             **self._flags.template_kwargs,
             **self._effort(chat.reasoning_effort),
@@ -117,14 +122,14 @@ class Dialect:
         for style in itertools.product((False, True), ("", None)):
             called = _in_style({"role": "assistant", "content": "", "tool_calls": [call]}, *style)
             result = {"role": "tool", "tool_call_id": call["id"], "content": "b"}
-            text = self._try([{"role": "user", "content": "a"}, called, result])
+            text = self._try([_PROBE_USER, called, result])
             if "probe_key" in text and "'probe_key'" not in text:  # The second is Python's spelling.
                 return style, _squeezed(text)
         return None, ""
 
-    def _try(self, messages: list[Message]) -> str:
+    def _try(self, messages: list[Message], tool: Mapping[str, Any] = _PROBE_TOOL) -> str:
         try:
-            return self._template.render(Chat(messages, tools=[_PROBE_TOOL]))
+            return self._template.render(Chat(messages, tools=[tool]))
         except RequestError:
             return ""
 

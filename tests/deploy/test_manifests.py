@@ -7,7 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from kvbaton.cli.main import _parser
+from kvbaton.cli import main
 from kvbaton.config import NodeConfig
 from kvbaton.models.config import ModelConfig
 from kvbaton.ranks.meeting import OWN_FLAGS
@@ -29,7 +29,7 @@ OVERLAYS = {
 
 
 def parse(argv):
-    return _parser(argv).parse_args(argv)
+    return main.parse(argv, {})
 
 
 @pytest.fixture(scope="module", params=OVERLAYS)

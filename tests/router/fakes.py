@@ -57,7 +57,7 @@ def tokens(submit, ids, *, sample=0, finish=LENGTH):
 class FakeNode:
     """As a decoder, it answers each submit with the `Token`s and `Failure`s that `script` returns."""
 
-    def __init__(self, model, role="decoder", port=0, secret=b"", **info):
+    def __init__(self, model, role="decoder", port=0, secret=b"", host="127.0.0.1", **info):
         digest = Checkpoint(str(model)).config.digest
         usual = {
             "state": "ready",
@@ -76,8 +76,8 @@ class FakeNode:
         )
         node_pb2_grpc.add_NodeServicer_to_server(self, self._server)
         node_pb2_grpc.add_DecoderServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(f"127.0.0.1:{port}")
-        self.address = f"127.0.0.1:{self.port}"
+        self.port = self._server.add_insecure_port(f"{host}:{port}")
+        self.address = f"{host}:{self.port}"
         self._server.start()
 
     def reset(self):
@@ -136,9 +136,9 @@ class FakeNode:
 
 
 class RouterProcess:
-    def __init__(self, model, *flags, constants=None, environment=None):
-        """`constants` maps dotted names to values that replace the router's own."""
-        program = "".join(
+    def __init__(self, model, *flags, constants=None, environment=None, program=""):
+        """`constants` maps dotted names to values that replace the router's own. `program` runs first."""
+        program += "".join(
             f"import {name.rpartition('.')[0]}; {name} = {value!r}; "
             for name, value in (constants or {}).items()
         )

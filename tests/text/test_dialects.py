@@ -47,6 +47,13 @@ def test_the_format_is_found_and_the_model_sees_tools_calls_and_results(make, na
     assert "rain" in text.partition(FORMATS[name].write([("weather", {"city": "Köln"})]))[2]
 
 
+def test_a_template_that_reads_every_tools_parameters_gets_some(make):
+    dialect, _ = make(
+        "{% for t in tools %}{{ t.function.description }}{{ t.function.parameters.properties }}{% endfor %}"
+    )
+    assert dialect.render(Chat(HELLO, tools=TOOLS)).endswith("}{}")
+
+
 def test_with_an_unknown_format_calls_can_only_be_required(make):
     template = "{{ tools | tojson }}{% for m in messages %}[CALLS]{{ m | tojson }}{% endfor %}"
     _, plan = make(template)

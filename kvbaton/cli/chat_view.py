@@ -1,0 +1,82 @@
+"""Shows an answer as it arrives: as Markdown on a terminal, and as it is in a pipe."""
+
+import re
+from typing import Self
+
+from markdown_it import MarkdownIt
+from rich.console import Console
+from rich.live import Live
+from rich.markdown import Markdown
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Rich would drop whatever looks like an HTML tag.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+
+
+def printable(text: str) -> str:
+    """A server's text must not steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+class AnswerView:
+    """Only the last block is drawn again and again, so a long answer scrolls as usual."""
+
+    def __init__(self, console: Console, notes: Console) -> None:
+        self.content = ""
+        self._console, self._notes = console, notes
+        self._open = ""
+        self._reasoning = False
+        self._live: Live | None = None
+
+    def reason(self, text: str) -> None:
+        if text:
+            self._reasoning = True
+            self._notes.out(printable(text), style="dim italic", end="")
+
+    def write(self, text: str) -> None:
+        if not text:
+            return
+        self._end_reasoning()
+        self.content += text
+        if not self._console.is_terminal:
+            print(text, end="", flush=True)
+            return
+        self._open += printable(text)
+        if not self._live:
+            self._live = Live(console=self._console, get_renderable=self._draw, refresh_per_second=15)
+            self._live.start()
+        if "\n" in text:
+            self._settle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_reasoning()
+        if self._live:
+            self._live.stop()
+        elif self.content:
+            print()
+
+    def _settle(self) -> None:
+        lines = self._open.split("\n")
+        blocks = _PARSER.parse("\n".join(lines[:-1]))
+        starts = [block.map[0] for block in blocks if block.level == 0 and block.map]
+        if len(starts) > 1:
+            self._open = "\n".join(lines[starts[-1] :])
+            self._console.print(_markdown("\n".join(lines[: starts[-1]])))
+            self._console.print()
+
+    def _draw(self) -> Markdown:
+        return _markdown(self._open)
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning:
+            self._reasoning = False
+            self._notes.out("\n")
+
+
+def _markdown(text: str) -> Markdown:
+    markdown = Markdown("", hyperlinks=False)
+    markdown.parsed = _PARSER.parse(text)
+    return markdown

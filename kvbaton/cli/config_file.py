@@ -1,0 +1,64 @@
+"""Reads `--config`: a YAML mapping from flags to their values, as vLLM's."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from kvbaton.errors import StartupError
+
+MAX_BYTES = 1 << 20
+_NULL = "tag:yaml.org,2002:null"
+
+
+@dataclass(frozen=True)
+class Setting:
+    origin: str
+    """Where it stands, for errors."""
+    value: str | list[str] | None
+    """As it would be typed on a command line, so `1.10` and `no` stay what they are. None sets nothing."""
+
+
+def read_config(path: Path) -> dict[str, Setting]:
+    """By flag, spelled with hyphens and without the two in front."""
+    settings: dict[str, Setting] = {}
+    try:
+        with path.expanduser().open("rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise StartupError(f"{path} is over the limit of {MAX_BYTES} bytes for a config file")
+        text = data.decode(json.detect_encoding(data))
+        if text.lstrip().startswith("{"):  # JSON is YAML, but for its tabs.
+            text = text.replace("\t", " ")
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is None or root.tag == _NULL:
+            return settings
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError(f"{path} must hold a `flag: value` on each line")
+        for key, value in root.value:
+            name = str(key.value).lstrip("-").replace("_", "-")
+            origin = f"{path}, line {key.start_mark.line + 1}"
+            if name in settings:
+                raise StartupError(f"{origin}: {name!r:.80} is set twice; keep one")
+            settings[name] = Setting(origin, _value(value))
+    except OSError as error:
+        raise StartupError(f"cannot read the config file {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text; save it as that") from error
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise StartupError(f"{path} is not valid YAML: {cause:.400}") from error
+    return settings
+
+
+def _value(node: yaml.Node) -> str | list[str] | None:
+    if node.tag == _NULL:
+        return None
+    return list(map(_text, node.value)) if isinstance(node, yaml.SequenceNode) else _text(node)
+
+
+def _text(node: yaml.Node) -> str:
+    """A mapping is for a flag that takes JSON."""
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)

@@ -1,0 +1,37 @@
+"""Says in the log how far the loading of weights has come."""
+
+import logging
+import re
+import time
+
+from torch import Tensor
+
+from kvbaton.models.sources import Source
+
+log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 2.0
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+
+
+class Reported:
+    """A source that counts layers, since a rank cannot know how many bytes it will read."""
+
+    def __init__(self, source: Source, layers: int) -> None:
+        self._source, self._layers = source, layers
+        self._layer = self._bytes = 0
+        self._started_at = self._reported_at = time.monotonic()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        tensor = self._source.read(name, shape, part, fp8)
+        self._bytes += tensor.nbytes
+        if layer := _LAYER.search(name):
+            self._layer = min(int(layer[1]) + 1, self._layers)
+        if (now := time.monotonic()) - self._reported_at >= REPORT_SECONDS:
+            self._reported_at = now
+            text = "loading weights: layer %d of %d, %.1f GiB in %.0f s"
+            log.info(text, self._layer, self._layers, self._bytes / 2**30, now - self._started_at)
+        return tensor
