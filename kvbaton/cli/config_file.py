@@ -27,7 +27,7 @@ def read_config(path: Path) -> dict[str, Setting]:
         with path.expanduser().open("rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise StartupError(f"{path} is over the limit of {MAX_BYTES} bytes for a config file")
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data)).replace(":\N{NO-BREAK SPACE}", ": ")
         if text.lstrip().startswith("{"):  # JSON is YAML, but for its tabs.
             text = text.replace("\t", " ")
         root = yaml.compose(text, yaml.SafeLoader)

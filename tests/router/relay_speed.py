@@ -10,11 +10,12 @@ import socket
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 
+from kvbaton.ports import allow_many_sockets
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 from tests.text.tokenizer_kinds import write_checkpoint
 
@@ -31,55 +32,77 @@ def connect(router):
     return socket.create_connection((router.http.base_url.host, router.http.base_url.port))
 
 
-def tokens_per_cpu_second(router, decoder, streams, **options):
+@contextmanager
+def open_streams(router, decoder, streams, **options):
+    """Gives each stream's connection and its next token."""
     decoder.reset()
     decoder.script = lambda submit: []
-    process = psutil.Process(router.process.pid)
     with ExitStack() as stack:
-        selector = stack.enter_context(selectors.DefaultSelector())
-        for _ in range(streams):
-            post(connection := stack.enter_context(connect(router)), stream=True, **options)
-            selector.register(connection, selectors.EVENT_READ)
+        connections = [stack.enter_context(connect(router)) for _ in range(streams)]
+        for number, connection in enumerate(connections):
+            post(connection, stream=True, request_id=str(number), **options)
         eventually(lambda: len(decoder.submits) == streams)
-        step = [token for submit in decoder.submits for token in tokens(submit, [270], finish=None)]
+        yield {connections[int(s.request_id)]: tokens(s, [270], finish=None)[0] for s in decoder.submits}
+
+
+def tokens_per_cpu_second(router, decoder, streams, **options):
+    process = psutil.Process(router.process.pid)
+    with open_streams(router, decoder, streams, **options) as step, selectors.DefaultSelector() as selector:
+        for connection in step:
+            selector.register(connection, selectors.EVENT_READ)
         steps = min(TOKENS // streams, 10_000)
         before = sum(process.cpu_times()[:2])
         for _ in range(steps):
-            decoder.send(*step)
+            decoder.send(*step.values())
             missing = streams
             while missing:
                 missing -= sum(key.fileobj.recv(65536).count(b"data: ") for key, _ in selector.select())
         return steps * streams / (sum(process.cpu_times()[:2]) - before)
 
 
-def median_round_trip(router, decoder):
-    """Of a one-token answer. It includes the scripted decoder's time, so it is an upper bound."""
-    decoder.reset()
+def milliseconds(action, items):
+    """The median and the 99th percentile."""
     times = []
-    with connect(router) as connection:
-        for _ in range(1000):
-            start = time.perf_counter()
-            post(connection, max_tokens=1)
-            while not connection.recv(65536).endswith(b"}}"):
-                pass
-            times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    for item in items:
+        start = time.perf_counter()
+        action(item)
+        times.append(1000 * (time.perf_counter() - start))
+    return f"{statistics.median(times):.2f} ms at the median, {statistics.quantiles(times, n=100)[-1]:.2f} at p99"
+
+
+def report_delays(router, decoder):
+    """Both include the scripted decoder's and the client's time, so they are upper bounds."""
+
+    def relay(connection):
+        decoder.send(step[connection])
+        while b"data: " not in connection.recv(65536):
+            pass
+
+    def ask(connection):
+        post(connection, max_tokens=1)
+        while not connection.recv(65536).endswith(b"}}"):
+            pass
+
+    with open_streams(router, decoder, 1000) as step, connect(router) as connection:
+        print("with 1000 streams open")
+        print("  a token, from the decoder to its client:", milliseconds(relay, [*step] * 3))
+        decoder.reset()
+        print("  a one-token request and its answer:", milliseconds(ask, [connection] * 3000))
 
 
 def main():
+    allow_many_sockets()
     with ExitStack() as stack:
         model = write_checkpoint(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.callback((decoder := FakeNode(model)).stop)
+        stack.callback((decoder := FakeNode(model, max_num_seqs=1024)).stop)
         stack.callback((router := RouterProcess(model, "--decode", decoder.address)).stop)
-        router.wait_until_ready()
-        print(f"a one-token request and its answer: {1000 * median_round_trip(router, decoder):.2f} ms")
-        stops = {"stop": ["\n\n", "STOP"]}
+        report_delays(router.wait_until_ready(), decoder)
         for streams, options in [
             (1, {}),
             (32, {}),
-            (128, {}),
             (1000, {}),
-            (1000, stops),
+            (1000, {"stop": ["\n\n", "STOP"]}),
+            (1000, {"tools": [{"type": "function", "function": {"name": "f"}}]}),
             (1000, {"logprobs": True}),
         ]:
             rate = tokens_per_cpu_second(router, decoder, streams, **options)

@@ -40,8 +40,8 @@ class Model:
         matcher, ids = self.matcher(form), []
         endings = [self.tokenizer.encode(end, add_special_tokens=False) for end in ('"', "\n</parameter>")]
         while True:
-            [mask] = self.grammars.masks([matcher])
-            allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+            mask = np.frombuffer(matcher.state.compute_bitmask(), np.uint8)
+            allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
             fitting = [end for end in endings if matcher.state.validate_tokens(end) == len(end)]
             for token in fitting[-1] if fitting and draw.random() < 0.3 else [draw.choice(allowed)]:
                 ids.append(token)
