@@ -105,7 +105,7 @@ class Bench:
 
     def decode(self, streams):
         inputs, logits = self.inputs[:streams], self.logits[:streams]
-        self.model.logits(self.forward(inputs, streams, []), logits)
+        self.model.logits(self.kernels, self.forward(inputs, streams, []), logits)
         # No token is accepted, so that every step touches the same experts.
         self.kernels.draw(logits, inputs, self.rows, self.results, False, self.results)
 

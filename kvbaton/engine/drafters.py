@@ -108,9 +108,10 @@ class _LearnedDrafter(Drafter, Generic[M]):
     def _draw(self, step: Round, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
         logits, drawn = self._logits[: len(hidden)], self._drawn[: len(hidden)]
         if vocabulary is None:
-            self._draft.model.logits(hidden, logits)
+            self._draft.model.logits(self._draft.kernels, hidden, logits)
         else:
-            self._draft.model.logits(hidden, own := hidden.new_empty(len(hidden), len(vocabulary)))
+            own = hidden.new_empty(len(hidden), len(vocabulary))
+            self._draft.model.logits(self._draft.kernels, hidden, own)
             logits.index_copy_(1, vocabulary, own)
         if not self._collectives.shard.tp_rank:
             self._draft.kernels.draw(logits, step.lines(index), step.rows, drawn, step.filtered, drawn)

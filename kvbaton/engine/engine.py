@@ -11,6 +11,7 @@ import fabric_lib
 from kv_messenger import Layout, Port
 from kvbaton.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
+from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
 from kvbaton.engine.resident import M, Resident
 from kvbaton.engine.runner import Runner
@@ -94,6 +95,10 @@ class Engine:
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
         lengths = [1] if gpu is None else [2**power for power in range(sizes.step_tokens.bit_length())]
         self.runner.warm_up(lengths[::-1])
+        # Attention groups would have to agree on a length, and drafts read more of a pass than a graph keeps.
+        if graphs and shard.dp == 1 and not drafter and residents[0].kernels.can_replay([]):
+            self.stages.chunk_graphs = ChunkGraphs(residents[0], self.stages.rows, sizes)
+            self.stages.chunk_graphs.warm_up()
 
         self.counter = None if decodes or shard.tp_rank else fabric_lib.LayerCounter(gpu)
         if self.counter:
@@ -101,6 +106,8 @@ class Engine:
             bump(fabric_lib.LayerCounter(gpu))  # Compiles it, and leaves the real counter at zero.
             for resident in residents:
                 resident.layer_done = partial(bump, self.counter)
+        if self.stages.chunk_graphs:
+            self.stages.chunk_graphs.capture()
         self.port = Port(rank, fabric, memory, self.counter, checksum)
 
 

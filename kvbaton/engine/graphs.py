@@ -1,4 +1,4 @@
-"""CUDA graphs of a decode step's stages."""
+"""CUDA graphs of a step's stages."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,14 +14,15 @@ class Graphs:
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
 
-    def capture(self, stage: Callable[..., None], *arguments: object) -> None:
+    def capture(self, stage: Callable[..., None], *arguments: object, replay: bool = True) -> None:
         """The stage must have run before, so that it has nothing left to compile or load."""
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = self._graphs[stage, *arguments] = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         stage(*arguments)
         graph.capture_end()
-        graph.replay()  # The first replay uploads the graph, which would delay a step.
+        if replay:  # The first replay uploads the graph, which would delay a step.
+            graph.replay()
 
     def run(self, stage: Callable[..., None], *arguments: object) -> None:
         if graph := self._graphs.get((stage, *arguments)):

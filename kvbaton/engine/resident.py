@@ -26,9 +26,11 @@ class Resident(Generic[M]):
         spans: list[Span],
         *,
         wants_hidden: bool,
+        wanted_lines: int = 0,
         most_lines: int = 0,
         taps: tuple[int, ...] = (),
         states: Tensor | None = None,
+        replayed: bool = False,
     ) -> Pass:
         """The lines of `inputs` before those of the spans are decodes."""
         decodes = len(inputs) - sum(span.end - span.start for span in spans)
@@ -36,11 +38,12 @@ class Resident(Generic[M]):
             kernels=self.kernels,
             inputs=inputs,
             kv=self._layers,
-            attend=self.kernels.begin(slot, inputs[:decodes], rows, spans),
+            attend=self.kernels.begin(slot, inputs[:decodes], rows, spans, replayed),
             layer_done=self.layer_done,
             wants_hidden=wants_hidden,
             most_lines=most_lines or len(inputs),
             cos_sin=self._cos_sin,
             taps=taps,
             states=states,
+            wanted_lines=wanted_lines,
         )

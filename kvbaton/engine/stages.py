@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.drafters import Drafter, Round
 from kvbaton.engine.resident import Resident
 from kvbaton.engine.sizing import Sizes
@@ -72,6 +73,7 @@ class Stages:
         # One for both slots: a step is sampled before the next one's forward pass runs.
         self._logits = torch.empty(lines, vocab_size, dtype=dtype, device=device)
         self.idle_clock: Clock | None = None
+        self.chunk_graphs: ChunkGraphs | None = None
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         for pool in self._pools:
@@ -81,21 +83,8 @@ class Stages:
     def forward(self, slot: int, decodes: int, chunks: Chunks | None = None) -> None:
         buffers, chunks = self.slots[slot], chunks or Chunks([], [], decodes, wants_hidden=True)
         inputs = buffers.inputs.device[: decodes + sum(span.end - span.start for span in chunks.spans)]
-        drafter = self.drafter or Drafter
         with self._busy():
-            step = self.target.begin(
-                slot,
-                inputs,
-                self.rows,
-                chunks.spans,
-                wants_hidden=chunks.wants_hidden or drafter.needs_hidden,
-                most_lines=chunks.most_lines,
-                taps=drafter.reads,
-            )
-            hidden = self.target.model.forward(step)
-            if self.drafter:
-                self.drafter.see(step, hidden, decodes)
-            if hidden is None:
+            if (hidden := self._hidden(slot, inputs, decodes, chunks)) is None:
                 return
             for lines in chunks.scored:
                 for start in lines[:: len(self._logits)]:
@@ -138,8 +127,27 @@ class Stages:
         with self._busy():
             _score(self._logits[:decodes], results[:, columns.SAMPLED].clamp(min=0), results)
 
+    def _hidden(self, slot: int, inputs: Tensor, decodes: int, chunks: Chunks) -> Tensor | None:
+        graphs, drafter = self.chunk_graphs, self.drafter or Drafter
+        if graphs and chunks.spans and not chunks.scored and graphs.takes(len(inputs), chunks.spans):
+            return graphs.forward(inputs, decodes, chunks.spans)
+        step = self.target.begin(
+            slot,
+            inputs,
+            self.rows,
+            chunks.spans,
+            wants_hidden=chunks.wants_hidden or drafter.needs_hidden,
+            wanted_lines=0 if chunks.scored or self.drafter else decodes,
+            most_lines=chunks.most_lines,
+            taps=drafter.reads,
+        )
+        hidden = self.target.model.forward(step)
+        if self.drafter:
+            self.drafter.see(step, hidden, decodes)
+        return hidden
+
     def _project(self, hidden: Tensor) -> Tensor:
-        self.target.model.logits(hidden, logits := self._logits[: len(hidden)])
+        self.target.model.logits(self.target.kernels, hidden, logits := self._logits[: len(hidden)])
         return logits
 
     @contextmanager

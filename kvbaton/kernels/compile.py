@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from flashinfer import jit
-from flashinfer.jit import activation, env, norm, sampling
+from flashinfer.jit import env, sampling
 
 from kvbaton.errors import StartupError
 
@@ -13,12 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def build(attention: jit.JitSpec) -> None:
-    modules = {
-        "attention": attention,
-        "norm": norm.gen_norm_module(),
-        "activation": activation.gen_act_and_mul_module("silu"),
-        "sampling": sampling.gen_sampling_module(),
-    }
+    modules = {"attention": attention, "sampling": sampling.gen_sampling_module()}
     missing = {name: module for name, module in modules.items() if not module.is_compiled}
     if not missing:
         return

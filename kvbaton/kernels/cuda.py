@@ -1,17 +1,17 @@
-"""The GPU's kernels: FlashInfer's, and Triton ones where the host must not be asked or fusing pays."""
+"""The GPU's kernels: Triton's, cuBLAS for large products, and FlashInfer for long chunks and latents."""
 
-import flashinfer
 import torch
 from torch import Tensor
 
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.errors import StartupError
-from kvbaton.kernels import compile, cuda_sampling, experts, gemm, latent_rope, rope, signals
+from kvbaton.kernels import compile, cuda_sampling, experts, latent_rope, pointwise, products, rope, signals
 from kvbaton.kernels.chunk_attention import MLA_TILE, GroupedChunks, LatentChunks
 from kvbaton.kernels.decode_attention import DecodeAttention
 from kvbaton.kernels.interface import Attend, Rows, Span
 from kvbaton.kernels.latent_decode import LatentDecodeAttention
+from kvbaton.kernels.tiled_attention import TiledChunks
 from kvbaton.models.config import ModelConfig
 from kvbaton.scheduler.pipeline import SLOTS
 
@@ -19,9 +19,11 @@ HEAD_DIMS = (64, 128, 256)
 
 
 class CudaKernels:
-    rms_norm = staticmethod(flashinfer.rmsnorm)
-    silu_mul = staticmethod(flashinfer.silu_and_mul)
-    linear = staticmethod(gemm.linear)
+    rms_norm = staticmethod(pointwise.rms_norm)
+    add_rms_norm = staticmethod(pointwise.add_rms_norm)
+    silu_mul = staticmethod(pointwise.silu_mul)
+    linear = staticmethod(products.linear)
+    gated_linear = staticmethod(products.gated_linear)
     mix_experts = staticmethod(experts.mix_experts)
     rope_store = staticmethod(rope.rope_store)
     draw = staticmethod(cuda_sampling.draw)
@@ -45,10 +47,7 @@ class CudaKernels:
             self._chunks = [GroupedChunks(layout, heads, dtype, workspace) for _ in range(SLOTS)]
             compile.build(self._chunks[0].module)
             self._decode = DecodeAttention(layout, heads, rows, device)
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
-        return x
+        self._tiles, self._most_decodes = TiledChunks(device), rows
 
     def latent_store(
         self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
@@ -56,8 +55,13 @@ class CudaKernels:
         assert self._latent
         return latent_rope.store(self._latent, rotary, latent, norm, cos_sin, inputs, kv)
 
-    def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
+    def begin(
+        self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
+    ) -> Attend:
         count, chunks = len(decodes), self._chunks[slot]
+        lines = count + sum(span.end - span.start for span in spans)
+        if replayed:
+            return self._begin_replay(lines, decodes, rows.table, spans)
         if count:
             self._decode.begin(decodes, rows.table)
         if spans:
@@ -67,8 +71,25 @@ class CudaKernels:
             out = queries.new_empty(*queries.shape[:2], self._value_dim)
             if count:
                 self._decode.run(queries[:count], kv, rows.table, out)
-            if spans:
+            if spans and len(queries) == lines:
                 chunks.run(queries[count:], kv, out[count:])
+            return out
+
+        return attend
+
+    def can_replay(self, spans: list[Span]) -> bool:
+        return not self._latent and TiledChunks.takes(spans)
+
+    def _begin_replay(self, lines: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
+        self._decode.begin(decodes, table)
+        self._tiles.plan(len(decodes), spans)
+
+        def attend(queries: Tensor, kv: Tensor) -> Tensor:
+            out = torch.empty_like(queries)
+            if len(table) > 1:  # A prefiller has only the row that pads.
+                self._decode.run(queries[: self._most_decodes], kv, table, out)
+            if len(queries) == lines:
+                self._tiles.run(queries, kv, out)
             return out
 
         return attend

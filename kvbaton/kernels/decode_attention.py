@@ -16,7 +16,7 @@ from kvbaton.kernels import columns, overlap
 from kvbaton.kernels.overlap import wait_for_inputs
 
 TILE = 64
-PROGRAMS_PER_SM = 4
+PROGRAMS_PER_SM = 3
 STAGES = 3
 WARPS = 2
 
@@ -87,7 +87,8 @@ def _begin(
     tl.store(entry + 1, row, part < mine)
     tl.store(entry + 2, part * span, part < mine)
     tl.store(entry + 3, tl.minimum((part + 1) * span, position + 1), part < mine)
-    tl.store(bounds + me + 1, first + mine)
+    # Lines after the last decode get no parts, so a graph can run for more lines than there are.
+    tl.store(bounds + every + 1, first + mine, (every == me) | ((every > me) & (me == count - 1)))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -112,10 +113,12 @@ def _attend(
 ) -> None:
     """One part and KV head, for all the query heads of its group."""
     head, part = tl.program_id(0), tl.program_id(1)
-    wait_for_inputs(OVERLAP)
     line, row = tl.load(parts + part * 4), tl.load(parts + part * 4 + 1)
     start, end = tl.load(parts + part * 4 + 2), tl.load(parts + part * 4 + 3)
-    if part < tl.load(bounds + count):
+    busy = part < tl.load(bounds + count)
+    if busy | (part == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
+        wait_for_inputs(OVERLAP)
+    if busy:
         lane, dim = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
         q = tl.load(
             queries + ((line * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim,
@@ -155,8 +158,9 @@ def _merge(
 ) -> None:
     """One decode and query head."""
     head, line, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
-    first, last = tl.load(bounds + line), tl.load(bounds + line + 1)  # Written two or more kernels ago.
-    wait_for_inputs(OVERLAP)
+    first, last = tl.load(bounds + line), tl.load(bounds + line + 1)
+    if (first < last) | (line == 0):
+        wait_for_inputs(OVERLAP)
     peak, total, mixed = -float("inf"), 0.0, tl.zeros([DIM], tl.float32)
     for start in range(first, last, 16):
         part = start + tl.arange(0, 16)
@@ -169,7 +173,7 @@ def _merge(
         total = total * decay + tl.sum(p)
         mixed = mixed * decay + tl.sum(values * p[:, None], 0)
         peak = higher
-    tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total)
+    tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total, first < last)
 
 
 def merge(
@@ -190,11 +194,14 @@ class DecodeAttention:
         self._target = max(1, PROGRAMS_PER_SM * processors // layout.heads)
         most = self._target + rows  # Each sequence rounds up by less than one part.
         self._parts = torch.zeros(most, 4, dtype=torch.int32, device=device)
-        self._bounds = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+        self._bounds = torch.zeros(triton.next_power_of_2(rows) + 1, dtype=torch.int32, device=device)
         self._partial = torch.empty(most, heads, layout.head_dim, device=device)
         self._weights = torch.empty(most, heads, device=device)
 
     def begin(self, decodes: Tensor, table: Tensor) -> None:
+        if not len(decodes):
+            self._bounds.zero_()
+            return
         sizes = (triton.next_power_of_2(self._rows), self._target, triton.next_power_of_2(self._target), TILE)
         _begin[(len(decodes),)](
             decodes,
@@ -208,6 +215,7 @@ class DecodeAttention:
         )
 
     def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor) -> None:
+        """Lines of `queries` beyond the decodes are left alone."""
         count, heads, dim = queries.shape
         kv_heads = self._layout.heads
         group = heads // kv_heads

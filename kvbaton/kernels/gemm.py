@@ -142,13 +142,10 @@ def _project(
         tl.store(out + source[:, None] * height + output[None, :], y, inside)
 
 
-def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    if weight.scales is None:
-        return torch.nn.functional.linear(x, weight.values, bias)
+def project(x: Tensor, weight: Matrix, out: Tensor) -> None:
     count, (height, width) = len(x), weight.values.shape
     tile = next(tile for most, tile in TILES.items() if count <= most)
-    out, tiles = x.new_empty(count, height), triton.cdiv(count, tile.tokens)
+    tiles = triton.cdiv(count, tile.tokens)
     _project[min(tiles, BAND), triton.cdiv(height, tile.outputs), triton.cdiv(tiles, BAND)](
         *quantize(x), weight.values, weight.scales, out, count, height, width, **tile.options()
     )
-    return out if bias is None else out.add_(bias)

@@ -65,7 +65,7 @@ class Experts:
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 """(queries [token, head, dim], a layer's pages) -> [token, head, dim]. A latent's value is its key, less the
-rotary part."""
+rotary part. Given fewer queries than the step has lines, it attends for the decodes alone."""
 
 
 class Kernels(Protocol):
@@ -76,7 +76,12 @@ class Kernels(Protocol):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...
+    def linear(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor: ...
+
+    def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        """`silu_mul` of `linear`."""
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
         """For each token, the weighted sum of those of its chosen experts that are here."""
@@ -92,8 +97,15 @@ class Kernels(Protocol):
         """Norms each latent, rotates the key at its end, and stores both. Returns queries that end in the
         rotated `rotary` [token, head, dim], with the part that meets the latent left to be filled in."""
 
-    def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
-        """Completes the decodes' inputs from their rows, and plans attention for them and the spans."""
+    def begin(
+        self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
+    ) -> Attend:
+        """Completes the decodes' inputs from their rows, and plans attention for them and the spans.
+
+        If `replayed`, a graph that captured the attention of one such step serves any other of as many lines.
+        """
+
+    def can_replay(self, spans: list[Span]) -> bool: ...
 
     def draw(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor

@@ -16,7 +16,12 @@ def options() -> dict[str, bool]:
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
-    """Call before touching anything that the previous kernel reads or writes."""
+    """Call before touching anything that another kernel of the forward pass writes, or writing anything.
+
+    The next kernel may start first, and so may the one after it, as far as the GPU has room. What they do
+    before their own wait is read weights, and the step's tables: those are complete, because the embedding
+    lookup that follows them is an ordinary launch.
+    """
     if OVERLAP:
-        tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()

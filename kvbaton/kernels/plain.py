@@ -44,8 +44,14 @@ class PlainKernels:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate).mul_(up)
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        return functional.linear(x, weight.values, bias)
+    def linear(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        y = torch.mm(x, weight.values.T, out=out)
+        return y if bias is None else y.add_(bias)
+
+    def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return self.silu_mul(self.linear(x, weight, bias))
 
     def rope_store(
         self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor
@@ -79,7 +85,9 @@ class PlainKernels:
         place, size = inputs[:, columns.PLACE], self._layout.page_size
         kv[place // size, :, :, place % size] = vectors
 
-    def begin(self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span]) -> Attend:
+    def begin(
+        self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
+    ) -> Attend:
         size, table = self._layout.page_size, rows.table
         row = decodes[:, columns.ROW]
         table[row, columns.PAGES + decodes[:, columns.PAGE_INDEX]] = decodes[:, columns.PAGE]
@@ -99,12 +107,15 @@ class PlainKernels:
             groups.append(
                 self._group(lines[:, None], position[lines, None], table[row[lines], columns.PAGES :])
             )
-        line = len(decodes)
+        line, of_decodes = len(decodes), groups[:]
         for span in spans:
             positions = torch.arange(span.start, span.end)[None]
             groups.append(self._group(positions - span.start + line, positions, torch.tensor([span.pages])))
             line += span.end - span.start
-        return lambda q, kv: self._attend(q, kv, groups)
+        return lambda q, kv: self._attend(q, kv, groups if len(q) == line else of_decodes)
+
+    def can_replay(self, spans: list[Span]) -> bool:
+        return False
 
     def _group(self, tokens: Tensor, positions: Tensor, pages: Tensor) -> _Group:
         size, heads, vectors = self._layout.page_size, self._layout.heads, self._layout.vectors

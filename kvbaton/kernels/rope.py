@@ -30,9 +30,15 @@ def _rope_store(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lane, half = tl.arange(0, LANES)[:, None], tl.arange(0, DIM // 2)[None, :]
     is_query, used = lane < GROUP, lane < GROUP + 2
-    wait_for_inputs(OVERLAP)
     position = tl.load(inputs + token * columns.INPUT_WIDTH + columns.POSITION)
     place = tl.load(inputs + token * columns.INPUT_WIDTH + columns.PLACE).to(tl.int64)
+    cos, sin = tl.load(cos_sin + position * DIM + half), tl.load(cos_sin + position * DIM + DIM // 2 + half)
+    if EPS is not None:
+        x_gain = tl.where(is_query, tl.load(query_norm + half), tl.load(key_norm + half))
+        y_gain = tl.where(
+            is_query, tl.load(query_norm + DIM // 2 + half), tl.load(key_norm + DIM // 2 + half)
+        )
+    wait_for_inputs(OVERLAP)
     index = tl.where(is_query, head * GROUP + lane, KV_HEADS * lane + head)
     source = qkv + (token * KV_HEADS * (GROUP + 2) + index) * DIM + half
     left = tl.load(source, used, 0.0).to(tl.float32)
@@ -40,11 +46,7 @@ def _rope_store(
     x, y = left, right
     if EPS is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / DIM + EPS)
-        x *= scale * tl.where(is_query, tl.load(query_norm + half), tl.load(key_norm + half))
-        y *= scale * tl.where(
-            is_query, tl.load(query_norm + DIM // 2 + half), tl.load(key_norm + DIM // 2 + half)
-        )
-    cos, sin = tl.load(cos_sin + position * DIM + half), tl.load(cos_sin + position * DIM + DIM // 2 + half)
+        x, y = x * scale * x_gain, y * scale * y_gain
     left = tl.where(lane <= GROUP, x * cos - y * sin, left)
     right = tl.where(lane <= GROUP, y * cos + x * sin, right)
 

@@ -47,4 +47,4 @@ class GatedMlp:
         self.down = Linear.by_inputs(weights, f"{prefix}.down_proj", size, hidden, bias)
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return self.down(kernels, kernels.silu_mul(self.gate_up(kernels, x)))
+        return self.down(kernels, kernels.gated_linear(x, self.gate_up.weight, self.gate_up.bias))

@@ -29,6 +29,8 @@ class Pass:
     """The pass leaves here the residual stream after as many layers as each tap says."""
     states: Tensor | None = None
     """For a draft head: the hidden state that it takes with each token."""
+    wanted_lines: int = 0
+    """Unless zero, only the decodes need a hidden state, and they are within this many first lines."""
 
     def tap(self, layers: int, residual: Tensor) -> None:
         if layers in self.taps:
@@ -37,9 +39,9 @@ class Pass:
 
 class Model(Protocol):
     def forward(self, step: Pass) -> Tensor | None:
-        """The last layer's normed hidden state of every token, if it is wanted."""
+        """The last layer's normed hidden state of every token that it is wanted for."""
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
         """Over the whole vocabulary. Every rank of the attention group calls it."""
 
     def cos_sin(self, positions: int) -> Tensor: ...

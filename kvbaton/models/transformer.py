@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Kernels, Matrix
 from kvbaton.models import rope
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
@@ -84,6 +84,8 @@ class Transformer:
                 collectives.sum(x[0, :1])  # Only to know that the other ranks have stored theirs.
                 step.layer_done()
                 return None
+            if following is None and step.wanted_lines:
+                queries, residual = queries[: step.wanted_lines], residual[: step.wanted_lines]
             x = collectives.sum(layer.attention.attend(step, queries, kv))
             step.layer_done()
             x = layer.mlp(step, collectives, kernels.add_rms_norm(x, residual, layer.mlp_norm, eps))
@@ -91,12 +93,14 @@ class Transformer:
             step.tap(index, residual)
         return x
 
-    def logits(self, hidden: Tensor, out: Tensor) -> None:
+    def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
         ranks = self._collectives.shard.tp
         if ranks == 1:
-            torch.mm(hidden, self.head.T, out=out)
+            kernels.linear(hidden, Matrix(self.head), out=out)
         elif len(hidden):
-            pieces = self._collectives.gather(hidden @ self.head.T).unflatten(0, (ranks, -1))
+            pieces = self._collectives.gather(kernels.linear(hidden, Matrix(self.head))).unflatten(
+                0, (ranks, -1)
+            )
             out.copy_(pieces.transpose(0, 1).flatten(1)[:, : out.shape[1]])
 
     def cos_sin(self, positions: int) -> Tensor:

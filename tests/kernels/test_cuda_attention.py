@@ -42,7 +42,7 @@ class Step:
             place = torch.tensor(places(sequence, 0, stored), dtype=torch.long)
             vectors = torch.randn(stored, layout.heads, layout.vectors, layout.head_dim)
             self.kv[place // page_size, :, :, place % page_size] = vectors.to(self.kv_dtype).float()
-        table = self.table = torch.zeros(len(lengths), columns.PAGES + max(map(len, pages))).int()
+        table = self.table = torch.zeros(len(lengths) + 1, columns.PAGES + max(map(len, pages))).int()
         lines = len(lengths) + sum(end - start for start, end in chunks)
         inputs = self.inputs = torch.zeros(lines, columns.INPUT_WIDTH).int()
         for line, length in enumerate(lengths):
@@ -61,14 +61,14 @@ class Step:
             line += end - start
         self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
 
-    def check(self, store):
+    def check(self, store, replayed=False):
         """`store(kernels, put, cos_sin, inputs, kv)` returns queries; `put` moves a tensor to the device."""
 
         def run(device, dtype, kv_dtype):
-            kernels = choose_kernels(self.config, self.layout, self.decodes, dtype, device)
+            kernels = choose_kernels(self.config, self.layout, self.decodes + 3, dtype, device)
             lines, rows = self.inputs.to(device, copy=True), self.table.to(device, copy=True)
             pool = self.kv.to(kv_dtype).to(device, copy=True)
-            attend = kernels.begin(0, lines[: self.decodes], Rows(rows, None, None), self.spans)
+            attend = kernels.begin(0, lines[: self.decodes], Rows(rows, None, None), self.spans, replayed)
             queries = store(kernels, lambda x: x.to(device, dtype), self.cos_sin.to(device), lines, pool)
             return lines.cpu(), rows.cpu(), pool, queries, attend
 
@@ -80,7 +80,10 @@ class Step:
         rounding = {"rtol": 0.07 if self.kv_dtype == FP8 else 0.01, "atol": 0.01}
         torch.testing.assert_close(stored, expected[2].clamp(-limit, limit), equal_nan=True, **rounding)
         assert worst_error(queries, expected[3]) < 0.005
-        assert worst_error(attend(queries, pool), plain_attend(queries.cpu().float(), stored)) < 0.02
+        wanted = plain_attend(queries.cpu().float(), stored)
+        assert worst_error(attend(queries, pool), wanted) < 0.02
+        if self.decodes:
+            assert worst_error(attend(queries[: self.decodes], pool), wanted[: self.decodes]) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -90,9 +93,12 @@ class Step:
         (32, 8, 16, True, False, LENGTHS, CHUNKS),
         (14, 2, 8, False, False, list(range(1, 400, 7)), [(3, 4)]),
         (12, 1, 16, True, True, LENGTHS, CHUNKS),
+        (8, 2, 16, True, False, [], CHUNKS),
     ],
 )
-def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chunks):
+@pytest.mark.parametrize("replayed", [False, True])
+def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chunks, replayed):
+    chunks = chunks or [(0, 1)] * replayed
     raw = QWEN3_CODER_480B | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     step = Step(raw, page_size, fp8, lengths, chunks)
     qkv = torch.randn(len(step.inputs), (heads + 2 * kv_heads) * 128).to(DTYPE)
@@ -102,7 +108,7 @@ def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chu
     def store(kernels, put, *rest):
         return kernels.rope_store(put(qkv), HeadNorms(*put(weights), 1e-6) if normed else None, *rest)
 
-    step.check(store)
+    step.check(store, replayed)
 
 
 @pytest.mark.parametrize(

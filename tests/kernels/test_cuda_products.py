@@ -1,4 +1,4 @@
-"""The GPU's experts and FP8 projections against the plain versions."""
+"""The GPU's projections, norms and experts against the plain versions."""
 
 from dataclasses import replace
 
@@ -7,12 +7,14 @@ import torch
 
 from kvbaton.kernels import plain_experts
 from kvbaton.kernels.interface import Experts, Matrix
+from kvbaton.kernels.plain import PlainKernels
 from kvbaton.models.config import Mixture
 from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support.checkpoints import quantize
 
 pytestmark = pytest.mark.gpu
+PLAIN = PlainKernels(None, 1.0)
 SOFTMAX = Mixture((), 20, 3, 0, normalized=False)
 GROUPED = Mixture((), 64, 8, 0, normalized=True, gain=2.5, groups=8, chosen_groups=4)
 
@@ -29,15 +31,53 @@ def random_matrix(*shape, fp8):
     )
 
 
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("tokens", [1, 5, 24, 64, 100, 700])
+def test_projections_however_they_are_cut_up(tokens, fp8):
+    """Among them are folded and split ones, and ones with more steps than stages."""
+    from kvbaton.kernels import gemm, products
+
+    torch.manual_seed(0)
+    x = (torch.randn(tokens, 96, 128) * 4 ** torch.rand(tokens, 96, 1) / 2).flatten(1).to(DEVICE, DTYPE)
+    seen = x.cpu().float()
+    if fp8:
+        values, scales = (each.cpu() for each in gemm.quantize(x))
+        seen = values.float() * scales.repeat_interleave(128, 1)
+    weight, plain = random_matrix(330, x.shape[1], fp8=fp8)
+    bias, out = torch.randn(330).to(DTYPE), x.new_full((tokens + 1, 330), torch.nan)
+    products.linear(x, weight, bias.to(DEVICE), out[:-1])
+    assert worst_error(out[:-1], PLAIN.linear(seen, plain, bias)) < 0.006
+    assert out[-1].isnan().all()
+    assert products.linear(x, weight, bias.to(DEVICE)).equal(out[:-1])
+
+    weight, plain = random_matrix(768, x.shape[1], fp8=fp8)
+    assert worst_error(products.gated_linear(x, weight), PLAIN.gated_linear(seen, plain)) < 0.01
+
+
+@pytest.mark.parametrize("width", [576, 4096])
+def test_norms(width):
+    from kvbaton.kernels import pointwise
+
+    torch.manual_seed(0)
+    x, residual, weight = torch.randn(7, 2 * width), torch.randn(7, width), torch.rand(width) + 0.5
+    ours = [each.to(DEVICE, DTYPE) for each in (x, residual, weight)]
+    x, residual, weight = (each.cpu().float() for each in ours)
+    got = pointwise.rms_norm(ours[0][:, width:], ours[2], 0.1)
+    assert worst_error(got, PLAIN.rms_norm(x[:, width:], weight, 0.1)) < 0.005
+    got = pointwise.add_rms_norm(ours[0][:, :width], *ours[1:], 0.1)
+    assert worst_error(got, PLAIN.add_rms_norm(x[:, :width], residual, weight, 0.1)) < 0.005
+    assert worst_error(ours[1], residual) < 0.005
+
+
 @pytest.mark.parametrize("tokens", [1, 70, 1100])
 def test_an_fp8_projection(tokens):
-    from kvbaton.kernels import gemm
+    from kvbaton.kernels import gemm, products
 
     torch.manual_seed(0)
     weight, plain = random_matrix(330, 384, fp8=True)
     runs = torch.randn(tokens, 3, 128) * 10 ** (torch.rand(tokens, 3, 1) * 2)
     x, bias = runs.flatten(1).to(DTYPE), torch.randn(330).to(DTYPE)
-    got = gemm.linear(x.to(DEVICE), weight, bias.to(DEVICE))
+    got = products.linear(x.to(DEVICE), weight, bias.to(DEVICE))
     assert worst_error(got, x.float() @ plain.values.T + bias) < 0.04
 
     values, scales = (each.cpu() for each in gemm.quantize(x.to(DEVICE)))

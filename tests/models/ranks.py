@@ -78,7 +78,7 @@ def run_ranks(folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_
         )
         if (hidden := model.forward(step)) is None:
             return Result(share, pools[rank])
-        model.logits(hidden, logits := torch.empty(len(prompt), config.vocab_size))
+        model.logits(kernels, hidden, logits := torch.empty(len(prompt), config.vocab_size))
         return Result(share, pools[rank], logits.log_softmax(1))
 
     with ThreadPoolExecutor(shard.world) as pool:

@@ -1,5 +1,6 @@
 """A decoder on the GPU, in bfloat16, against transformers in float32."""
 
+import itertools
 import json
 from collections import Counter
 
@@ -27,6 +28,24 @@ def test_logprobs_hold_with_grammars_cancels_and_preemption(tiny, settings):
     for reply in replies:
         sampling = reply.request.sampling
         reply.check(oracle, greedy=not sampling.temperature and not sampling.constraint, bf16=True)
+
+
+def test_prefill_in_graphs_counts_its_layers_and_mixes_with_decodes(tiny):
+    model = tiny(**GPU_SHAPE)
+    with Nodes(model, device="cuda", max_num_batched_tokens=200, max_num_seqs=8) as nodes:
+        replies = [nodes.submit(random_prompt(5), max_tokens=60, remote=False)]
+        for length, remote in itertools.product((2, 18, 70, 201, 330), (True, False)):
+            replies.append(nodes.submit(random_prompt(length + remote)[::-1], remote=remote))
+            nodes.tick()
+        nodes.finish(*replies)
+        assert nodes.metric(nodes.prefiller, "kv_sent_bytes_total") > 0
+        assert not nodes.metric(nodes.decoder, "kv_transfer_failures_total")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            replies.append(nodes.generate(random_prompt(150), max_tokens=1, logprobs=None, remote=False))
+    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 2  # The pass and the draw.
+    oracle = Oracle(model)
+    for reply in replies[:-1]:
+        reply.check(oracle, bf16=True)
 
 
 def test_prompt_logprobs(tiny):

@@ -1,0 +1,160 @@
+"""Times decode steps and prefills of an engine alone, with no network: kvbaton's, or mini-sglang's.
+
+    python -m scripts.bench_engine SHAPE [--peer fa2|fa3] [--output FILE]
+
+Both get random weights and the same random prompts, and decode greedily. The limits are from a device copy
+and a matrix product in the same process.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+STEPS, SETTLING = 128, 8
+POOL_TOKENS = 160_000
+
+
+class Ours:
+    def __init__(self, shape, **settings):
+        from prometheus_client import CollectorRegistry
+
+        from decoder.node import Decoder
+        from kvbaton.config import NodeConfig
+        from kvbaton.models.checkpoint import Checkpoint
+
+        config = NodeConfig(shape, **{"load_format": "dummy", "num_blocks": POOL_TOKENS // 16} | settings)
+        self.decoder = Decoder(config, Checkpoint(shape), CollectorRegistry())
+
+    def generate(self, prompts, tokens):
+        """When each step's tokens reached the host, and how many there were."""
+        from decoder.request import Client, Request
+        from kvbaton.wire.v1.generation_pb2 import Sampling
+
+        client, steps = Client(), []
+        wanted = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True)
+        for number, prompt in enumerate(prompts):
+            sampling = self.decoder.admission.check(prompt, wanted)
+            self.decoder.submit(Request(client, number, prompt, sampling, "", time.monotonic()))
+        while self.decoder.tick():
+            while not client.outputs.empty():
+                steps.append((time.perf_counter(), len(client.outputs.get())))
+        return steps
+
+    def close(self):
+        self.decoder.team.close()
+
+
+class Peer:
+    """Its own choice for prefill on Hopper is sgl_kernel's FlashAttention 3. `fa3` is FlashInfer's."""
+
+    def __init__(self, shape, prefill):
+        from minisgl.llm import LLM
+
+        self.llm = LLM(
+            shape,
+            use_dummy_weight=True,
+            attention_backend="fi",
+            use_pynccl=False,
+            cache_type="naive",
+            num_page_override=POOL_TOKENS,
+            cuda_graph_max_bs=128,
+        )
+        import flashinfer  # It starts CUDA, which the peer wants to do itself.
+
+        backend = self.llm.engine.attn_backend
+        if prefill != "fa2":
+            backend.prefill_wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+                backend.float_workspace_buffer, "NHD", backend=prefill
+            )
+
+    def generate(self, prompts, tokens):
+        from minisgl.core import SamplingParams
+
+        steps = []
+        self.llm.send_result = lambda reply: reply and steps.append((time.perf_counter(), len(reply)))
+        self.llm.generate(prompts, SamplingParams(temperature=0, ignore_eos=True, max_tokens=tokens))
+        return steps
+
+    def close(self):
+        self.llm.shutdown()
+
+
+def decode_ms(engine, random, streams, context):
+    """Over steps that all streams take part in, whose mean context is `context`."""
+    prompts = random.integers(10_000, size=(streams, context - SETTLING - STEPS // 2)).tolist()
+    steps = engine.generate(prompts, STEPS + 4 * SETTLING)
+    times = [at for at, tokens in steps if tokens == streams]
+    return (times[SETTLING + STEPS] - times[SETTLING]) / STEPS * 1000
+
+
+def prefill_ms(engine, random, length):
+    """From handing over a prompt until its first token is on the host."""
+    prompt, start = random.integers(10_000, size=length).tolist(), time.perf_counter()
+    return (engine.generate([prompt], 1)[0][0] - start) * 1000
+
+
+def per_second(work, amount):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(30)]
+    for event in events:
+        work()
+        event.record()
+    torch.cuda.synchronize()
+    return amount * 1000 / statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+
+
+def limits(config, streams, context, lengths):
+    """Milliseconds: to read a step's weights and KV, and for a prefill's projections and causal attention."""
+    source, target = torch.randn(2, 1 << 29, device="cuda")
+    bandwidth = per_second(lambda: target.copy_(source), 2 * source.nbytes)
+    square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    rate = per_second(lambda: square @ square.T, 2 * 8192**3)
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    q, kv = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+    weights = layers * hidden * (2 * q + 2 * kv + 3 * config["intermediate_size"])
+    stored = weights * (1 if "quantization_config" in config else 2) + 2 * hidden * config["vocab_size"]
+    return {
+        "TB/s": bandwidth / 1e12,
+        "TFLOP/s": rate / 1e12,
+        "decode_limit": {n: (stored + n * context * layers * 4 * kv) / bandwidth * 1000 for n in streams},
+        "prefill_limit": {n: (2 * n * weights + 2 * n * n * q * layers) / rate * 1000 for n in lengths},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shape", help="a folder with a config.json, and for the peer a tokenizer")
+    parser.add_argument("--peer", choices=("fa2", "fa3"), help="run mini-sglang, with this prefill attention")
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 8, 32, 128])
+    parser.add_argument("--context", type=int, default=1024)
+    parser.add_argument("--lengths", type=int, nargs="*", default=[512, 2048, 8192])
+    parser.add_argument("--output", type=Path, help="append the results to this file, as a line of JSON")
+    arguments = parser.parse_args()
+    shape, random = arguments.shape, np.random.default_rng(0)
+    engine = Peer(shape, arguments.peer) if arguments.peer else Ours(shape)
+    engine.generate([[1] * 100], 4)
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "shape": Path(shape).name,
+        "engine": f"mini-sglang {arguments.peer}" if arguments.peer else "kvbaton",
+        "decode": {n: decode_ms(engine, random, n, arguments.context) for n in arguments.streams},
+        "prefill": {
+            n: statistics.median(prefill_ms(engine, random, n) for _ in range(7)) for n in arguments.lengths
+        },
+    }
+    config = json.loads(Path(shape, "config.json").read_text())
+    results |= limits(config, arguments.streams, arguments.context, arguments.lengths)
+    engine.close()
+    print(line := json.dumps(json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))))
+    if arguments.output:
+        with arguments.output.open("a") as file:
+            print(line, file=file)
+
+
+if __name__ == "__main__":
+    main()
