@@ -12,7 +12,7 @@ from functools import cached_property
 from xxhash import xxh3_64_intdigest
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 512
-"""In between, a block is at most a sixteenth of what comes before it. 100,000 tokens make 276 blocks."""
+"""In between, a block is at most a sixteenth of what comes before it. 100,000 tokens make 275 blocks."""
 MAX_BLOCKS = 1 << 18
 """Of one node's estimate, whatever the node says that it holds."""
 

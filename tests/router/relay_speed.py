@@ -32,6 +32,10 @@ def connect(router):
     return socket.create_connection((router.http.base_url.host, router.http.base_url.port))
 
 
+def cpu_seconds(router):
+    return sum(psutil.Process(router.process.pid).cpu_times()[:2])
+
+
 @contextmanager
 def open_streams(router, decoder, streams, **options):
     """Gives each stream's connection and its next token."""
@@ -46,18 +50,17 @@ def open_streams(router, decoder, streams, **options):
 
 
 def tokens_per_cpu_second(router, decoder, streams, **options):
-    process = psutil.Process(router.process.pid)
     with open_streams(router, decoder, streams, **options) as step, selectors.DefaultSelector() as selector:
         for connection in step:
             selector.register(connection, selectors.EVENT_READ)
         steps = min(TOKENS // streams, 10_000)
-        before = sum(process.cpu_times()[:2])
+        before = cpu_seconds(router)
         for _ in range(steps):
             decoder.send(*step.values())
             missing = streams
             while missing:
                 missing -= sum(key.fileobj.recv(65536).count(b"data: ") for key, _ in selector.select())
-        return steps * streams / (sum(process.cpu_times()[:2]) - before)
+        return steps * streams / (cpu_seconds(router) - before)
 
 
 def milliseconds(action, items):
@@ -67,7 +70,8 @@ def milliseconds(action, items):
         start = time.perf_counter()
         action(item)
         times.append(1000 * (time.perf_counter() - start))
-    return f"{statistics.median(times):.2f} ms at the median, {statistics.quantiles(times, n=100)[-1]:.2f} at p99"
+    median, slowest = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+    return f"{median:.2f} ms at the median, {slowest:.2f} at p99"
 
 
 def report_delays(router, decoder):
@@ -87,7 +91,9 @@ def report_delays(router, decoder):
         print("with 1000 streams open")
         print("  a token, from the decoder to its client:", milliseconds(relay, [*step] * 3))
         decoder.reset()
+        before = cpu_seconds(router)
         print("  a one-token request and its answer:", milliseconds(ask, [connection] * 3000))
+        print(f"  the router's CPU time for that: {(cpu_seconds(router) - before) / 3:.2f} ms")
 
 
 def main():
