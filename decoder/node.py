@@ -40,6 +40,8 @@ class Answer(Sample):
     asked_at: float = 0.0
     since: float = 0.0
     """When its KV arrived, until the next token."""
+    prefills_since: float = 0.0
+    """When this node began to compute its KV instead, until the next token."""
     reported: int = 0
     """Its output so far, which during a commit is behind its tokens."""
     cached_tokens: int | None = None
@@ -64,6 +66,7 @@ class Decoder(Node[Answer]):
         self._failures = metrics.counter("kv_transfer_failures", "Transfers replaced by a local prefill.")
         self._kv_wait = metrics.seconds("kv_wait", "From asking a prefiller until all KV has arrived.")
         self._first_step = metrics.seconds("first_step", "From the arrival of KV to the first token.")
+        self._prefill_time = metrics.seconds("request_prefill_time", "First launch to first token, if local.")
         self._drafting = Drafting(config.speculation, team.engine.sizes, metrics)
         self._launched_at = [0.0] * SLOTS
         self.messenger.start()
@@ -128,6 +131,11 @@ class Decoder(Node[Answer]):
             self.messenger.post(
                 Fetch(sample.transfer, request.prefiller, sample.tokens[:], *place, request.details.encode())
             )
+
+    def started(self, sample: Answer) -> None:
+        if sample.queued_at is not None:
+            sample.prefills_since = time.monotonic()
+        super().started(sample)
 
     def notice(self, notice: object) -> None:
         if isinstance(notice, Fetched):
@@ -205,7 +213,9 @@ class Decoder(Node[Answer]):
             self._forget_if_over(request)
         if answer.since:
             self._first_step.observe(time.monotonic() - answer.since)
-        answer.since, answer.scores_prompt = 0.0, False
+        elif answer.prefills_since:
+            self._prefill_time.observe(time.monotonic() - answer.prefills_since)
+        answer.since, answer.prefills_since, answer.scores_prompt = 0.0, 0.0, False
         logprobs = None if sampling.logprobs is None else Logprobs.read(results[line], sampling.logprobs)
         opening = (request.prompt_logprobs, answer.cached_tokens or 0) if answer.reported == 1 else (None, 0)
         return Token(request.number, answer.index, token, reason, is_stop_token, logprobs, *opening)
@@ -258,7 +268,7 @@ class Decoder(Node[Answer]):
             )
             self._failures.inc()
             answer.remote = False
-        answer.since = now if fetched.error is None else 0.0
+        answer.since, answer.prefills_since = (now, 0.0) if fetched.error is None else (0.0, now)
         self.schedulers[answer.group].received(answer, complete=fetched.error is None)
 
     def _fail(self, request: Request, error: RequestError) -> None:

@@ -13,6 +13,7 @@ from fabric_lib import TAG_LIMIT
 from kv_messenger import planner
 from kv_messenger.actions import Counted, Digest, Digested, Landed, Watch, Write
 from kv_messenger.handshake import Callee
+from kv_messenger.history import History
 from kv_messenger.messages import Cancel, Checksums, Drained, Hello, Message, Prefill, ProtocolError
 from kv_messenger.peers import Peer
 
@@ -64,6 +65,7 @@ class Sent:
     bytes: int
     computed_at: float | None
     """When the last layer of the last chunk was ready. None if the job was cut short."""
+    history: History = field(default_factory=History, compare=False)
 
 
 @dataclass(eq=False)
@@ -84,6 +86,7 @@ class _Job:
     moved_at: float = 0.0
     computed_at: float | None = None
     stopped: str | None = None
+    history: History = field(default_factory=History)
 
 
 @dataclass
@@ -94,6 +97,8 @@ class _Group:
     counted: int = 0
     posted: int = 0
     """These three are in layers."""
+    began_at: float = 0.0
+    """When the device could start on the next layer."""
 
 
 class Sender(Callee):
@@ -112,6 +117,7 @@ class Sender(Callee):
                 group.counted = layers
                 self._post(group)
             case Landed(number) if job := self._jobs.get(number):
+                job.history.landed(self._now)
                 self._finish_reading(job)
             case Digested(number, route, value) if job := self._jobs.get(number):
                 job.sums[route] = value
@@ -123,6 +129,8 @@ class Sender(Callee):
                 self._finish_reading(job)
             case Announce(chunks, index):
                 group = self._groups[index]
+                if not group.batches:
+                    group.began_at = self._now
                 group.batches.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
                 group.announced += self._layers
                 self._out.append(Watch(index * layout.tp, group.announced))
@@ -130,7 +138,7 @@ class Sender(Callee):
             case Cached(number, pages) if number in self._jobs:
                 job, source, target = self._claim(Progress(number, len(pages) * layout.page_size, pages))
                 for layer in range(self._layers if source and job.stopped is None else 0):
-                    self._write(job, layer, source, target)
+                    self._write(job, layer, source, target, None)
             case Refuse(number, reason) if job := self._jobs.get(number):
                 self._stop(job, reason)
             case _:
@@ -177,26 +185,29 @@ class Sender(Callee):
         while group.posted < min(group.counted, group.announced):
             for job, source, target in group.batches[0]:
                 if source and job.stopped is None:
-                    self._write(job, group.posted % layers, source, target)
-            group.posted += 1
+                    self._write(job, group.posted % layers, source, target, group.began_at)
+            group.posted, group.began_at = group.posted + 1, self._now
             if not group.posted % layers:
                 group.batches.popleft()
 
-    def _write(self, job: _Job, layer: int, source: list[int], target: list[int]) -> None:
+    def _write(
+        self, job: _Job, layer: int, source: list[int], target: list[int], began_at: float | None
+    ) -> None:
         peer, ours, theirs = job.peer, self._hello, job.peer.terms
-        part, starts = 0, (0, 0)
+        part, starts, index, before = 0, (0, 0), layer, job.bytes
         if layer >= ours.layout.layers:
-            part, starts, layer = 1, (ours.layout.bytes, theirs.layout.bytes), layer - ours.layout.layers
+            part, starts, index = 1, (ours.layout.bytes, theirs.layout.bytes), layer - ours.layout.layers
         if not job.reading:
             job.moved_at = self._now
         for route in job.routes[part]:
             write = planner.plan_layer(
-                ours.layouts[part], theirs.layouts[part], route, layer, source, target, starts
+                ours.layouts[part], theirs.layouts[part], route, index, source, target, starts
             )
             link = peer.links[route.source_rank, route.target_rank]
             self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
             job.bytes += write.length * len(source)
             job.reading += 1
+        job.history.posted(layer, job.bytes - before, len(job.routes[part]), began_at, self._now)
         job.unposted -= len(source)
         if not job.unposted:
             job.computed_at = self._now
@@ -221,7 +232,9 @@ class Sender(Callee):
         if job.stopped is not None:
             self._send(job.peer, Drained(job.request.transfer, job.stopped))
         del self._jobs[job.number]
-        self._out.append(Sent(job.number, job.bytes, job.computed_at if job.stopped is None else None))
+        self._out.append(
+            Sent(job.number, job.bytes, job.computed_at if job.stopped is None else None, job.history)
+        )
 
     def _lose(self, peer: Peer, reason: str) -> None:
         for job in [job for job in self._jobs.values() if job.peer is peer]:

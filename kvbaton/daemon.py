@@ -6,6 +6,7 @@ that the node is loading.
 
 import argparse
 import gc
+import json
 import logging
 import math
 import os
@@ -15,9 +16,11 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http.server import ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -63,6 +66,8 @@ class Daemon(node_pb2_grpc.NodeServicer):
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.node: Node[Any] | None = None
+        self.timeline: Callable[[str], dict[str, Any] | None] = lambda _: None
+        """A request's trace by its id, on a prefiller."""
         self._role, self._phase = role, "loading"
         self._drain_seconds = arguments.drain_timeout
         self._flush_seconds = 0.0
@@ -166,9 +171,16 @@ class Daemon(node_pb2_grpc.NodeServicer):
             timeout = 10  # Each connection has a thread.
 
             def do_GET(self) -> None:
-                path = self.path.partition("?")[0]
+                path, _, query = self.path.partition("?")
                 if path == "/metrics":
                     super().do_GET()
+                    return
+                asked = dict(parse_qsl(query)).get("request_id") if path == "/timeline" else None
+                if asked and (trace := daemon.timeline(asked)):
+                    self.send_response(200)
+                    self.send_header("Content-Type", "application/json")
+                    self.end_headers()
+                    self.wfile.write(json.dumps(trace).encode())
                     return
                 self.send_response(404 if path != "/health" else 200 if daemon.state == "ready" else 503)
                 self.end_headers()

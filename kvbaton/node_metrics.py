@@ -31,6 +31,7 @@ class NodeMetrics:
         self._gauge(
             "kv_cache_usage_perc", "Share of pages in use, 0 to 1.", lambda each: each.pool.in_use / pages
         )
+        self._gauge("kv_cache_pages", "Pages in the pool.", lambda each: each.pool.total)
         registry.register(self)
 
     def counter(self, name: str, text: str) -> Counter:

@@ -18,5 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
         config, checkpoint = daemon.config, daemon.listen()
         from prefiller.node import Prefiller
 
-        daemon.serve(Prefiller(config, checkpoint, daemon.registry))
+        prefiller = Prefiller(config, checkpoint, daemon.registry)
+        daemon.timeline = prefiller.timelines.trace
+        daemon.serve(prefiller)
     return 0

@@ -1,7 +1,7 @@
 """Runs the prompts that decoders ask for, and tells the sender what each batch will have computed."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -16,12 +16,14 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.sampling import Sampling
+from prefiller.timeline import Timelines, Transfer
 
 
 @dataclass(eq=False, kw_only=True)
 class Prompt(Sample):
     job: int
     details: Details
+    arrived_at: float = field(default_factory=time.monotonic)
     started_at: float = 0.0
 
 
@@ -32,6 +34,7 @@ class Prefiller(Node[Prompt]):
         team = Team(config, checkpoint, decodes=False)
         super().__init__(config, team, Sender(team.hello, config.transfer_timeout, config.secret), registry)
         self._prompts: dict[int, Prompt] = {}
+        self.timelines = Timelines()
         metrics = self.metrics
         self._sent_bytes = metrics.counter("kv_sent_bytes", "KV written into decoders.")
         self._prefill_time = metrics.seconds("request_prefill_time", "First launch to last layer computed.")
@@ -63,7 +66,7 @@ class Prefiller(Node[Prompt]):
                     details=details,
                 )
                 self.call(partial(self.schedulers[group].add, prompt))
-            case Sent(job, size, computed_at) if job in self._prompts:
+            case Sent(job, size, computed_at, history) if job in self._prompts:
                 prompt = self._prompts.pop(job)
                 self._sent_bytes.inc(size)
                 facts = {"tokens": len(prompt.tokens), "cached_tokens": prompt.hit, "bytes": size}
@@ -72,6 +75,8 @@ class Prefiller(Node[Prompt]):
                     self._prefill_time.observe(computed_at - (prompt.started_at or computed_at))
                     self._tail.observe(time.monotonic() - computed_at)
                 self.call(partial(self.schedulers[prompt.group].finish, prompt))
+                request_id = prompt.details.request_id
+                self.timelines.add(Transfer(request_id, prompt.prompt_length, prompt.arrived_at, history))
 
     def admitted(self, sample: Prompt) -> None:
         if sample.hit:

@@ -29,6 +29,7 @@ from kvbaton.router.openai_requests import (
 from kvbaton.router.openai_responses import ChatCompletion, Completion, Reply, to_json
 from kvbaton.router.request_id import HEADER, request_id
 from kvbaton.router.router import Router
+from kvbaton.router.timeline import fetch_timeline
 from kvbaton.router.uploads import Uploads
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ def application(router: Router, keys: Keys) -> web.Application:
             web.get("/v1/models", endpoints.models),
             web.get("/v1/models/{name:.+}", endpoints.model),
             web.get("/v1/cluster", endpoints.cluster),
+            web.get("/v1/timeline/{id:.+}", endpoints.timeline),
             web.get("/health", endpoints.health),
             web.get("/metrics", endpoints.metrics),
         ]
@@ -128,6 +130,9 @@ class _Endpoints:
             for status in await self._router.cluster.describe()
         ]
         return web.json_response({"nodes": nodes})
+
+    async def timeline(self, request: web.Request) -> web.Response:
+        return web.json_response(await fetch_timeline(self._router.cluster, request.match_info["id"]))
 
     async def health(self, _: web.Request) -> web.Response:
         self._router.cluster.require_ready()

@@ -1,0 +1,36 @@
+"""Fetches a request's timeline from the prefillers that worked on it. The router does not remember which."""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+import grpc
+
+from kvbaton.errors import RequestError
+from kvbaton.router.cluster import Cluster
+
+ASK_SECONDS = 5.0
+
+
+async def fetch_timeline(cluster: Cluster, request_id: str) -> dict[str, Any]:
+    async def ask(metrics_url: str) -> list[dict[str, Any]]:
+        url = metrics_url.removesuffix("metrics") + "timeline"
+        try:
+            async with session.get(url, params={"request_id": request_id}, raise_for_status=True) as response:
+                return (await response.json())["traceEvents"]
+        except (aiohttp.ClientError, TimeoutError):
+            return []
+
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(ASK_SECONDS)) as session:
+        traces = await asyncio.gather(*(ask(node.status().metrics_url) for node in cluster.able("prefiller")))
+    events: list[dict[str, Any]] = []
+    for trace in traces:
+        taken = events[-1]["pid"] if events else 0
+        events += [event | {"pid": event["pid"] + taken} for event in trace]
+    if not events:
+        raise RequestError(
+            f"no prefiller has a timeline of {request_id!r:.200}: "
+            "its decoder prefilled it, its transfer is not over, or it was too long ago",
+            grpc.StatusCode.NOT_FOUND,
+        )
+    return {"traceEvents": events}
