@@ -23,8 +23,10 @@ COMMANDS = {
     "chat": ("kvbaton.cli.chat", "talk to a running cluster in the terminal"),
     "demo": ("kvbaton.cli.demo", "stream one answer from a small cluster, and show where the time went"),
     "doctor": ("kvbaton.cli.doctor", "check GPUs, NICs and fabrics, and say what to fix"),
+    "plan": ("kvbaton.plan.command", "simulate a load, and recommend how many nodes should prefill"),
     "bench serve": ("kvbaton.bench.serve", "send a trace or synthetic load to any OpenAI server"),
     "bench plot": ("kvbaton.bench.plot", "draw the results of several runs side by side"),
+    "bench profile": ("kvbaton.bench.profile", "measure a node's steps, for `kvbaton plan`"),
     "bench decode": ("kvbaton.bench.decode", "measure decode steps and the GPU's idle time"),
     "bench fabric": ("kvbaton.bench.fabric", "measure one-sided writes by page size"),
 }

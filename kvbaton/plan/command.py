@@ -1,0 +1,176 @@
+"""`kvbaton plan`: how to divide GPUs between prefill and decode, or what a given cluster would do."""
+
+import argparse
+import gc
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from kv_messenger.layout import ELEMENT_BYTES
+from kvbaton.bench.files import check_writable, write_json
+from kvbaton.bench.results import latency_table, statistics
+from kvbaton.bench.slo import Latencies, add_slo_argument, describe_slo, read_slo
+from kvbaton.bench.trace import Arrival
+from kvbaton.bench.workload import above_zero, add_workload_arguments, rate_of, read_workload, whole
+from kvbaton.config import NodeConfig, positive
+from kvbaton.errors import StartupError
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.shard import Shard
+from kvbaton.plan.cluster import Setup, simulate
+from kvbaton.plan.profile import Profile, shape_of
+from kvbaton.plan.search import PRECISION, Search
+from kvbaton.router.policy import POLICIES
+
+RESULTS_VERSION = 1
+SEARCH_NODES, SEARCH_REQUESTS = 12, 3000
+"""A larger cluster is searched as this many nodes, and scaled."""
+MAX_NODES = 10_000
+DEFAULT_SLO = Latencies(ttft=2.0, tpot=0.05)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder; no weights are read")
+    parser.add_argument("--profile", type=Path, required=True, help="from `kvbaton bench profile`")
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--gpus", metavar="N", type=positive, help="find the best use of N GPUs")
+    size.add_argument("--decoders", metavar="N", type=positive, help="simulate this one cluster instead")
+    parser.add_argument("--prefillers", metavar="N", type=whole, help="with --decoders (default: 0)")
+    for flag, kind, default, text in (
+        ("--link-gbps", above_zero, 400, "Gbit/s between nodes, for each GPU"),
+        ("--attainment", above_zero, 0.9, "the share of requests that must meet the SLO"),
+        ("--min-remote-prefill", whole, NodeConfig.min_remote_prefill, "as the decoders' flag"),
+    ):
+        parser.add_argument(
+            flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})"
+        )
+    parser.add_argument("--num-blocks", metavar="N", type=positive, help="a node's pages (default: profiled)")
+    parser.add_argument("--policy", choices=POLICIES, default=POLICIES[0], help="as the router's flag")
+    add_slo_argument(parser)
+    add_workload_arguments(parser, f"{SEARCH_REQUESTS}; with --decoders, a whole trace")
+    parser.add_argument("--output", type=Path, help="also write the results as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_writable(arguments.output)
+    if arguments.attainment > 1:
+        raise StartupError("--attainment is a share, such as 0.9")
+    if arguments.gpus and arguments.prefillers is not None:
+        raise StartupError("--gpus chooses the prefillers; to name them, give --decoders instead")
+    profile = Profile.load(arguments.profile)
+    profile = replace(profile, pages=arguments.num_blocks or profile.pages)
+    setup = make_setup(Checkpoint(arguments.model).config, profile, arguments.link_gbps)
+    setup = replace(setup, policy=arguments.policy, min_remote=arguments.min_remote_prefill)
+    arrivals, settings, note = _read_load(arguments, profile)
+    slo = read_slo(arguments) or DEFAULT_SLO
+    gc.freeze()  # Collections would walk the trace again and again.
+    results, lines = (_recommend if arguments.gpus else _predict)(arguments, setup, arrivals, slo)
+    print(f"Simulated, from a profile of {profile.gpus} x {profile.device!r} and {note}.", *lines, sep="\n")
+    if arguments.output:
+        head = {"version": RESULTS_VERSION, "simulated": True, "device": profile.device, **settings}
+        write_json(arguments.output, head | {"requests": len(arrivals), "slo_ms": slo.milliseconds} | results)
+    return 0
+
+
+def make_setup(model: ModelConfig, profile: Profile, link_gbps: float) -> Setup:
+    if shape_of(model) != profile.shape:
+        raise StartupError(f"the profile is of {profile.shape!r}, and this model is {shape_of(model)!r}")
+    if profile.kv_dtype not in ELEMENT_BYTES:
+        raise StartupError(f"the profile's kv_dtype must be one of {', '.join(ELEMENT_BYTES)}")
+    token = model.page_layout(Shard(profile.gpus, 1, 0, True), 1, profile.kv_dtype)
+    return Setup(profile, model.layers, token.bytes * profile.gpus, link_gbps * 1e9 / 8 * profile.gpus)
+
+
+def _read_load(arguments: argparse.Namespace, profile: Profile) -> tuple[list[Arrival], dict[str, Any], str]:
+    if not (arguments.trace or arguments.request_rate):
+        if not arguments.gpus:
+            raise StartupError("give a --trace, or a --request-rate for synthetic load")
+        arguments = argparse.Namespace(**vars(arguments) | {"request_rate": 1.0})  # The search scales it.
+    every, settings = read_workload(arguments, SEARCH_REQUESTS)
+    if arguments.gpus and not arguments.requests:
+        every = every[:SEARCH_REQUESTS]
+    limit = min(profile.max_model_len, profile.pages * profile.page_size)
+    arrivals = [each for each in every if each.prompt_tokens + each.output_tokens <= limit]
+    if not arrivals:
+        raise StartupError(f"every request is longer than the {limit:,} tokens that a node takes")
+    note = f"{len(arrivals):,} requests"
+    if refused := len(every) - len(arrivals):
+        note += f" (without {refused:,} that are longer than a node's {limit:,} tokens)"
+    return arrivals, settings | {"too_long": refused}, note
+
+
+def _predict(
+    arguments: argparse.Namespace, setup: Setup, arrivals: list[Arrival], slo: Latencies
+) -> tuple[dict[str, Any], list[str]]:
+    prefillers, decoders = arguments.prefillers or 0, arguments.decoders
+    if prefillers + decoders > MAX_NODES:
+        raise StartupError(f"at most {MAX_NODES:,} nodes can be simulated; --gpus scales to any number")
+    run = simulate(setup, arrivals, prefillers, decoders)
+    share = sum(each.within(slo) for each in run.latencies) / len(arrivals)
+    results = {
+        "prefillers": prefillers,
+        "decoders": decoders,
+        "seconds": run.seconds,
+        "prefilled_tokens": run.prefilled_tokens,
+        "share_within_slo": share,
+        "ttft_ms": statistics([each.ttft for each in run.latencies]),
+        "tpot_ms": statistics([each.tpot for each in run.latencies if each.tpot]),
+        "itl_ms": statistics(run.gaps, run.gap_counts),
+        "e2e_ms": statistics([each.e2el for each in run.latencies]),
+    }
+    return results, [
+        f"{prefillers} prefillers and {decoders} decoders answer them in {run.seconds:,.1f} s, "
+        f"{share:.1%} within {describe_slo(slo.milliseconds)}.",
+        "",
+        *latency_table(results),
+    ]
+
+
+def _recommend(
+    arguments: argparse.Namespace, setup: Setup, arrivals: list[Arrival], slo: Latencies
+) -> tuple[dict[str, Any], list[str]]:
+    gpus, each = arguments.gpus, setup.profile.gpus
+    if (nodes := gpus // each) < 2:
+        raise StartupError(f"a split needs two nodes, so --gpus must be at least {2 * each}")
+    if rate_of(arrivals) == math.inf:
+        raise StartupError("all requests arrive at once, so there is no rate to vary")
+    cell = min(nodes, SEARCH_NODES)
+    with Console(stderr=True).status("") as status:
+
+        def trying(prefillers: int, rate: float) -> None:
+            status.update(f"trying {prefillers}:{cell - prefillers} at {rate:.3g} requests a second")
+
+        search = Search(setup, arrivals, slo, arguments.attainment, cell, trying)
+        found = {"colocated": search.colocated(), "split": search.best_split()}
+    if any(goodput.rate == math.inf for goodput in found.values()):
+        raise StartupError("so few requests meet the SLO at any rate; raise --requests, or tighten --goodput")
+    lines = [
+        f"Goodput is the highest rate at which {arguments.attainment * 100:g}% are within "
+        f"{describe_slo(slo.milliseconds)}.",
+        *([f"{cell} nodes were simulated, and scaled to {nodes:,}."] if cell < nodes else []),
+        "",
+        f"{'':<10}{'prefillers':>12}{'decoders':>12}{'requests/s':>12}{'for each GPU':>14}",
+    ]
+    for name, goodput in found.items():
+        prefillers, rate = round(goodput.prefillers * nodes / cell), goodput.rate * nodes / cell
+        found[name] = replace(goodput, prefillers=prefillers, decoders=nodes - prefillers, rate=rate)
+        lines.append(
+            f"{name:<10}{prefillers:>12}{nodes - prefillers:>12}{rate:>12.2f}{rate / nodes / each:>14.3f}"
+        )
+    colocated, split = found.values()
+    choice = "split" if split.rate > colocated.rate * PRECISION else "colocated" if colocated.rate else None
+    gain = f"{split.rate / colocated.rate:.2f}x the goodput of colocated" if colocated.rate else ""
+    verdicts = {
+        "split": f"Run {split.prefillers} prefillers and {split.decoders} decoders: "
+        f"{gain or 'colocated meets the SLO at no rate'}.",
+        "colocated": f"Run {nodes} decoders and no prefiller: the best split has {gain}.",
+        None: "No rate meets the SLO. Relax it, or profile a node of more GPUs.",
+    }
+    lines += ["", verdicts[choice]]
+    if choice and (wanted := arguments.request_rate):
+        needed = max(1 + (choice == "split"), math.ceil(wanted / found[choice].rate * nodes)) * each
+        lines.append(f"In that proportion, {wanted:g} requests a second take about {needed:,} GPUs.")
+    return {"recommended": choice} | {name: asdict(goodput) for name, goodput in found.items()}, lines
