@@ -107,7 +107,7 @@ class _Curve:
 def _read(kind: type, content: Any) -> dict[str, Any]:
     values = {}
     for field in fields(kind):
-        value = content.get(field.name) if isinstance(content, dict) else None
+        value: Any = content.get(field.name) if isinstance(content, dict) else None
         least = 0 if field.name in ("context", "request_ms") else math.ulp(0)
         if field.type == list[Reading] and isinstance(value, list):
             value = [Reading(**_read(Reading, each)) for each in value]
