@@ -78,6 +78,8 @@ class Dummies:
         return name.endswith(SCALES)
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        if name == "d2t":  # A draft head's vocabulary: the target's first tokens.
+            return torch.zeros(shape, dtype=torch.int64, device=self._generator.device)
         mean, spread = 1.0 if name.endswith("norm.weight") else 0.0, self.FP8_SPREAD if fp8 else 0.02
         if name.endswith(SCALES):
             mean, spread = spread / self.FP8_SPREAD, 0.1 * spread / self.FP8_SPREAD

@@ -13,7 +13,7 @@ WINDOW = 6
 OPENING = 8
 """Windows at the greatest length, before any other is tried."""
 TRIAL_EVERY = 40
-"""Windows. A trial at half the speed then costs under 2%."""
+"""Windows. A trial of a neighbouring length at half the speed then costs about 2%."""
 MEMORY = 0.97
 """What a step keeps of the counts of acceptance."""
 
@@ -46,9 +46,10 @@ class Pacer:
         if (timing := (sequences.bit_length(), length)) != self._timing:
             self._timing, self._window = timing, []
         self._window.append(seconds)
-        if len(self._window) == WINDOW and self._adaptive:
-            self._decide(*timing, median(self._window), most)
-        del self._window[: WINDOW if len(self._window) == WINDOW else 0]
+        if len(self._window) == WINDOW:
+            seconds, self._window = median(self._window), []
+            if self._adaptive:
+                self._decide(*timing, seconds, most)
 
     def _decide(self, band: int, length: int, seconds: float, most: int) -> None:
         costs, (last_band, last_length, last_seconds) = self._costs[band], self._previous
@@ -70,6 +71,6 @@ class Pacer:
             return
         rate = self._accepted / self._judged
         best = max(allowed, key=lambda each: sum(rate**index for index in range(each + 1)) / costs[each])
-        others = [each for each in allowed if each != best]
+        others = [each for at, each in enumerate(allowed) if abs(at - allowed.index(best)) == 1]
         turn, rest = divmod(window, TRIAL_EVERY)
         self._choice = best if rest or not others else others[turn % len(others)]

@@ -123,7 +123,9 @@ class Scheduler(Generic[S]):
             sequence.launched = chunk.end
             budget -= chunk.end - chunk.start
             # Siblings copy the tail page before a step, so they must wait for the next one.
-            if chunk.end == last and budget and not sequence.siblings and self._decode(sequence, batch):
+            # Nobody can be preempted any more, since the younger ones are in the batch by now.
+            ready = chunk.end == last and budget and not sequence.siblings
+            if ready and self._lacking(sequence, batch) <= self.pool.free and self._decode(sequence, batch):
                 budget -= 1
         for sequence in batch.decodes if self._draft_rests else ():
             budget -= self._keep_draft_up(sequence, batch, budget)
@@ -198,9 +200,8 @@ class Scheduler(Generic[S]):
             return False
         if sequence.siblings:
             self._fork(sequence)
-        reach = min(sequence.launched + batch.width + self._most_drafts, sequence.limit)
-        more = -(-reach // self._page_size) - len(sequence.pages)
-        if (more > 0 or sequence.row < 0) and not self._give_pages(sequence, max(0, more), batch):
+        more = self._lacking(sequence, batch)
+        if (more or sequence.row < 0) and not self._give_pages(sequence, more, batch):
             return False
         if sequence.row < 0:
             sequence.row = self._free_rows.pop()
@@ -208,6 +209,11 @@ class Scheduler(Generic[S]):
         batch.decodes.append(sequence)
         sequence.launched += batch.width
         return True
+
+    def _lacking(self, sequence: S, batch: Batch[S]) -> int:
+        """The pages that it needs for a decode, and for the drafts after that."""
+        reach = min(sequence.launched + batch.width + self._most_drafts, sequence.limit)
+        return max(0, -(-reach // self._page_size) - len(sequence.pages))
 
     def _fork(self, sequence: S) -> None:
         for sibling in sequence.siblings:

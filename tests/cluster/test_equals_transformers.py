@@ -15,9 +15,15 @@ FAMILIES = ["llama", "qwen2", "qwen3"]
 def check_local_and_remote(model, local, remote, *flags, bf16=False):
     oracle = Oracle(model)
     assert max(map(len, local)) < REMOTE_FROM <= min(map(len, remote))
-    with Process(
-        "serve", model, "--min-remote-prefill", REMOTE_FROM, "--max-num-batched-tokens", 72, *flags
-    ) as serve:
+    # With a cache, a long prompt that lacks only a little would stay on the decoder.
+    flags += (
+        "--min-remote-prefill",
+        REMOTE_FROM,
+        "--max-num-batched-tokens",
+        72,
+        "--no-enable-prefix-caching",
+    )
+    with Process("serve", model, *flags) as serve:
         cluster = Cluster(serve).wait_until_ready(2)
         for prompts in (local[:1], local):
             cluster.check(oracle, prompts, bf16=bf16)

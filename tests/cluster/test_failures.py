@@ -26,7 +26,12 @@ on_one_fabric = pytest.mark.parametrize("shared", ["local"], indirect=True)
 
 @pytest.fixture(scope="module", params=["local", "tcp"])
 def shared(request, tiny):
-    flags = ("--fabric", request.param, "--max-num-seqs", SEATS)
+    flags = ("--fabric", request.param, "--max-num-seqs", SEATS, "--no-enable-prefix-caching")
+    if request.param == "tcp":
+        flags += (
+            "--speculative-config",
+            '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}',
+        )
     with fragile_cluster(tiny(), *flags, prefillers=1, decoders=2, step_seconds=0.005) as cluster:
         yield cluster
 

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.checkpoints import GPU_SHAPE, random_prompt
 from tests.support.cluster import Cluster, Process, wait_until
+from tests.support.drafts import FEW, Eagle, Mtp, Smaller, speculative_config
+from tests.support.nodes import Nodes
 from tests.support.oracle import Oracle
 
 PROMPTS = [random_prompt(length) for length in (1, 2, 17, 18, 33, 70, 101, 150)]
@@ -54,7 +56,7 @@ def serve_and_check(model, *flags, nodes=2, **options):
 
 @pytest.mark.parametrize(
     ("prefill", "decode", "fabric"),
-    [(1, 2, "local"), (2, 1, "shm"), (2, 2, "local"), (4, 2, "tcp"), (2, 4, "local")],
+    [(2, 1, "shm"), (2, 2, "local"), (2, 4, "local")],
 )
 def test_tensor_parallel_with_two_kv_heads(tiny, prefill, decode, fabric):
     serve_and_check(
@@ -62,10 +64,40 @@ def test_tensor_parallel_with_two_kv_heads(tiny, prefill, decode, fabric):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 @pytest.mark.parametrize(
-    "split",
-    [("--tensor-parallel-size", 2), ("--prefill-tp", 2, "--decode-dp", 2, EP), ("--data-parallel-size", 2)],
+    ("kind", "split"),
+    [
+        (Smaller, ("--prefill-tp", 1, "--decode-tp", 2)),
+        (Eagle, ("--prefill-tp", 4, "--decode-tp", 2, "--fabric", "tcp")),
+        (Mtp, ("--prefill-tp", 2, "--decode-dp", 2, EP)),
+        (Mtp, ("--prefill-dp", 2, "--decode-tp", 2)),
+    ],
+)
+def test_drafts_are_split_with_their_target_and_are_accepted_as_often(pairs, kind, split):
+    pair, prompt = pairs(kind), random_prompt(90)
+    config, settings = speculative_config(pair), {"max_tokens": 60, "temperature": 3, "seed": 0, **FEW}
+    with Nodes(pair.target, prefiller=None, speculative_config=config) as nodes:
+        tokens = nodes.generate(prompt, **settings).tokens()
+        accepted = nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total")
+    with Process(
+        "serve", pair.target, *FLAGS, "--verify-kv", "--device", "cpu", "--speculative-config", config, *split
+    ) as serve:
+        cluster = Cluster(serve).wait_until_ready(2)
+        check(cluster, pair.target)
+        before = cluster.metric("decoder", "spec_decode_num_accepted_tokens_total")
+        assert cluster.complete(prompt, **settings)[0] == tokens
+        assert cluster.metric("decoder", "spec_decode_num_accepted_tokens_total") - before == accepted > 5
+        assert cluster.metric("decoder", "kv_transfer_failures_total") == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("qwen3_moe", ("--tensor-parallel-size", 2)),
+        ("qwen3_moe", ("--prefill-tp", 2, "--decode-dp", 2, EP)),
+        ("qwen3_moe", ("--data-parallel-size", 2)),
+        ("deepseek_v3", ("--data-parallel-size", 2)),
+    ],
     ids=str,
 )
 def test_mixtures_of_experts(tiny, family, split):

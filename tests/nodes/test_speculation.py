@@ -11,13 +11,11 @@ from kvbaton.errors import StartupError
 from kvbaton.kernels import columns
 from kvbaton.scheduler.pacer import Pacer
 from tests.support.checkpoints import EOS, GPU_SHAPE, GPU_SHAPES, random_prompt
-from tests.support.drafts import Eagle, Itself, Mtp, Ngram, Smaller, head_logits, speculative_config
+from tests.support.drafts import FEW, Eagle, Itself, Mtp, Ngram, Smaller, head_logits, speculative_config
 from tests.support.nodes import Nodes
 from tests.support.workload import KINDS, run_mixed_workload
 
 METHODS = [Ngram, Smaller, Mtp, Eagle]
-FEW = {"logit_bias": {5: 30, 6: 30}}
-"""With two tokens to choose from, even a random draft is often right."""
 
 
 def start(pair, drafts=3, more=(), **settings):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kvbaton.scheduler.batch import Sequence, Stage
 from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
 
 PAGE = 4
@@ -34,8 +35,9 @@ def reference(sequence):
 class Node:
     """A page holds the tokens themselves, so a wrong or clobbered page gives a wrong next token."""
 
-    def __init__(self, pages, rows, step_tokens, depth):
-        self.scheduler = Scheduler(pages, PAGE, rows, step_tokens)
+    def __init__(self, pages, rows, step_tokens, depth, drafts=0, caches=False, rng=None):
+        self.scheduler = Scheduler(pages, PAGE, rows, step_tokens, most_drafts=drafts)
+        self.drafts, self.caches, self.rng = drafts, caches, rng
         self.pipeline = Pipeline(self, depth)
         self.depth, self.step_tokens = depth, step_tokens
         self.kv, self.rows, self.slots = {}, {}, {}
@@ -44,12 +46,13 @@ class Node:
     def tick(self):
         for sequence in self.scheduler.admit():
             if sequence.stage is Stage.RECEIVING:
-                self.transfers.append((sequence, sequence.tokens[:-1], list(sequence.pages)))
-        return self.pipeline.tick(self.scheduler.plan() or None)
+                self.transfers.append((sequence, sequence.tokens[sequence.hit : -1], list(sequence.pages)))
+        width = self.rng.randint(1, 1 + self.drafts) if self.drafts else 1
+        return self.pipeline.tick(self.scheduler.plan(width) or None)
 
     def end_transfer(self, complete):
         sequence, tokens, pages = self.transfers.pop(0)
-        self.write(pages, 0, tokens if complete else [-1] * len(tokens))
+        self.write(pages, sequence.hit, tokens if complete else [-1] * len(tokens))
         self.scheduler.received(sequence, complete=complete)
 
     def write(self, pages, start, tokens):
@@ -67,7 +70,7 @@ class Node:
             "chunks": [
                 (list(c.sequence.pages), c.start, c.sequence.tokens[c.start : c.end]) for c in batch.chunks
             ],
-            "decodes": [(each.row, list(each.pages), each.index) for each in batch.decodes],
+            "decodes": [(each.row, list(each.pages), each.index, each.limit - 1) for each in batch.decodes],
         }
 
     def finalize(self, slot, batch):
@@ -82,13 +85,22 @@ class Node:
         self.rows |= step["joins"]
         for chunk in step["chunks"]:
             self.write(*chunk)
-        for row, pages, _ in step["decodes"]:
-            self.write(pages, self.rows[row][0], [self.rows[row][1]])
-        for row, pages, index in step["decodes"]:
-            length = self.rows[row][0] + 1
-            tokens.append(next_token([self.kv[pages[at // PAGE], at % PAGE] for at in range(length)], index))
-            self.rows[row] = (length, tokens[-1])
-        self.zombies += len(tokens) - len(self.scheduler.commit(batch, tokens))
+        for row, pages, _, last in step["decodes"]:
+            position, token = self.rows[row]
+            for ahead in range(batch.width):  # Every draft leaves its KV, and most drafts are wrong.
+                self.write(pages, min(position + ahead, last), [-2 if ahead else token])
+        kept = []
+        for row, pages, index, last in step["decodes"]:
+            kept.append(min(self.rng.randint(1, batch.width) if self.drafts else 1, last - self.rows[row][0]))
+            for _ in range(kept[-1]):
+                length = self.rows[row][0] + 1
+                self.write(pages, length - 1, [self.rows[row][1]])
+                tokens.append(
+                    next_token([self.kv[pages[at // PAGE], at % PAGE] for at in range(length)], index)
+                )
+                self.rows[row] = (length, tokens[-1])
+            tokens += [-2] * (batch.width - kept[-1])
+        self.zombies += sum(kept) - len(self.scheduler.commit(batch, tokens, kept))
 
     def add(self, prompt, max_tokens, n=1, remote=False):
         common = {
@@ -98,7 +110,7 @@ class Node:
             "prompt": prompt,
         }
         samples = [Named(tokens=list(prompt), index=index, **common) for index in range(n)]
-        samples[0].siblings = samples[1:]
+        samples[0].siblings, samples[0].hashes = samples[1:], PageHashes(PAGE) if self.caches else None
         self.scheduler.add(samples[0])
         return samples
 
@@ -114,11 +126,14 @@ class Node:
 @settings(max_examples=400, deadline=None, derandomize=True)
 @given(st.randoms(use_true_random=True), st.integers(6, 20), st.integers(3, 8), st.sampled_from([1, 2]))
 def test_every_sequence_gets_its_own_tokens_and_every_page_comes_back(rng, pages, rows, depth):
-    node, requests = Node(pages, rows, rng.randint(rows, 12), depth), []
+    drafts, caches = rng.choice([0, 3]), rng.random() < 0.7
+    node, requests = Node(pages, rows, rng.randint(rows, 12), depth, drafts, caches, rng), []
     for _ in range(120):
         dice = rng.random()
         if dice < 0.15:
             prompt = rng.choices(range(1, 23), k=rng.randint(1, 15))
+            if requests and rng.random() < 0.6:
+                prompt = (rng.choice(rng.choice(requests)).tokens[: rng.randint(1, 18)] + prompt)[:20]
             room = pages * PAGE - len(prompt)
             requests.append(node.add(prompt, rng.randint(1, room), rng.choice([1, 1, 3]), rng.random() < 0.5))
         elif dice < 0.2 and requests:
@@ -167,3 +182,20 @@ def test_a_zombie_keeps_its_pages_until_its_last_step_is_committed():
     assert not node.scheduler.admit()
     node.drain()
     assert (node.zombies, zombie.tokens, newcomer.tokens) == (1, [*prompt, STOP], reference(newcomer))
+
+
+def test_the_cache_evicts_the_least_recently_used_and_a_prefix_after_its_ending():
+    node = Node(8, 2, 16, depth=2, caches=True)
+    old, used, new = ([first] * (2 * PAGE + 1) for first in (1, 2, 3))
+
+    def hit(prompt):
+        [sequence] = node.add(prompt, 1)
+        node.scheduler.admit()
+        found = sequence.hit
+        node.drain()
+        return found
+
+    assert [hit(prompt) for prompt in (used, old, used, new)] == [0, 0, 2 * PAGE, 0]
+    assert (node.scheduler.pool.in_use, node.scheduler.pool.cached) == (0, 6)
+    assert hit([4] * (2 * PAGE + 1)) == 0  # Takes the two empty pages, and one more.
+    assert [len(node.scheduler.match(node.add(each, 1)[0])) for each in (old, used, new)] == [1, 2, 2]

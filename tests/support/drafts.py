@@ -10,6 +10,8 @@ from torch.nn import functional
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, save_tiny
 from tests.support.oracle import Oracle
 
+FEW = {"logit_bias": {5: 30, 6: 30}}
+"""With two tokens to choose from, even a random draft is often right."""
 EAGLE_VOCAB = 260
 LAYERS = 7
 """The fewest at which EAGLE-3 reads three different layers."""
