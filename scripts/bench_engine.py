@@ -7,14 +7,24 @@ and a matrix product in the same process.
 """
 
 import argparse
+import gc
 import itertools
 import json
 import statistics
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from prometheus_client import CollectorRegistry
+
+from decoder.node import Decoder
+from decoder.request import Client, Request
+from kvbaton.config import NodeConfig
+from kvbaton.daemon import SWITCH_SECONDS
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.wire.v1.generation_pb2 import Sampling
 
 STEPS, SETTLING = 128, 8
 POOL_TOKENS = 160_000
@@ -22,29 +32,34 @@ POOL_TOKENS = 160_000
 
 class Ours:
     def __init__(self, shape, **settings):
-        from prometheus_client import CollectorRegistry
-
-        from decoder.node import Decoder
-        from kvbaton.config import NodeConfig
-        from kvbaton.models.checkpoint import Checkpoint
-
         config = NodeConfig(shape, **{"load_format": "dummy", "num_blocks": POOL_TOKENS // 16} | settings)
         self.decoder = Decoder(config, Checkpoint(shape), CollectorRegistry())
+        self._client, self._numbers = Client(), itertools.count()
+        gc.freeze()  # These two as in a daemon.
+        sys.setswitchinterval(SWITCH_SECONDS)
 
-    def generate(self, prompts, tokens):
-        """When each step's tokens reached the host, and how many there were."""
-        from decoder.request import Client, Request
-        from kvbaton.wire.v1.generation_pb2 import Sampling
-
-        client, steps = Client(), []
+    def submit(self, prompt, tokens, prefiller=""):
         wanted = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True)
-        for number, prompt in enumerate(prompts):
-            sampling = self.decoder.admission.check(prompt, wanted)
-            self.decoder.submit(Request(client, number, prompt, sampling, "", time.monotonic()))
-        while self.decoder.tick():
-            while not client.outputs.empty():
-                steps.append((time.perf_counter(), len(client.outputs.get())))
-        return steps
+        sampling = self.decoder.admission.check(prompt, wanted)
+        request = Request(self._client, next(self._numbers), prompt, sampling, prefiller, time.monotonic())
+        self.decoder.submit(request)
+        return request
+
+    def steps(self):
+        """Each step's tokens as they reach the host, and an empty list while there is only KV to wait for."""
+        outputs = self._client.outputs
+        while (busy := self.decoder.tick()) or not self.decoder.idle:
+            while not outputs.empty():
+                yield outputs.get()
+            if not busy:
+                time.sleep(50e-6)
+                yield []
+
+    def generate(self, prompts, tokens, prefiller=""):
+        """When each step's tokens reached the host, and how many there were."""
+        for prompt in prompts:
+            self.submit(prompt, tokens, prefiller)
+        return [(time.perf_counter(), len(step)) for step in self.steps() if step]
 
     def close(self):
         self.decoder.team.close()
@@ -72,6 +87,7 @@ class Peer:
             backend.prefill_wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 backend.float_workspace_buffer, "NHD", backend=prefill
             )
+        gc.freeze()
 
     def generate(self, prompts, tokens):
         from minisgl.core import SamplingParams
@@ -93,10 +109,10 @@ def decode_ms(engine, random, streams, context):
     return (times[SETTLING + STEPS] - times[SETTLING]) / STEPS * 1000
 
 
-def prefill_ms(engine, random, length):
+def prefill_ms(engine, random, length, **options):
     """From handing over a prompt until its first token is on the host."""
     prompt, start = random.integers(10_000, size=length).tolist(), time.perf_counter()
-    return (engine.generate([prompt], 1)[0][0] - start) * 1000
+    return (engine.generate([prompt], 1, **options)[0][0] - start) * 1000
 
 
 def per_second(work, amount):
