@@ -29,7 +29,7 @@ from kvbaton.cli.private_cluster import _is_healthy, private_cluster
 from kvbaton.client import Client
 from kvbaton.config import NodeConfig
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.plan.cluster import Setup, simulate
+from kvbaton.plan.cluster import Layout, Setup, Simulator
 from kvbaton.plan.command import make_setup
 from kvbaton.plan.profile import StepTimes
 
@@ -74,7 +74,8 @@ def loads(setup: Setup, seconds: float, trace: Path | None) -> list[tuple[str, i
 def compare(setup: Setup, url: str, arrivals: list[Arrival], prefillers: int, seed: int) -> list[list[float]]:
     """Measured and predicted medians in ms: of the time to first token, and of inter-token latency."""
     _, outcomes, seconds = uvloop.run(send_all(Target(url), arrivals, seed))
-    real, run = summarize(outcomes, seconds, None), simulate(setup, arrivals, prefillers, 1)
+    real = summarize(outcomes, seconds, None)
+    run = Simulator(setup, arrivals).run(Layout(prefillers, 1, setup.profile.step_tokens))
     if real["failed"]:
         sys.exit(f"requests failed: {real['errors']}")
     ttft, itl = statistics([each.ttft for each in run.latencies]), statistics(run.gaps, run.gap_counts)

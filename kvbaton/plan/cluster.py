@@ -1,8 +1,11 @@
 """A simulated cluster: the router's real policy in front of prefillers, links and decoders."""
 
+import gc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
@@ -10,8 +13,8 @@ from kvbaton.config import NodeConfig
 from kvbaton.plan.clock import Clock
 from kvbaton.plan.node import Node
 from kvbaton.plan.profile import Profile, StepTimes
+from kvbaton.plan.request import Request
 from kvbaton.router.policy import POLICIES, Policy
-from kvbaton.router.prefixes import Prompt
 from kvbaton.scheduler.batch import Batch, Sequence, Stage
 from kvbaton.scheduler.prefix import PageHashes
 
@@ -42,18 +45,47 @@ class Run:
     seconds: float = 0.0
 
 
-def simulate(setup: Setup, arrivals: list[Arrival], prefillers: int, decoders: int) -> Run:
-    cluster = _Cluster(setup, arrivals, prefillers, decoders)
-    for index, arrival in enumerate(arrivals):
-        cluster.clock.at(arrival.seconds, partial(cluster.route, index, arrival))
-    cluster.clock.run()
-    return cluster.run
+class Layout(NamedTuple):
+    prefillers: int
+    decoders: int
+    step_tokens: int
+    """The nodes' --max-num-batched-tokens."""
+
+
+Watcher = Callable[[int, Latencies], bool]
+"""Is told of each request as it ends, and says whether to stop the run."""
+
+
+class Simulator:
+    def __init__(self, setup: Setup, arrivals: list[Arrival]) -> None:
+        self.setup = replace(setup, profile=_with_larger_pages(setup.profile, arrivals))
+        self.times = StepTimes(setup.profile)
+        self.caches = any(arrival.blocks for arrival in arrivals)
+        """Where nothing is shared, a cache would only take time."""
+        self.requests = [
+            Request.hashed(each, index, self.setup.profile.page_size)
+            if self.caches
+            else Request.unhashed(each)
+            for index, each in enumerate(arrivals)
+        ]
+
+    def run(self, layout: Layout, speedup: float = 1.0, watcher: Watcher = lambda *_: False) -> Run:
+        gc.disable()  # Each collection would walk every token of every sequence.
+        try:
+            cluster = _Cluster(self, layout, watcher)
+            for index, request in enumerate(self.requests):
+                cluster.clock.at(request.arrival.seconds / speedup, partial(cluster.route, index, request))
+            cluster.clock.run()
+        finally:
+            gc.enable()
+        return cluster.run
 
 
 @dataclass(eq=False, kw_only=True)
 class _Answer(Sequence):
     index: int
-    asked: Arrival
+    arrived_at: float
+    gaps: int
     prefiller: "_Prefiller | None"
     work: int
     """Its share of its prefiller's load, until its first token."""
@@ -71,33 +103,30 @@ class _Job(Sequence):
 
 
 class _Cluster:
-    def __init__(self, setup: Setup, arrivals: list[Arrival], prefillers: int, decoders: int) -> None:
-        self.setup, self.clock, self.run = setup, Clock(), Run([Latencies()] * len(arrivals))
-        self.profile = _with_larger_pages(setup.profile, arrivals)
-        self.times, self._policy = StepTimes(setup.profile), Policy(setup.policy)
-        self.caches = any(arrival.blocks for arrival in arrivals)
-        """Where nothing is shared, hashing would only take time."""
-        self._prefillers = [_Prefiller(self) for _ in range(prefillers)]
-        self._decoders = [_Decoder(self) for _ in range(decoders)]
+    def __init__(self, simulator: Simulator, layout: Layout, watcher: Watcher) -> None:
+        self.setup, self.times, self.caches = simulator.setup, simulator.times, simulator.caches
+        seats = min(self.setup.profile.seats, layout.step_tokens)
+        self.profile = replace(self.setup.profile, step_tokens=layout.step_tokens, seats=seats)
+        self.clock, self.run, self.watcher = Clock(), Run([Latencies()] * len(simulator.requests)), watcher
+        self._policy = Policy(self.setup.policy)
+        self._prefillers = [_Prefiller(self) for _ in range(layout.prefillers)]
+        self._decoders = [_Decoder(self) for _ in range(layout.decoders)]
 
-    def route(self, index: int, arrival: Arrival) -> None:
-        tokens: list[int] = []
-        for name in arrival.blocks:
-            tokens += [1 + name] * arrival.block_tokens
-        tokens = tokens[: arrival.prompt_tokens] + [-1 - index] * (arrival.prompt_tokens - len(tokens))
-        prompt = Prompt(tokens)
+    def route(self, index: int, request: Request) -> None:
+        arrival, prompt, page_hashes = request
         decoder = self._policy.decoder(self._decoders, prompt)
         prefiller, work = self._policy.prefiller(self._prefillers, prompt) if self._prefillers else (None, 0)
         decoder.load += 1
         if prefiller:
             prefiller.load += work
         answer = _Answer(
-            tokens=tokens,
-            limit=len(tokens) + arrival.output_tokens,
+            tokens=[-1 - index] * arrival.prompt_tokens,
+            limit=arrival.prompt_tokens + arrival.output_tokens,
             remote=bool(prefiller),
-            hashes=PageHashes(self.profile.page_size) if self.caches else None,
+            hashes=PageHashes(self.profile.page_size, values=page_hashes[:]) if self.caches else None,
             index=index,
-            asked=arrival,
+            arrived_at=self.clock.now,
+            gaps=max(1, arrival.output_tokens - 1),
             prefiller=prefiller,
             work=work,
         )
@@ -109,7 +138,7 @@ class _Decoder(Node[_Answer]):
         super().__init__(
             cluster.clock, cluster.profile, cluster.times, cluster.caches, cluster.setup.min_remote
         )
-        self._run = cluster.run
+        self._run, self._watcher = cluster.run, cluster.watcher
 
     def admitted(self, answer: _Answer) -> None:
         if answer.stage is Stage.RECEIVING and (prefiller := answer.prefiller):
@@ -143,10 +172,12 @@ class _Decoder(Node[_Answer]):
             answer.last_at = now
             if len(answer.tokens) == answer.limit:
                 self.load -= 1
-                start = answer.asked.seconds - self._profile.request_ms / 1000
-                tpot = (now - answer.first_at) / max(1, answer.asked.output_tokens - 1)
+                start = answer.arrived_at - self._profile.request_ms / 1000
+                tpot = (now - answer.first_at) / answer.gaps
                 latencies = Latencies(answer.first_at - start, tpot, answer.longest_gap, now - start)
                 run.latencies[answer.index], run.seconds = latencies, now
+                if self._watcher(answer.index, latencies):
+                    self._clock.stop()
 
 
 class _Prefiller(Node[_Job]):
@@ -184,4 +215,4 @@ def _with_larger_pages(profile: Profile, arrivals: list[Arrival]) -> Profile:
     longest = max(each.prompt_tokens + each.output_tokens for each in arrivals)
     factor = 1 << max(1, mean // 32 // profile.page_size).bit_length() - 1
     larger = replace(profile, page_size=profile.page_size * factor, pages=profile.pages // factor)
-    return larger if larger.pages * larger.page_size >= longest else profile
+    return larger if larger.held_tokens >= longest else profile

@@ -1,9 +1,8 @@
 """`kvbaton plan`: how to divide GPUs between prefill and decode, or what a given cluster would do."""
 
 import argparse
-import gc
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,13 @@ from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.shard import Shard
-from kvbaton.plan.cluster import Setup, simulate
+from kvbaton.plan.cluster import Layout, Setup, Simulator
 from kvbaton.plan.profile import Profile, shape_of
-from kvbaton.plan.search import PRECISION, Search
+from kvbaton.plan.search import MIN_REQUESTS, PRECISION, Search
 from kvbaton.router.policy import POLICIES
 
 RESULTS_VERSION = 1
-SEARCH_NODES, SEARCH_REQUESTS = 12, 3000
+SEARCH_NODES, SEARCH_REQUESTS = 10, 2000
 """A larger cluster is searched as this many nodes, and scaled."""
 MAX_NODES = 10_000
 DEFAULT_SLO = Latencies(ttft=2.0, tpot=0.05)
@@ -48,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})"
         )
     parser.add_argument("--num-blocks", metavar="N", type=positive, help="a node's pages (default: profiled)")
+    parser.add_argument("--max-num-batched-tokens", metavar="N", type=positive, help="(default: profiled)")
     parser.add_argument("--policy", choices=POLICIES, default=POLICIES[0], help="as the router's flag")
     add_slo_argument(parser)
     add_workload_arguments(parser, f"{SEARCH_REQUESTS}; with --decoders, a whole trace")
@@ -61,12 +61,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.gpus and arguments.prefillers is not None:
         raise StartupError("--gpus chooses the prefillers; to name them, give --decoders instead")
     profile = Profile.load(arguments.profile)
-    profile = replace(profile, pages=arguments.num_blocks or profile.pages)
+    step_tokens = arguments.max_num_batched_tokens or profile.step_tokens
+    profile = replace(profile, pages=arguments.num_blocks or profile.pages, step_tokens=step_tokens)
     setup = make_setup(Checkpoint(arguments.model).config, profile, arguments.link_gbps)
     setup = replace(setup, policy=arguments.policy, min_remote=arguments.min_remote_prefill)
     arrivals, settings, note = _read_load(arguments, profile)
     slo = read_slo(arguments) or DEFAULT_SLO
-    gc.freeze()  # Collections would walk the trace again and again.
     results, lines = (_recommend if arguments.gpus else _predict)(arguments, setup, arrivals, slo)
     print(f"Simulated, from a profile of {profile.gpus} x {profile.device!r} and {note}.", *lines, sep="\n")
     if arguments.output:
@@ -92,7 +92,7 @@ def _read_load(arguments: argparse.Namespace, profile: Profile) -> tuple[list[Ar
     every, settings = read_workload(arguments, SEARCH_REQUESTS)
     if arguments.gpus and not arguments.requests:
         every = every[:SEARCH_REQUESTS]
-    limit = min(profile.max_model_len, profile.pages * profile.page_size)
+    limit = min(profile.max_model_len, profile.held_tokens)
     arrivals = [each for each in every if each.prompt_tokens + each.output_tokens <= limit]
     if not arrivals:
         raise StartupError(f"every request is longer than the {limit:,} tokens that a node takes")
@@ -108,7 +108,7 @@ def _predict(
     prefillers, decoders = arguments.prefillers or 0, arguments.decoders
     if prefillers + decoders > MAX_NODES:
         raise StartupError(f"at most {MAX_NODES:,} nodes can be simulated; --gpus scales to any number")
-    run = simulate(setup, arrivals, prefillers, decoders)
+    run = Simulator(setup, arrivals).run(Layout(prefillers, decoders, setup.profile.step_tokens))
     share = sum(each.within(slo) for each in run.latencies) / len(arrivals)
     results = {
         "prefillers": prefillers,
@@ -132,45 +132,45 @@ def _predict(
 def _recommend(
     arguments: argparse.Namespace, setup: Setup, arrivals: list[Arrival], slo: Latencies
 ) -> tuple[dict[str, Any], list[str]]:
-    gpus, each = arguments.gpus, setup.profile.gpus
-    if (nodes := gpus // each) < 2:
+    each = setup.profile.gpus
+    if (nodes := arguments.gpus // each) < 2:
         raise StartupError(f"a split needs two nodes, so --gpus must be at least {2 * each}")
-    if rate_of(arrivals) == math.inf:
-        raise StartupError("all requests arrive at once, so there is no rate to vary")
+    if len(arrivals) < MIN_REQUESTS or rate_of(arrivals) == math.inf:
+        raise StartupError(f"a search needs {MIN_REQUESTS} requests that do not all arrive at once")
     cell = min(nodes, SEARCH_NODES)
     with Console(stderr=True).status("") as status:
 
-        def trying(prefillers: int, rate: float) -> None:
-            status.update(f"trying {prefillers}:{cell - prefillers} at {rate:.3g} requests a second")
+        def trying(layout: Layout, rate: float) -> None:
+            status.update(f"trying {layout.prefillers}:{layout.decoders} at {rate:.3g} requests a second")
 
         search = Search(setup, arrivals, slo, arguments.attainment, cell, trying)
-        found = {"colocated": search.colocated(), "split": search.best_split()}
-    if any(goodput.rate == math.inf for goodput in found.values()):
-        raise StartupError("so few requests meet the SLO at any rate; raise --requests, or tighten --goodput")
+        colocated, split = (found.scaled(nodes) for found in (search.colocated(), search.best_split()))
+    table = {
+        name: found.layout._asdict()
+        | {"requests_per_second": found.rate, "per_gpu": found.rate / nodes / each}
+        for name, found in (("colocated", colocated), ("split", split))
+    }
+    row = "{:<10}{:>11}{:>10}{:>15}{:>12}{:>14}".format
     lines = [
         f"Goodput is the highest rate at which {arguments.attainment * 100:g}% are within "
         f"{describe_slo(slo.milliseconds)}.",
         *([f"{cell} nodes were simulated, and scaled to {nodes:,}."] if cell < nodes else []),
         "",
-        f"{'':<10}{'prefillers':>12}{'decoders':>12}{'requests/s':>12}{'for each GPU':>14}",
+        row("", "prefillers", "decoders", "tokens a step", "requests/s", "for each GPU"),
+        *(row(name, *(f"{round(x, 2):,g}" for x in cells.values())) for name, cells in table.items()),
+        "",
     ]
-    for name, goodput in found.items():
-        prefillers, rate = round(goodput.prefillers * nodes / cell), goodput.rate * nodes / cell
-        found[name] = replace(goodput, prefillers=prefillers, decoders=nodes - prefillers, rate=rate)
-        lines.append(
-            f"{name:<10}{prefillers:>12}{nodes - prefillers:>12}{rate:>12.2f}{rate / nodes / each:>14.3f}"
-        )
-    colocated, split = found.values()
     choice = "split" if split.rate > colocated.rate * PRECISION else "colocated" if colocated.rate else None
     gain = f"{split.rate / colocated.rate:.2f}x the goodput of colocated" if colocated.rate else ""
-    verdicts = {
-        "split": f"Run {split.prefillers} prefillers and {split.decoders} decoders: "
-        f"{gain or 'colocated meets the SLO at no rate'}.",
-        "colocated": f"Run {nodes} decoders and no prefiller: the best split has {gain}.",
-        None: "No rate meets the SLO. Relax it, or profile a node of more GPUs.",
-    }
-    lines += ["", verdicts[choice]]
+    if choice == "split":
+        counts = f"{split.layout.prefillers} prefillers and {split.layout.decoders} decoders"
+        lines.append(f"Run {counts}: {gain or 'colocated meets the SLO at no rate'}.")
+    elif choice:
+        flags = f"--prefillers 0 --max-num-batched-tokens {colocated.layout.step_tokens}"
+        lines.append(f"Run colocated, with {flags}: the best split has {gain}.")
+    else:
+        lines.append("No rate meets the SLO. Relax it, or profile a node of more GPUs.")
     if choice and (wanted := arguments.request_rate):
-        needed = max(1 + (choice == "split"), math.ceil(wanted / found[choice].rate * nodes)) * each
+        needed = max(1 + (choice == "split"), math.ceil(wanted / table[choice]["per_gpu"] / each)) * each
         lines.append(f"In that proportion, {wanted:g} requests a second take about {needed:,} GPUs.")
-    return {"recommended": choice} | {name: asdict(goodput) for name, goodput in found.items()}, lines
+    return {"recommended": choice} | table, lines

@@ -23,7 +23,7 @@ class Node(Target, ABC, Generic[S]):
     def __init__(
         self, clock: Clock, profile: Profile, times: StepTimes, caches: bool, min_remote: int
     ) -> None:
-        super().__init__(profile.pages * profile.page_size if caches else 0, profile.seats)
+        super().__init__(profile.held_tokens if caches else 0, profile.seats)
         self.scheduler: Scheduler[S] = Scheduler(
             profile.pages, profile.page_size, profile.seats, profile.step_tokens, min_remote=min_remote
         )

@@ -42,6 +42,10 @@ class Profile:
     decode: list[Reading]
     prefill: list[Reading]
 
+    @property
+    def held_tokens(self) -> int:
+        return self.pages * self.page_size
+
     def save(self, path: Path) -> None:
         write_json(path, {"version": VERSION, **asdict(self)})
 

@@ -1,26 +1,32 @@
-"""Finds a cluster's goodput, the highest rate at which enough requests meet the SLO, and the best split."""
+"""Finds a cluster's goodput, the highest rate at which enough requests meet the SLO, and the best layout."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
-from kvbaton.bench.workload import rate_of, sped_up
-from kvbaton.plan.cluster import Setup, simulate
+from kvbaton.bench.workload import rate_of
+from kvbaton.plan.cluster import Layout, Setup, Simulator
 from kvbaton.plan.profile import StepTimes
 
 PRECISION = 1.03
+MIN_REQUESTS = 100
 _LOWEST, _HIGHEST = 0.01, 16
-"""Of the rate that the step times suggest. Below, requests hardly meet; above, they arrive all at once."""
+"""Bounds on the search, as multiples of the rate that the step times suggest."""
 
 
 @dataclass(frozen=True)
 class Goodput:
-    prefillers: int
-    decoders: int
+    layout: Layout
     rate: float
-    """Requests a second. 0 if no rate meets the SLO, and infinite if the requests are too few to break it."""
+    """Requests a second. 0 if no rate meets the SLO."""
+
+    def scaled(self, nodes: int) -> "Goodput":
+        factor = nodes / (self.layout.prefillers + self.layout.decoders)
+        prefillers = round(self.layout.prefillers * factor)
+        return Goodput(Layout(prefillers, nodes - prefillers, self.layout.step_tokens), self.rate * factor)
 
 
 class Search:
@@ -31,57 +37,80 @@ class Search:
         slo: Latencies,
         attainment: float,
         nodes: int,
-        trying: Callable[[int, float], object] = lambda *_: None,
+        trying: Callable[[Layout, float], object] = lambda *_: None,
     ) -> None:
-        """`trying` is told the prefillers and the rate of each simulation."""
-        self._setup, self._arrivals, self._nodes, self._trying = setup, arrivals, nodes, trying
-        self._slo, self._attainment = slo, attainment
-        prefill, decode = _seconds_of_work(setup, arrivals)
+        """`trying` is told of each simulation."""
+        self._profile, self._times, self._simulator = (
+            setup.profile,
+            StepTimes(setup.profile),
+            Simulator(setup, arrivals),
+        )
+        self._arrivals, self._slo, self._attainment = arrivals, slo, attainment
+        self._nodes, self._trying = nodes, trying
+        # Roughly what the mean request takes of a prefiller, and of a well filled decoder.
+        context = round(fmean(each.prompt_tokens + each.output_tokens / 2 for each in arrivals))
+        streams = max(1, min(self._profile.seats // 2, self._profile.held_tokens // context))
+        prefill = fmean(self._times.step(0, 0, [(0, each.prompt_tokens)]) for each in arrivals)
+        decode = (
+            fmean(each.output_tokens for each in arrivals)
+            * self._times.step(streams, streams * context)
+            / streams
+        )
         self._guess, self._prefill_share = nodes / (prefill + decode), prefill / (prefill + decode)
+        self._streams, self._context = streams, context
 
     def colocated(self) -> Goodput:
-        return self._goodput(0, self._guess)
+        """Smaller steps stall streams for less long, so a fair comparison must choose their size too."""
+        most, streams, context = self._profile.step_tokens, self._streams // 2, self._context
+        sizes = [most, *(size for size in (most >> power for power in range(1, 20)) if size >= 128)]
+        stalls = [self._times.step(streams, streams * context, [(context, context + size)]) for size in sizes]
+        start = min(sum(stall > self._slo.itl for stall in stalls), len(sizes) - 1)
+        return self._climb([Layout(0, self._nodes, size) for size in sizes], start)
 
     def best_split(self) -> Goodput:
-        """Goodput rises and then falls with the number of prefillers, so this climbs from a guess."""
-        start = min(max(1, round(self._prefill_share * self._nodes)), self._nodes - 1)
-        best = self._goodput(start, self._guess)
-        for step in (-1, 1):
-            while 0 < (prefillers := best.prefillers + step) < self._nodes and best.rate < float("inf"):
+        nodes, step_tokens = self._nodes, self._profile.step_tokens
+        start = min(max(1, round(self._prefill_share * nodes)), nodes - 1)
+        return self._climb(
+            [Layout(count, nodes - count, step_tokens) for count in range(1, nodes)], start - 1
+        )
+
+    def _climb(self, layouts: list[Layout], start: int) -> Goodput:
+        """Goodput is taken to rise and then fall along `layouts`."""
+        best = self._goodput(layouts[start], self._guess)
+        for others in (layouts[:start][::-1], layouts[start + 1 :]):
+            for layout in others:
                 higher = max(best.rate * PRECISION, self._guess * _LOWEST)
-                if not self._meets(prefillers, higher):
+                if not self._meets(layout, higher):
                     break
-                best = self._goodput(prefillers, higher * 1.2, higher)
-            if best.prefillers != start:
+                best = self._goodput(layout, higher * 1.1, higher)
+            if best.layout != layouts[start]:
                 break
         return best
 
-    def _goodput(self, prefillers: int, rate: float, good: float = 0.0) -> Goodput:
-        bad, stride = float("inf"), 1.4
-        while bad > good * PRECISION:
-            good, bad = (rate, bad) if self._meets(prefillers, rate) else (good, rate)
-            if good > self._guess * _HIGHEST:
-                good = float("inf")
-            elif not good and bad < self._guess * _LOWEST:
-                break
-            rate = good * stride if bad == float("inf") else (good * bad) ** 0.5 if good else bad / stride
-            stride **= 1.5
-        return Goodput(prefillers, self._nodes - prefillers, good)
+    def _goodput(self, layout: Layout, rate: float, good: float = 0.0) -> Goodput:
+        bad, stride = math.inf, 1.12
+        while bad > max(good * PRECISION, self._guess * _LOWEST) and good < self._guess * _HIGHEST:
+            good, bad = (rate, bad) if self._meets(layout, rate) else (good, rate)
+            rate = good * stride if bad == math.inf else math.sqrt(good * bad) if good else bad / stride
+            stride = min(stride**2, 4)
+        return Goodput(layout, good)
 
-    def _meets(self, prefillers: int, rate: float) -> bool:
-        self._trying(prefillers, rate)
-        arrivals = sped_up(self._arrivals, rate / rate_of(self._arrivals))
-        latencies = simulate(self._setup, arrivals, prefillers, self._nodes - prefillers).latencies
+    def _meets(self, layout: Layout, rate: float) -> bool:
+        self._trying(layout, rate)
         # The first requests find an empty cluster, and the last ones leave an emptying one.
-        steady = latencies[len(latencies) // 5 : len(latencies) - len(latencies) // 10]
-        return fmean(each.within(self._slo) for each in steady) >= self._attainment
+        count = len(self._arrivals)
+        steady, misses = range(count // 5, count - count // 10), 0
+        allowed = len(steady) - math.ceil(self._attainment * len(steady))
 
+        def hopeless(index: int, latencies: Latencies) -> bool:
+            nonlocal misses
+            misses += index in steady and not latencies.within(self._slo)
+            return misses > allowed
 
-def _seconds_of_work(setup: Setup, arrivals: list[Arrival]) -> tuple[float, float]:
-    """Roughly what the mean request takes of a prefiller, and of a well filled decoder."""
-    profile, times = setup.profile, StepTimes(setup.profile)
-    context = round(fmean(each.prompt_tokens + each.output_tokens / 2 for each in arrivals))
-    streams = max(1, min(profile.seats // 2, profile.pages * profile.page_size // context))
-    prefill = fmean(times.step(0, 0, [(0, each.prompt_tokens)]) for each in arrivals)
-    outputs = fmean(each.output_tokens for each in arrivals)
-    return prefill, outputs * times.step(streams, streams * context) / streams
+        run = self._simulator.run(layout, rate / rate_of(self._arrivals), hopeless)
+        # A short run can stay within the SLO on a queue that only grows.
+        early, late = (
+            median(run.latencies[i].ttft for i in part)
+            for part in (steady[: count // 10], steady[-count // 10 :])
+        )
+        return misses <= allowed and late - early <= (PRECISION - 1) * len(steady) / rate

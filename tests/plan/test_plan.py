@@ -10,7 +10,7 @@ from kvbaton.bench.workload import rate_of, sped_up
 from kvbaton.cli.main import main
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.plan import node
-from kvbaton.plan.cluster import MESSAGE_SECONDS, Setup, simulate
+from kvbaton.plan.cluster import MESSAGE_SECONDS, Layout, Setup, Simulator
 from kvbaton.plan.profile import Profile, Reading, StepTimes, shape_of
 from kvbaton.plan.search import PRECISION, Search
 from tests.text.tokenizer_kinds import write_checkpoint
@@ -28,6 +28,10 @@ def profile(pair_ms=0.0, **changes):
 
 def setup(link_rate=1e18, **changes):
     return Setup(profile(**changes), layers=10, token_bytes=1000, link_rate=link_rate)
+
+
+def simulate(setup, arrivals, prefillers, decoders):
+    return Simulator(setup, arrivals).run(Layout(prefillers, decoders, setup.profile.step_tokens))
 
 
 def traffic(seed, count, rate):
@@ -97,9 +101,21 @@ def test_the_search_finds_the_edge_of_the_slo_and_the_best_of_all_splits():
         run = simulate(setup(), sped_up(arrivals, rate / rate_of(arrivals)), prefillers, 4 - prefillers)
         return sum(each.within(slo) for each in run.latencies[30:135]) / 105
 
-    assert share(best.prefillers, best.rate) >= 0.9
+    assert share(best.layout.prefillers, best.rate) >= 0.9
     assert all(share(prefillers, best.rate * PRECISION**2) < 0.9 for prefillers in range(4))
-    assert 0 < search.colocated().rate < best.rate
+
+
+def test_colocated_gets_the_step_size_that_suits_the_slo():
+    def step_tokens(**limits):
+        return Search(setup(), traffic(0, 100, 1), Latencies(**limits), 0.9, 2).colocated().layout.step_tokens
+
+    assert (step_tokens(ttft=1, itl=0.05), step_tokens(ttft=0.25)) == (256, 1024)
+
+
+def test_goodput_is_never_much_above_what_the_prefiller_can_keep_up():
+    arrivals = [Arrival(index, 1025, 1) for index in range(100)]
+    found = Search(setup(), arrivals, Latencies(ttft=1000), 0.9, 2).best_split()
+    assert found.rate == pytest.approx(1 / 0.1124, rel=0.05)
 
 
 @pytest.fixture
@@ -118,7 +134,7 @@ def plan(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "choice"),
-    [("ttft:500 itl:30", "split"), ("ttft:500 --link-gbps 0.002", "colocated"), ("ttft:1", None)],
+    [("ttft:500 itl:20", "split"), ("ttft:500 --link-gbps 0.002", "colocated"), ("ttft:1", None)],
 )
 def test_the_recommendation_follows_the_slo_and_the_link(plan, capsys, flags, choice):
     results = plan(f"--gpus 3 --requests 100 --goodput {flags}")
@@ -143,7 +159,7 @@ def test_one_cluster_is_predicted_without_the_requests_that_no_node_would_take(p
         ("--gpus 4", {"prefill": [{"tokens": 1, "context": 0, "ms": "fast"}]}, "ms is 'fast'"),
         ("--gpus 1", {}, "at least 2"),
         ("--gpus 4 --random-input-len 9000", {}, "longer than the 8,192 tokens"),
-        ("--gpus 4 --requests 3", {}, "raise --requests"),
+        ("--gpus 4 --requests 3", {}, "needs 100 requests"),
         ("--decoders 1", {}, "--request-rate"),
     ],
 )
