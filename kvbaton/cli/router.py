@@ -127,7 +127,11 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
-    return Router(checkpoint, names, limits, secret, Policy(arguments.policy), read_chat_arguments(arguments))
+    flags = read_chat_arguments(arguments)
+    router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), flags)
+    reasoning = "taken apart" if router.dialect.reasons else "not looked for"
+    log.info("the format of tool calls is %s, and reasoning is %s", router.dialect.format_name, reasoning)
+    return router
 
 
 def run_front_door(

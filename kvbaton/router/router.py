@@ -93,7 +93,7 @@ class Router:
         samplings = [admission.check(prompt, query.sampling) for prompt in prompts]
         if query.tool_choice and isinstance(chat := query.prompts[0], Chat):
             form, grammar = self.dialect.plan(chat, prompts[0], query.tool_choice, samplings[0].constraint)
-            query = dataclasses.replace(query, form=form)
+            query = dataclasses.replace(query, form=form) if form else query
             if grammar:
                 query.sampling.constraint.grammar = grammar
                 admission.check(prompts[0], query.sampling)

@@ -43,8 +43,13 @@ class Scanner:
 
         With `trim`, the whitespace before the marker is left out. One marker may end, but not hold, another.
         """
+        initials = {marker[0] for marker in markers}
         while True:
             text = self.text
+            if text and initials.isdisjoint(text) and not (self.ended or text[-1].isspace()):
+                sink(self._take(len(text)))  # Nearly every token of a stream takes this way.
+                yield
+                continue
             found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
             start, marker = min(found) if found else (self._undecided_from(markers), "")
             safe = len(text[:start].rstrip()) if trim and (marker or not self.ended) else start

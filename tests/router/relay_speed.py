@@ -5,6 +5,7 @@ so nothing is coalesced. The rate is tokens over the router's CPU time, all thre
 """
 
 import json
+import queue
 import selectors
 import socket
 import statistics
@@ -13,9 +14,11 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import grpc
 import psutil
 
 from kvbaton.ports import allow_many_sockets
+from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 from tests.text.tokenizer_kinds import write_checkpoint
 
@@ -75,7 +78,7 @@ def milliseconds(action, items):
 
 
 def report_delays(router, decoder):
-    """Both include the scripted decoder's and the client's time, so they are upper bounds."""
+    """Each includes the scripted decoder's and the client's time."""
 
     def relay(connection):
         decoder.send(step[connection])
@@ -96,6 +99,22 @@ def report_delays(router, decoder):
         print(f"  the router's CPU time for that: {(cpu_seconds(router) - before) / 3:.2f} ms")
 
 
+def report_direct_delay(model):
+    """The same request, as token ids on the decoder's own stream."""
+    decoder, commands = FakeNode(model), queue.SimpleQueue()
+    with grpc.insecure_channel(decoder.address) as channel:
+        outputs = node_pb2_grpc.DecoderStub(channel).Exchange(iter(commands.get, None))
+
+        def ask(number):
+            submit = node_pb2.Submit(request=number, prompt=[5] * 16, sampling={"max_tokens": 1})
+            commands.put(node_pb2.Commands(submits=[submit]))
+            next(outputs)
+
+        print("  that request with no router:", milliseconds(ask, range(3000)))
+        commands.put(None)
+    decoder.stop()
+
+
 def main():
     allow_many_sockets()
     with ExitStack() as stack:
@@ -103,6 +122,7 @@ def main():
         stack.callback((decoder := FakeNode(model, max_num_seqs=1024)).stop)
         stack.callback((router := RouterProcess(model, "--decode", decoder.address)).stop)
         report_delays(router.wait_until_ready(), decoder)
+        report_direct_delay(model)
         for streams, options in [
             (1, {}),
             (32, {}),
