@@ -211,6 +211,8 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
         status, body = _describe(error)
         if request.method == "POST":
             logs.requests.info("answered with an error", extra=logs.about(_ID.get(), status=error.code.name))
+    except RecursionError:  # JSON that could just be parsed may still be too deep to write out again.
+        status, body = _describe(RequestError(f"{_BODY} is nested too deeply"))
     except web.HTTPRequestEntityTooLarge:
         status, body = (
             413,

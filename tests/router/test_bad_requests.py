@@ -126,6 +126,13 @@ def test_a_bad_chat(router, body, complaint):
     assert_refused(router.http.post("/v1/chat/completions", json={"messages": HELLO, **body}), 400, complaint)
 
 
+def test_a_schema_of_any_depth_is_taken_or_refused(router):
+    for depth in range(940, 1000, 3):
+        tool = '{"function": {"name": "f", "parameters": ' + '{"a": ' * depth + "1" + "}" * (depth + 2)
+        body = f'{{"messages": {json.dumps(HELLO)}, "tool_choice": "required", "tools": [{tool}]}}'
+        assert router.http.post("/v1/chat/completions", content=body).status_code in (200, 400)
+
+
 def test_a_wrong_size_path_method_or_encoding(router):
     http = router.http
     assert_refused(

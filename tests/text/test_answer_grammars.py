@@ -1,5 +1,6 @@
 """The grammars that hold an answer to its tools and its form, run by the decoder's own matcher."""
 
+import contextlib
 import json
 import random
 
@@ -121,6 +122,24 @@ def test_a_form_of_content_holds_after_reasoning_and_beside_tools(model, kind, t
     form = AnswerForm("no", FORMATS["hermes"], ToolChoice(OFFERED))
     allowed = [model.allows(form, said, content) for said in (right, WRITTEN["hermes"], "hello")]
     assert allowed == [True, True, False]
+
+
+def test_any_schema_gives_a_grammar_or_a_clear_error(model):
+    draw = random.Random(0)
+    keys = ["properties", "required", "type", "enum", "const", "anyOf", "$ref", "$defs", "a", "a b"]
+
+    def value(depth):
+        if depth and draw.random() < 0.7:
+            inner = {key: value(depth - 1) for key in draw.sample(keys, 2)}
+            return inner if draw.random() < 0.8 else list(inner.values())
+        return draw.choice(["string", "a", "#", "#/properties/a", 1, None, True, [], {}])
+
+    for _ in range(300):
+        tool = Tool("f", {"properties": {"a": value(2)}, draw.choice(keys): value(2)})
+        form = AnswerForm("no", FORMATS["qwen3_coder"], ToolChoice([tool], required=True))
+        assert read(form, "<function=f><parameter=a>1</parameter></function>")[2][0][1][-1] == "}"
+        with contextlib.suppress(RequestError):
+            model.matcher(form)
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(model):
