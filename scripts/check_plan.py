@@ -61,7 +61,9 @@ def loads(setup: Setup, seconds: float, trace: Path | None) -> list[tuple[str, i
     shared = f"--random-prefix-len {2 * usual}"
     runs.append(("shared prefix", 0, synthetic(0.3 / prefill(usual), seconds, usual, 48, shared)))
     if trace:
-        fits = [a for a in read_trace(trace) if a.prompt_tokens + a.output_tokens <= 16 * usual][:1000]
+        fits = [a for a in read_trace(trace) if a.prompt_tokens <= 15 * usual and a.output_tokens <= 500][
+            :1000
+        ]
         rate = 0.3 * len(fits) / sum(prefill(each.prompt_tokens) for each in fits)
         first = fits[: max(9, round(rate * seconds))]
         runs.append((trace.name, 0, sped_up(first, rate / rate_of(first))))
@@ -86,8 +88,8 @@ def compare(setup: Setup, url: str, arrivals: list[Arrival], prefillers: int, se
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     NodeConfig.add_arguments(parser)
-    parser.add_argument("--seconds", type=float, default=5, help="of arrivals in a run (default: 5)")
-    parser.add_argument("--trace", type=Path, help="also replay the start of this trace")
+    parser.add_argument("--seconds", type=float, default=4, help="of arrivals in a run (default: 4)")
+    parser.add_argument("--trace", type=Path, help="also replay its first requests that are not very long")
     parser.add_argument("--output", type=Path, help="keep the profile, whose pool is a shared device's")
     arguments = parser.parse_args()
     os.environ["KVBATON_CLUSTER_SECRET"] = secrets.token_hex(32)

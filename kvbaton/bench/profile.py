@@ -29,7 +29,7 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.plan.profile import Profile, Reading, shape_of
 
 REPEATS = 3
-DECODE_SECONDS, DECODE_STEPS = 0.25, 16
+DECODE_SECONDS, DECODE_STEPS = 0.4, 24
 """A decode reading takes at least this long, and this many steps."""
 WARM_STEPS = 16
 _SEEDS = itertools.count(1 << 32)

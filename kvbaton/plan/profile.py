@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -75,16 +75,16 @@ class StepTimes:
     def __init__(self, profile: Profile) -> None:
         self._decode = _Curve(profile.decode, own=0)
         self._prefill = _Curve(profile.prefill, own=0.5)
-        self._least = self._decode(1, 0)
 
-    def step(self, streams: int, context: int, chunks: Iterable[tuple[int, int]] = ()) -> float:
+    def step(self, streams: int, context: int, chunks: Sequence[tuple[int, int]] = ()) -> float:
         """`context` is that of all streams together. A chunk is its start and its end in its prompt."""
-        seconds = self._decode(streams, context) if streams else self._least
-        if spans := list(chunks):
-            pairs = sum((end - start) * (start + end) / 2 for start, end in spans)
-            # Both curves include reading the weights, which a step does once.
-            seconds += max(0, self._prefill(sum(end - start for start, end in spans), pairs) - self._least)
-        return seconds
+        if not chunks:
+            return self._decode(streams, context)
+        # Beside a chunk, a stream costs one more token in the products, and its own attention.
+        tokens = streams + sum(end - start for start, end in chunks)
+        pairs = sum((end - start) * (start + end) / 2 for start, end in chunks)
+        mixed = self._prefill(tokens, pairs) + self._decode.pair_ms * context / 1000
+        return max(mixed, self._decode(streams, context))
 
 
 class _Curve:
@@ -96,16 +96,16 @@ class _Curve:
         slower = np.array([each.ms - nearest[each.tokens].ms for each in readings])
         if len(nearest) < 2 or not more.any():
             raise ValueError("decode and prefill each need two sizes of step, and one size at two contexts")
-        self._pair_ms = max(0.0, float(more @ slower / (more @ more)))
+        self.pair_ms = max(0.0, float(more @ slower / (more @ more)))
         self._sizes = sorted(nearest)
-        bare = [nearest[size].ms - self._pair_ms * pairs[nearest[size]] for size in self._sizes]
+        bare = [nearest[size].ms - self.pair_ms * pairs[nearest[size]] for size in self._sizes]
         # Noise must not make a larger step faster, or any step free.
         self._ms: list[float] = np.maximum.accumulate(np.maximum(bare, 1e-3)).tolist()
 
     def __call__(self, tokens: int, pairs: float) -> float:
         right = min(max(1, bisect_left(self._sizes, tokens)), len(self._sizes) - 1)
         (small, large), (low, high) = self._sizes[right - 1 : right + 1], self._ms[right - 1 : right + 1]
-        return (low + (high - low) * max(0, tokens - small) / (large - small) + self._pair_ms * pairs) / 1000
+        return (low + (high - low) * max(0, tokens - small) / (large - small) + self.pair_ms * pairs) / 1000
 
 
 def _read(kind: type, content: Any) -> dict[str, Any]:

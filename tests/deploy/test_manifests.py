@@ -28,8 +28,8 @@ OVERLAYS = {
 }
 
 
-def parse(argv):
-    return main.parse(argv, {})
+def parse(argv, environment=None):
+    return main.parse(argv, environment or {})
 
 
 @pytest.fixture(scope="module", params=OVERLAYS)
@@ -57,7 +57,7 @@ def pods(objects):
             variables = {each["name"]: each.get("value", "0") for each in container["env"]}
             variables |= objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
             argv = [re.sub(r"\$\((\w+)\)", r"{\1}", word).format(**variables) for word in container["args"]]
-            found[name] = template, container, parse(argv)
+            found[name] = template, container, parse(argv, variables)
     return found
 
 

@@ -17,7 +17,7 @@ from tests.text.tokenizer_kinds import write_checkpoint
 
 
 def profile(pair_ms=0.0, **changes):
-    """A device whose step takes 10 ms, 0.1 more for each stream but one, and 0.1 for each prompt token."""
+    """A device whose step takes 10 ms, and 0.1 more for each token, or for each stream but one."""
     decode = [Reading(n, c, 9.9 + 0.1 * n + pair_ms * n * c) for n in (1, 8, 64) for c in (0, 1000)]
     prefill = [
         Reading(n, c, 10 + 0.1 * n + pair_ms * n * (c + n / 2)) for n, c in ((1, 0), (1024, 0), (1024, 1024))
@@ -48,13 +48,13 @@ def test_step_times_recover_the_device_between_and_beyond_the_readings():
     assert times.step(20, 50_000) == pytest.approx((11.9 + 5) / 1000)
     assert times.step(128, 0) == pytest.approx(22.7 / 1000)
     pairs = 200 * 100 + 300 * 4150
-    assert times.step(3, 0, [(0, 200), (4000, 4300)]) == pytest.approx((10.2 + 50 + 1e-4 * pairs) / 1000)
+    assert times.step(3, 0, [(0, 200), (4000, 4300)]) == pytest.approx((10.3 + 50 + 1e-4 * pairs) / 1000)
 
 
 def test_a_lone_request_takes_the_sum_of_its_steps():
     lone = [Arrival(0, 1501, 5)]
     [colocated], [split] = (simulate(setup(), lone, prefillers, 1).latencies for prefillers in (0, 1))
-    assert colocated == pytest.approx((0.173, 0.01, 0.01, 0.213))
+    assert colocated == pytest.approx((0.1731, 0.01, 0.01, 0.2131))
     assert split.ttft == pytest.approx(0.183 + 2 * MESSAGE_SECONDS)
 
 
@@ -70,7 +70,7 @@ def test_a_link_costs_one_layers_time_until_it_is_slower_than_the_prefill():
 def test_a_prefill_stalls_a_stream_only_when_colocated_and_waits_for_the_pipeline(depth, waited):
     arrivals = [Arrival(0, 1, 100), Arrival(0.105, 1001, 1)]
     stream, prompt = simulate(setup(pipeline_depth=depth), arrivals, 0, 1).latencies
-    assert (stream.itl, prompt.ttft) == pytest.approx((0.1101, 0.003 + waited + 0.1101))
+    assert (stream.itl, prompt.ttft) == pytest.approx((0.1102, 0.003 + waited + 0.1102))
     assert simulate(setup(pipeline_depth=depth), arrivals, 1, 1).latencies[0].itl == pytest.approx(0.0101)
 
 

@@ -5,4 +5,4 @@ resources: [router.yaml, prefiller.yaml, decoder.yaml, network-policy.yaml]
 components: [../components/pod]
 configMapGenerator:
   - name: kvbaton
-    literals: [MODEL=Qwen/Qwen3-8B]
+    literals: [MODEL=Qwen/Qwen3-8B, KVBATON_LOG_FORMAT=json]
