@@ -92,7 +92,9 @@ def _submit(decoder: "Decoder", client: Client, submit: node_pb2.Submit) -> None
             _check_resume(submit, sampling, decoder.admission.vocab_size)
         request = Request(client, submit.request, prompt, sampling, submit.prefiller, time.monotonic())
         request.first_sample, request.output = submit.first_sample, output
-        request.details = Details(submit.request_id, sampling.cache_salt)
+        request.details = Details(
+            submit.request_id, sampling.cache_salt, submit.adapter.path, submit.adapter.digest
+        )
         decoder.submit(request)
     except RequestError as error:
         client.outputs.put([Failure(submit.request, error)])

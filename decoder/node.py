@@ -52,7 +52,7 @@ class Decoder(Node[Answer]):
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
         team = Team(config, checkpoint, decodes=True)
         receiver = Receiver(team.hello, config.transfer_timeout, config.secret, config.verify_kv)
-        super().__init__(config, team, receiver, registry)
+        super().__init__(config, checkpoint.config, team, receiver, registry)
         self.admission = checkpoint.admission(team.engine.sizes.max_model_len)
         self._grammars = Grammars(checkpoint)
         self._answers: dict[Request, list[Answer]] = {}
@@ -73,7 +73,7 @@ class Decoder(Node[Answer]):
 
     @property
     def idle(self) -> bool:
-        return not self._answers and not self._grammars.queued
+        return not self._answers
 
     def submit(self, request: Request) -> None:
         """On the client's thread. Raises if the request is refused."""
@@ -82,7 +82,7 @@ class Decoder(Node[Answer]):
             raise RequestError("this decoder is shutting down", grpc.StatusCode.UNAVAILABLE)
         if sampling.n > (rows := self.engine.sizes.rows):
             raise RequestError(f"n is {sampling.n}, but this decoder runs at most {rows} sequences at once")
-        if sum(len(each.waiting) for each in self.schedulers) + self._grammars.queued >= MAX_WAITING:
+        if sum(len(each.waiting) for each in self.schedulers) + len(self.preparing) >= MAX_WAITING:
             raise RequestError(
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
@@ -92,12 +92,10 @@ class Decoder(Node[Answer]):
             # End-of-sequence completes a grammar even in a request that ignores it.
             ends = sampling.stop_token_ids.union(self.admission.eos_token_ids if sampling.constraint else ())
             request.unending = mask_without(ends, self.admission.vocab_size)
-        enqueue = partial(self._enqueue, request)
         if sampling.constraint:
             request.matchers = self._grammars.compile(sampling.constraint, sampling.n, request.output)
-            request.matchers.add_done_callback(lambda _: self.call(enqueue))
-        else:
-            self.call(enqueue)
+        request.adapter = self.adapter(request.details)
+        self.call_after([request.matchers, request.adapter], partial(self._enqueue, request))
 
     def cancel(self, request: Request, sample: int | None = None) -> None:
         """One of several samples can be cancelled alone once it has produced a token."""
@@ -226,6 +224,7 @@ class Decoder(Node[Answer]):
         prompt, sampling = request.prompt, request.sampling
         try:
             matchers = request.matchers.result() if request.matchers else None
+            adapter = request.adapter.result() if request.adapter else None
         except RequestError as error:
             self._fail(request, error)
             return
@@ -239,6 +238,7 @@ class Decoder(Node[Answer]):
                 stop_tokens=sampling.stop_token_ids,
                 remote=bool(request.prefiller) and not scored,
                 sampling=sampling,
+                adapter=adapter,
                 reported=len(request.output),
                 index=request.first_sample + index,
                 request=request,

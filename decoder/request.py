@@ -14,6 +14,7 @@ from kvbaton.wire.v1.generation_pb2 import FinishReason
 if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
     import numpy as np
 
+    from kvbaton.engine.adapters import Packed
     from kvbaton.engine.sample import Logprobs
     from kvbaton.text.grammar import Matcher
 
@@ -57,6 +58,7 @@ class Request:
     hashes: PageHashes | None = None
     matchers: "Future[list[Matcher]] | None" = None
     """One for each sample, if it has a constraint."""
+    adapter: "Future[Packed] | None" = None
     unending: "np.ndarray | None" = None
     """The mask that holds until `min_tokens`."""
     prompt_logprobs: "list[Logprobs]" = field(default_factory=list)

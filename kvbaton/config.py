@@ -2,10 +2,12 @@
 
 import argparse
 import os
+from collections.abc import Collection, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
 from kvbaton.errors import StartupError
+from kvbaton.models.adapter import module
 from kvbaton.models.shard import Shard
 from kvbaton.speculation import Speculation
 
@@ -76,6 +78,14 @@ class NodeConfig:
     speculative_config: str | None = _flag(
         None, 'such as {"method": "ngram", "num_speculative_tokens": 3}', metavar="JSON"
     )
+    enable_lora: bool = _flag(False, "make room for adapters; implied by the next two", action="store_true")
+    lora_modules: Sequence[str] = _flag(
+        (), "PEFT adapters, which a request chooses as its model", type=module, nargs="+", metavar="NAME=PATH"
+    )
+    lora_folder: str | None = _flag(None, "adapters within it can be loaded at run time", metavar="FOLDER")
+    max_loras: int = _flag(4, "adapters that are on the device at once", type=positive)
+    max_lora_rank: int = _flag(16, "the greatest rank of an adapter", type=positive)
+    max_cpu_loras: int = _flag(8, "adapters that are kept ready in host memory", type=positive)
     enforce_eager: bool = _flag(False, "do not use CUDA graphs", action="store_true")
     pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
     fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
@@ -104,6 +114,10 @@ class NodeConfig:
             speculation.check(self.block_size, self.tensor_parallel_size)
 
     @property
+    def uses_lora(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.lora_folder)
+
+    @property
     def speculation(self) -> Speculation | None:
         return Speculation.parse(self.speculative_config) if self.speculative_config else None
 
@@ -111,8 +125,12 @@ class NodeConfig:
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a checkpoint's folder")
         group = parser.add_argument_group("nodes")
-        for setting in _flags(cls):
-            shown = "" if setting.default is None or setting.default is False else " (default: %(default)s)"
+        cls.add_flags(group, [setting.name for setting in _flags(cls)])
+
+    @classmethod
+    def add_flags(cls, group: argparse._ActionsContainer, names: Collection[str]) -> None:
+        for setting in (setting for setting in _flags(cls) if setting.name in names):
+            shown = " (default: %(default)s)" if setting.default or type(setting.default) is int else ""
             options = {**setting.metadata, "help": setting.metadata["help"] + shown}
             group.add_argument(_spell(setting.name), default=setting.default, **options)
 
@@ -136,9 +154,10 @@ class NodeConfig:
     def to_argv(self) -> list[str]:
         argv = [self.model]
         for flag, value in self.changed_flags().items():
-            argv += (
-                [flag] if value is True else [f"--no-{flag[2:]}"] if value is False else [flag, str(value)]
-            )
+            if isinstance(value, bool):
+                argv.append(flag if value else f"--no-{flag[2:]}")
+            else:
+                argv += [flag, *map(str, value if isinstance(value, list | tuple) else [value])]
         return argv
 
 

@@ -12,6 +12,8 @@ from kvbaton.scheduler.prefix import PageHashes
 class Details:
     request_id: str = ""
     cache_salt: str = ""
+    adapter_path: str = ""
+    adapter_digest: str = ""
 
     def encode(self) -> bytes:
         return msgpack.packb(astuple(self))
@@ -22,4 +24,6 @@ class Details:
         return cls(*map(str, msgpack.unpackb(data))) if data else cls()
 
     def hashes(self, page_size: int, lookahead: int = 0) -> PageHashes:
-        return PageHashes(page_size, msgpack.packb([self.cache_salt]), lookahead=lookahead)
+        return PageHashes(
+            page_size, msgpack.packb([self.cache_salt, self.adapter_digest]), lookahead=lookahead
+        )

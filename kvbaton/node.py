@@ -8,8 +8,10 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from prometheus_client import CollectorRegistry
@@ -17,8 +19,10 @@ from prometheus_client import CollectorRegistry
 from kv_messenger.peers import Side
 from kvbaton.config import NodeConfig
 from kvbaton.details import Details
+from kvbaton.engine.adapters import Library, Packed
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import Step, write_steps
+from kvbaton.models.config import ModelConfig
 from kvbaton.node_metrics import NodeMetrics
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch
@@ -39,7 +43,9 @@ class Work(NamedTuple, Generic[S]):
 
 
 class Node(ABC, Generic[S]):
-    def __init__(self, config: NodeConfig, team: Team, side: Side, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, config: NodeConfig, model: ModelConfig, team: Team, side: Side, registry: CollectorRegistry
+    ) -> None:
         self.team, self.engine, self.fabric = team, team.engine, team.engine.port.fabric
         sizes, speculation = team.engine.sizes, config.speculation
         self.schedulers: list[Scheduler[S]] = [
@@ -51,6 +57,7 @@ class Node(ABC, Generic[S]):
                 min_remote=config.min_remote_prefill,
                 most_drafts=sizes.most_drafts,
                 draft_rests=bool(speculation and speculation.method == "draft_model"),
+                adapter_slots=config.max_loras,
             )
             for _ in range(sizes.layout.dp)
         ]
@@ -61,6 +68,9 @@ class Node(ABC, Generic[S]):
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stall_timeout = config.stall_timeout
         self._busy_since = math.inf
+        self.preparing: set[object] = set()
+        """What waits for other threads before it can be queued."""
+        self._adapters = Library(config, model, team.engine.dtype, team.engine.device)
         self._caches = config.enable_prefix_caching
         self._lookahead = int(bool(speculation and speculation.has_head))
 
@@ -107,6 +117,19 @@ class Node(ABC, Generic[S]):
         """Run `work` on the node's thread, between steps."""
         self._inbox.put(work)
 
+    def call_after(self, futures: list[Future[Any] | None], work: Callable[[], None]) -> None:
+        """`call`, once all of the futures are done."""
+        if not (waiting := [each for each in futures if each and not each.done()]):
+            self.call(work)
+            self.call(partial(self.preparing.discard, work))
+            return
+        self.preparing.add(work)
+        waiting[0].add_done_callback(lambda _: self.call_after(futures, work))
+
+    def adapter(self, details: Details) -> Future[Packed] | None:
+        digest = details.adapter_digest
+        return self._adapters.open(details.adapter_path, digest) if digest else None
+
     def drain(self) -> None:
         """Refuse new work, and let `run` return once the rest is done."""
         self.draining = True
@@ -122,7 +145,7 @@ class Node(ABC, Generic[S]):
             while not self._stopping:
                 self._busy_since = time.monotonic()
                 if not self.tick():
-                    if self.draining and self.idle and self._inbox.empty():
+                    if self.draining and self.idle and not self.preparing and self._inbox.empty():
                         return
                     self._busy_since = math.inf
                     self._inbox.get()()

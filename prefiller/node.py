@@ -1,6 +1,7 @@
 """Runs the prompts that decoders ask for, and tells the sender what each batch will have computed."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +12,9 @@ from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sender, 
 from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.details import Details
+from kvbaton.engine.adapters import Packed
 from kvbaton.engine.sample import Sample
+from kvbaton.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
@@ -25,6 +28,7 @@ class Prompt(Sample):
     details: Details
     arrived_at: float = field(default_factory=time.monotonic)
     started_at: float = 0.0
+    enqueued: bool = False
 
 
 class Prefiller(Node[Prompt]):
@@ -32,7 +36,13 @@ class Prefiller(Node[Prompt]):
 
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
         team = Team(config, checkpoint, decodes=False)
-        super().__init__(config, team, Sender(team.hello, config.transfer_timeout, config.secret), registry)
+        super().__init__(
+            config,
+            checkpoint.config,
+            team,
+            Sender(team.hello, config.transfer_timeout, config.secret),
+            registry,
+        )
         self._prompts: dict[int, Prompt] = {}
         self.timelines = Timelines()
         metrics = self.metrics
@@ -65,7 +75,8 @@ class Prefiller(Node[Prompt]):
                     job=job,
                     details=details,
                 )
-                self.call(partial(self.schedulers[group].add, prompt))
+                adapter = self.adapter(details)
+                self.call_after([adapter], partial(self._enqueue, prompt, adapter))
             case Sent(job, size, computed_at, history) if job in self._prompts:
                 prompt = self._prompts.pop(job)
                 self._sent_bytes.inc(size)
@@ -74,7 +85,7 @@ class Prefiller(Node[Prompt]):
                 if computed_at is not None:
                     self._prefill_time.observe(computed_at - (prompt.started_at or computed_at))
                     self._tail.observe(time.monotonic() - computed_at)
-                self.call(partial(self.schedulers[prompt.group].finish, prompt))
+                self.call(partial(self._finish, prompt))
                 request_id = prompt.details.request_id
                 self.timelines.add(Transfer(request_id, prompt.prompt_length, prompt.arrived_at, history))
 
@@ -94,6 +105,20 @@ class Prefiller(Node[Prompt]):
 
     def committed(self, work: Work[Prompt], results: np.ndarray) -> None:
         work.scheduler.commit(work.batch, [])
+
+    def _enqueue(self, prompt: Prompt, adapter: Future[Packed] | None) -> None:
+        try:
+            prompt.adapter = adapter.result() if adapter else None
+        except RequestError as error:
+            self.messenger.post(Refuse(prompt.job, str(error)))
+            return
+        if prompt.job in self._prompts:  # It may have been cancelled while it waited.
+            prompt.enqueued = True
+            self.schedulers[prompt.group].add(prompt)
+
+    def _finish(self, prompt: Prompt) -> None:
+        if prompt.enqueued:
+            self.schedulers[prompt.group].finish(prompt)
 
     def _check(self, tokens: list[int]) -> None:
         sizes = self.engine.sizes

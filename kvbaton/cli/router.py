@@ -14,11 +14,12 @@ import uvloop
 
 from kvbaton.cli.chat_flags import add_chat_arguments, read_chat_arguments
 from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
-from kvbaton.config import cluster_secret, port, positive
+from kvbaton.config import NodeConfig, cluster_secret, port, positive
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.ports import Ports, allow_many_sockets
 from kvbaton.router.access import Keys, Tls
+from kvbaton.router.adapters import Adapters
 from kvbaton.router.discovery import Discovery
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
 from kvbaton.router.policy import POLICIES, Policy
@@ -44,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"the {role} gRPC addresses, as HOST:PORT; a name stands for all of its addresses",
         )
     add_front_door_arguments(parser)
+    NodeConfig.add_flags(
+        parser.add_argument_group("adapters"), ["lora_modules", "lora_folder", "max_lora_rank"]
+    )
 
 
 def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
@@ -127,8 +131,10 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
+    lora = (arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank)
+    adapters = Adapters(checkpoint.config, names, *lora)
     flags = read_chat_arguments(arguments)
-    router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), flags)
+    router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), flags, adapters)
     reasoning = "taken apart" if router.dialect.reasons else "not looked for"
     log.info("the format of tool calls is %s, and reasoning is %s", router.dialect.format_name, reasoning)
     return router

@@ -10,6 +10,7 @@ from torch import Tensor
 import fabric_lib
 from kv_messenger import Layout, Port
 from kvbaton.config import NodeConfig
+from kvbaton.engine.adapters import Slots
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
@@ -25,6 +26,7 @@ from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.draft import Draft
 from kvbaton.models.families import load_model
+from kvbaton.models.linear import linears
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Engine:
     ) -> None:
         shape, shard, gpu = checkpoint.config, config.shard(rank), device.index
         dtype = choose_dtype(config.dtype, shape, device)
+        self.dtype, self.device = dtype, device
         fabric = fabric_lib.open_fabric(config.fabric, host=config.host, device=gpu)
         stream: Stream = CpuStream() if gpu is None else CudaStream(device)
         collectives = Collectives(shard)
@@ -60,6 +63,7 @@ class Engine:
             if draft:
                 draft_model, share = draft.load(model, collectives, dtype, device)
                 self.fingerprint += f"-{fingerprint(draft.config, share)}"
+            adapters = Slots(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
 
@@ -91,7 +95,7 @@ class Engine:
 
             self.stages.idle_clock = IdleClock(device)
         checksum = PageChecksum(self.kv)
-        self.runner = Runner(self.stages, stream, sizes)
+        self.runner = Runner(self.stages, stream, sizes, adapters)
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
         lengths = [1] if gpu is None else [2**power for power in range(sizes.step_tokens.bit_length())]
         self.runner.warm_up(lengths[::-1])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvbaton.engine.adapters import Slots
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.row import Load
 from kvbaton.engine.sizing import Sizes
@@ -17,9 +18,9 @@ from kvbaton.kernels.interface import Span
 
 
 class Runner:
-    def __init__(self, stages: Stages, stream: Stream, sizes: Sizes) -> None:
+    def __init__(self, stages: Stages, stream: Stream, sizes: Sizes, adapters: Slots | None) -> None:
         self._stages, self._stream, self._sizes = stages, stream, sizes
-        self._graphs = Graphs()
+        self._adapters, self._graphs = adapters, Graphs()
         self._steps: dict[int, Step] = {}
         self._waits: dict[int, tuple[Callable[[], object], int]] = {}
 
@@ -29,6 +30,10 @@ class Runner:
         stream.upload(stages.slots[slot].inputs, step.inputs)
         for load in step.loads:
             load.put(stages.rows, stream)
+        for place, words in step.adapters.items():
+            assert self._adapters
+            stream.put(self._adapters.arriving, words)
+            stream.run(partial(self._adapters.fill, place))
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
         if step.replays:

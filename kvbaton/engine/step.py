@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
+from kvbaton.engine.adapters import Packed
 from kvbaton.engine.row import Load
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.sizing import Sizes
@@ -32,6 +33,8 @@ class Step:
     """For each span, its first and its end line if it wants prompt logprobs, or else nothing."""
     loads: list[Load]
     copies: list[tuple[int, int]]
+    adapters: dict[int, np.ndarray]
+    """To load first, by slot."""
     masked: list[int]
     """The sequences that need masks, one for each of their lines."""
     filtered: bool
@@ -72,6 +75,7 @@ def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
     own = inputs[: len(decodes) * width].reshape(len(decodes), width, columns.INPUT_WIDTH).transpose(2, 1, 0)
     own[columns.ROW] = [sample.row for sample in decodes]
     own[columns.OFFSET] = np.arange(width)[:, None]
+    own[columns.ADAPTER] = [sample.adapter_slot + 1 for sample in decodes]
     own[columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
     own[columns.PAGE] = [sample.pages[-1] for sample in decodes]
     if masked := [index for index, sample in enumerate(decodes) if sample.needs_mask]:
@@ -92,6 +96,7 @@ def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
         scored=scored[:shared],
         loads=[Load.of(sample, sizes) for sample in batch.joins],
         copies=batch.copies,
+        adapters={slot: cast(Packed, adapter).words for slot, adapter in batch.adapters.items()},
         masked=masked,
         filtered=any(sample.sampling.filtered for sample in decodes),
         logprobs=any(sample.sampling.logprobs is not None for sample in decodes),
@@ -107,6 +112,6 @@ def _write_chunk(inputs: np.ndarray, chunk: Chunk[S], sizes: Sizes) -> Span:
         tokens[: len(inputs)],
         tokens[1:],
     )
-    inputs[:, columns.POSITION] = positions
+    inputs[:, columns.POSITION], inputs[:, columns.ADAPTER] = positions, sample.adapter_slot + 1
     inputs[:, columns.PLACE] = np.array(span.pages)[positions // size] * size + positions % size
     return span

@@ -6,7 +6,17 @@ from torch import Tensor
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.errors import StartupError
-from kvbaton.kernels import compile, cuda_sampling, experts, latent_rope, pointwise, products, rope, signals
+from kvbaton.kernels import (
+    compile,
+    cuda_sampling,
+    experts,
+    latent_rope,
+    low_rank,
+    pointwise,
+    products,
+    rope,
+    signals,
+)
 from kvbaton.kernels.chunk_attention import MLA_TILE, GroupedChunks, LatentChunks
 from kvbaton.kernels.decode_attention import DecodeAttention
 from kvbaton.kernels.interface import Attend, Rows, Span
@@ -24,6 +34,7 @@ class CudaKernels:
     silu_mul = staticmethod(pointwise.silu_mul)
     linear = staticmethod(products.linear)
     gated_linear = staticmethod(products.gated_linear)
+    add_low_rank = staticmethod(low_rank.add_low_rank)
     mix_experts = staticmethod(experts.mix_experts)
     rope_store = staticmethod(rope.rope_store)
     draw = staticmethod(cuda_sampling.draw)

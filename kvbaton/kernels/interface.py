@@ -51,6 +51,17 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """The second halves of all adapters' terms, for projections that are computed together."""
+
+    b: Tensor
+    """[output, slot x rank]"""
+    sizes: list[int]
+    """Each projection's outputs. Those after the first are equal."""
+    rank: int
+
+
+@dataclass(frozen=True)
 class Experts:
     """A layer's router, and the experts from `first` on, or slices of them."""
 
@@ -82,6 +93,10 @@ class Kernels(Protocol):
 
     def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         """`silu_mul` of `linear`."""
+
+    def add_low_rank(self, y: Tensor, shrunk: Tensor, terms: LowRank, inputs: Tensor, gated: bool) -> Tensor:
+        """The first outputs of `y`, plus B times what each token's own adapter gave in `shrunk` [token,
+        projection x slot x rank]. If `gated`, `silu_mul` of that."""
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
         """For each token, the weighted sum of those of its chosen experts that are here."""

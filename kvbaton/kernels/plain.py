@@ -10,7 +10,7 @@ from torch.nn import functional
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.kernels import columns, plain_experts, plain_sampling
-from kvbaton.kernels.interface import LATENT_NORM_EPS, Attend, HeadNorms, Matrix, Rows, Span
+from kvbaton.kernels.interface import LATENT_NORM_EPS, Attend, HeadNorms, LowRank, Matrix, Rows, Span
 from kvbaton.models.config import Latent
 
 
@@ -52,6 +52,13 @@ class PlainKernels:
 
     def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return self.silu_mul(self.linear(x, weight, bias))
+
+    def add_low_rank(self, y: Tensor, shrunk: Tensor, terms: LowRank, inputs: Tensor, gated: bool) -> Tensor:
+        width = terms.b.shape[1]
+        own = torch.arange(width) // terms.rank + 1 == inputs[: len(y), columns.ADAPTER, None]
+        pairs = zip(shrunk.split(width, 1), terms.b.split(terms.sizes), strict=True)
+        y = y[:, : len(terms.b)] + torch.cat([torch.where(own, each, 0) @ b.T for each, b in pairs], 1)
+        return self.silu_mul(y) if gated else y
 
     def rope_store(
         self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor

@@ -15,11 +15,14 @@ SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penal
 
 
 class Folder:
-    def __init__(self, model: str, *, weights: bool = False) -> None:
-        """`weights` says whether to download them too, when `model` is a name on the hub."""
-        self.folder = _locate(model, weights)
-        if not (self.folder / "config.json").is_file():
-            raise StartupError(f"{self.folder} has no config.json; pass a Hugging Face checkpoint's folder")
+    def __init__(self, model: str, *, weights: bool = False, kind: str = "") -> None:
+        """`weights` says whether to download them too, when `model` is a name on the hub. `kind` is what
+        the names of its files begin with."""
+        self.folder = _locate(model, [f"{kind}model*.safetensors"] * weights)
+        if not (self.folder / f"{kind}config.json").is_file():
+            raise StartupError(
+                f"{self.folder} has no {kind}config.json; pass a Hugging Face checkpoint's folder"
+            )
 
     def read_text(self, name: str) -> str | None:
         path = self.folder / name
@@ -92,7 +95,7 @@ class Checkpoint(Folder):
         return Admission(self.config.vocab_size, max_model_len, self.eos_token_ids, defaults)
 
 
-def _locate(model: str, weights: bool) -> Path:
+def _locate(model: str, weights: list[str]) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
@@ -100,7 +103,7 @@ def _locate(model: str, weights: bool) -> Path:
         raise StartupError(f"{model} is not a folder; pass a checkpoint's folder or its Hugging Face name")
     from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
 
-    patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if weights else [])]
+    patterns = ["*.json", "*.jinja", *weights]
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises many unrelated kinds

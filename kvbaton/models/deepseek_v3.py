@@ -42,9 +42,9 @@ class LatentAttention:
 
     def store(self, step: Pass, x: Tensor, kv: Tensor) -> Tensor:
         kernels, sizes = step.kernels, self.sizes
-        q, latent = self.down(kernels, x).tensor_split([-sizes.rank - sizes.rotary_dim], 1)
+        q, latent = self.down(step, x).tensor_split([-sizes.rank - sizes.rotary_dim], 1)
         if sizes.query_rank:
-            q = self.query_up(kernels, kernels.rms_norm(q, self.query_norm, LATENT_NORM_EPS))
+            q = self.query_up(step, kernels.rms_norm(q, self.query_norm, LATENT_NORM_EPS))
         plain, rotary = q.unflatten(1, (len(self.key_up), -1)).tensor_split([sizes.plain_dim], 2)
         queries = kernels.latent_store(rotary, latent, self.latent_norm, step.cos_sin, step.inputs, kv)
         _by_head(plain, self.key_up, out=queries[..., : sizes.rank])
@@ -53,7 +53,7 @@ class LatentAttention:
     def attend(self, step: Pass, queries: Tensor, kv: Tensor) -> Tensor:
         values = queries.new_empty(*queries.shape[:2], self.sizes.value_dim)
         _by_head(step.attend(queries, kv), self.value_up.mT, out=values)
-        return self.output(step.kernels, values.flatten(1))
+        return self.output(step, values.flatten(1))
 
 
 def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:

@@ -30,11 +30,11 @@ class GroupedAttention:
         )
 
     def store(self, step: Pass, x: Tensor, kv: Tensor) -> Tensor:
-        qkv = self.qkv(step.kernels, x)
+        qkv = self.qkv(step, x)
         return step.kernels.rope_store(qkv, self.head_norms, step.cos_sin, step.inputs, kv)
 
     def attend(self, step: Pass, queries: Tensor, kv: Tensor) -> Tensor:
-        return self.output(step.kernels, step.attend(queries, kv).flatten(1))
+        return self.output(step, step.attend(queries, kv).flatten(1))
 
 
 def layer(config: ModelConfig, weights: Weights, prefix: str, index: int) -> tuple[Attention, Mlp]:

@@ -20,7 +20,7 @@ class DenseMlp:
         self.mlp = GatedMlp(weights, prefix, config.hidden_size, config.mlp_size, config.mlp_bias)
 
     def __call__(self, step: Pass, collectives: Collectives, x: Tensor) -> Tensor:
-        return collectives.sum(self.mlp(step.kernels, x))
+        return collectives.sum(self.mlp(step, x))
 
 
 class MixtureMlp:
@@ -59,5 +59,5 @@ class MixtureMlp:
         mixed = [step.kernels.mix_experts(slab, self.experts) for slab in slabs]
         y = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
         if self.shared:
-            y[collectives.shard.group * step.most_lines :][: len(x)].add_(self.shared(step.kernels, x))
+            y[collectives.shard.group * step.most_lines :][: len(x)].add_(self.shared(step, x))
         return collectives.scatter_sum(y, len(x))

@@ -36,6 +36,8 @@ class Query:
     """Set for a chat whose answer is to be taken apart into reasoning, content and calls."""
     form: AnswerForm | None = None
     """What the router made of that."""
+    adapter: node_pb2.Adapter | None = None
+    """What `model` named when the query came."""
 
     @property
     def n(self) -> int:
@@ -44,7 +46,7 @@ class Query:
     @property
     def cache_scope(self) -> bytes:
         """All but the tokens that decides whether two prompts share cached pages."""
-        return self.sampling.cache_salt.encode()
+        return f"{self.adapter.digest if self.adapter else ''} {self.sampling.cache_salt}".encode()
 
 
 @dataclass(slots=True)

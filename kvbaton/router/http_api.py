@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from kvbaton import logs
 from kvbaton.errors import RequestError
 from kvbaton.router.access import Keys
-from kvbaton.router.fields import parse_object
+from kvbaton.router.fields import Fields, parse_object
 from kvbaton.router.generation import Generation, Query
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.openai_requests import (
@@ -75,6 +75,8 @@ def application(router: Router, keys: Keys) -> web.Application:
             web.post("/v1/chat/completions", endpoints.chat_completions),
             web.post("/tokenize", endpoints.tokenize),
             web.post("/detokenize", endpoints.detokenize),
+            web.post("/v1/load_lora_adapter", endpoints.load_adapter),
+            web.post("/v1/unload_lora_adapter", endpoints.unload_adapter),
             web.get("/v1/models", endpoints.models),
             web.get("/v1/models/{name:.+}", endpoints.model),
             web.get("/v1/cluster", endpoints.cluster),
@@ -114,6 +116,21 @@ class _Endpoints:
         self._router.check_model(model)
         return web.json_response({"prompt": await self._router.detokenize(ids)})
 
+    async def load_adapter(self, request: web.Request) -> web.Response:
+        fields = Fields(parse_object(await self._uploads.read(request), _BODY))
+        name, path = fields.require("lora_name", str), fields.require("lora_path", str)
+        replaces = fields.flag("load_inplace")
+        fields.finish()
+        await self._router.adapters.load(name, path, replaces)
+        return web.json_response(self._card(name))
+
+    async def unload_adapter(self, request: web.Request) -> web.Response:
+        fields = Fields(parse_object(await self._uploads.read(request), _BODY))
+        name = fields.require("lora_name", str)
+        fields.finish("lora_int_id")
+        self._router.adapters.unload(name)
+        return web.json_response({"id": name, "object": "model", "deleted": True})
+
     async def models(self, _: web.Request) -> web.Response:
         return web.json_response(
             {"object": "list", "data": [self._card(name) for name in self._router.names]}
@@ -144,6 +161,8 @@ class _Endpoints:
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._started_at, "owned_by": "kvbaton"}
+        if name in self._router.adapters.by_name:
+            card["parent"] = self._router.names[0]
         return card | {"max_model_len": self._router.max_model_len}
 
     async def _answer(

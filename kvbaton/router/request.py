@@ -167,7 +167,11 @@ class Request:
     def _submit(self, number: int, output: list[int], prefiller: str) -> node_pb2.Submit:
         query = self.generation.query
         submit = node_pb2.Submit(
-            prompt=self.prompt, sampling=query.sampling, prefiller=prefiller, request_id=query.request_id
+            prompt=self.prompt,
+            sampling=query.sampling,
+            prefiller=prefiller,
+            request_id=query.request_id,
+            adapter=query.adapter,
         )
         # Left to them, two decoders could fill these in differently.
         submit.sampling.seed, submit.sampling.max_tokens = self._seed, self.length - len(self.prompt)

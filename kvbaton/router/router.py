@@ -10,6 +10,7 @@ import grpc
 
 from kvbaton.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.router.adapters import Adapters
 from kvbaton.router.cluster import Cluster
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
@@ -38,8 +39,9 @@ class Router:
         secret: bytes,
         policy: Policy | None = None,
         dialect: DialectFlags | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
-        self.names = names
+        self._names, self.adapters = names, adapters or Adapters(checkpoint.config, names)
         self.tokenizer = Tokenizer(checkpoint)
         self.cluster = Cluster(checkpoint.config.digest, secret)
         self.metrics = Metrics()
@@ -50,11 +52,15 @@ class Router:
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
 
     @property
+    def names(self) -> list[str]:
+        return [*self._names, *self.adapters.by_name]
+
+    @property
     def max_model_len(self) -> int:
         return self.cluster.max_model_len or self._admission.max_model_len
 
     def check_model(self, name: str) -> None:
-        if name and name not in self.names:
+        if name and name not in self._names and name not in self.adapters.by_name:
             raise RequestError(
                 f"the model {name!r:.200} is not served here; use {self.names[0]!r}",
                 grpc.StatusCode.NOT_FOUND,
@@ -77,6 +83,8 @@ class Router:
         """
         arrived_at = time.monotonic()
         self.check_model(query.model)
+        if adapter := self.adapters.by_name.get(query.model):
+            query = dataclasses.replace(query, adapter=adapter)
         if query.stop:
             self.tokenizer.require("a stop string")
             check_stop_strings(query.stop)

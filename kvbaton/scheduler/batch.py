@@ -1,6 +1,6 @@
 """What the scheduler works on (sequences), and what it hands to the engine (batches)."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Generic, Self, TypeVar
@@ -28,6 +28,7 @@ class Sequence:
     """Other samples of the same prompt. They are forked off once its KV is there."""
     hashes: PageHashes | None = None
     """None keeps it out of the prefix cache."""
+    adapter: Hashable | None = None
     scores_prompt: bool = False
     """While it is to give prompt logprobs, for which it must compute every position."""
 
@@ -36,6 +37,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     row: int = -1
     """Its place in the device's tables, from its first decode step on."""
+    adapter_slot: int = -1
+    """Held for as long as its pages are."""
     launched: int = 0
     """Positions whose KV is there or on its way: an upper bound of the length on the device."""
     hit: int = 0
@@ -70,6 +73,8 @@ class Batch(Generic[S]):
     """The decodes that are new to their rows."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """(from, to) pages, copied before the step."""
+    adapters: dict[int, Hashable] = field(default_factory=dict)
+    """By slot: those to load before the step."""
     width: int = 1
     """Lines for each decode: its newest token, and the drafts to verify."""
     drafts: int = 0

@@ -3,7 +3,7 @@
 - A sequence is admitted with pages for all of its tokens, and takes more as it decodes.
 - A page is cached once a committed step or a complete transfer has filled it with tokens that count.
 - Pages are reserved in `plan` and tokens counted in `commit`, which may run a step behind.
-- A sequence that ends or is preempted keeps its pages and its row until `inflight_refs` is zero.
+- A sequence that ends or is preempted keeps its pages, row and adapter until `inflight_refs` is zero.
 - Only a younger sequence is preempted for an older one, so the oldest always advances.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Generic
 
+from kvbaton.scheduler.adapters import AdapterSlots
 from kvbaton.scheduler.batch import Batch, Chunk, S, Stage
 from kvbaton.scheduler.pages import PagePool
 
@@ -30,11 +31,13 @@ class Scheduler(Generic[S]):
         min_remote: int = 0,
         most_drafts: int = 0,
         draft_rests: bool = False,
+        adapter_slots: int = 0,
     ) -> None:
         """A sequence that lacks fewer than `min_remote` tokens prefills here. `draft_rests`: a step with
         no drafts leaves a gap in the draft's KV."""
         assert rows <= step_tokens, "every row must fit in a step"
         self.pool = PagePool(pages)
+        self._adapters = AdapterSlots(adapter_slots)
         self.waiting: list[S] = []
         self.running: list[S] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
@@ -65,6 +68,8 @@ class Scheduler(Generic[S]):
             seats = 1 + len(sequence.siblings)
             if sequence.inflight_refs or self.seats + seats > self._rows:
                 break
+            if sequence.adapter and not self._adapters.has_room(sequence.adapter):
+                break
             found = self.match(sequence)
             missing = -(-len(sequence.tokens) // self._page_size) - len(found)
             # A spare page for each seat taken: newcomers must not starve those that run.
@@ -72,6 +77,7 @@ class Scheduler(Generic[S]):
                 break
             admitted.append(self.waiting.pop(0))
             self._reuse(sequence, found)
+            self._hold_adapter(sequence)
             sequence.pages, sequence.seats = found + self.pool.allocate(missing), seats
             self.seats += seats
             if sequence.remote and len(sequence.tokens) - sequence.hit >= self._min_remote:
@@ -131,6 +137,8 @@ class Scheduler(Generic[S]):
             budget -= self._keep_draft_up(sequence, batch, budget)
         for sequence in batch.sequences:
             sequence.inflight_refs += 1
+        if batch and self._adapters.unloaded:
+            batch.adapters, self._adapters.unloaded = self._adapters.unloaded, {}
         return batch
 
     def commit(self, batch: Batch[S], tokens: list[int], kept: list[int] | None = None) -> list[int]:
@@ -167,6 +175,10 @@ class Scheduler(Generic[S]):
         if sequence.hashes:
             self.queried_tokens += len(sequence.tokens)
             self.hit_tokens += sequence.hit
+
+    def _hold_adapter(self, sequence: S) -> None:
+        if sequence.adapter:
+            sequence.adapter_slot = self._adapters.hold(sequence.adapter)
 
     def _offer(self, sequence: S, positions: int) -> None:
         """That many positions have their final KV."""
@@ -226,6 +238,7 @@ class Scheduler(Generic[S]):
             if sequence.hashes:
                 sibling.hashes = replace(sequence.hashes, values=list(sequence.hashes.values))
             self.pool.retain(sibling.pages)
+            self._hold_adapter(sibling)
             self._run(sibling)
         sequence.siblings, sequence.seats = [], 1
 
@@ -268,5 +281,8 @@ class Scheduler(Generic[S]):
         self.pool.release(sequence.pages)
         if sequence.row >= 0:
             self._free_rows.append(sequence.row)
+        if sequence.adapter_slot >= 0:
+            self._adapters.release(sequence.adapter)
+            sequence.adapter_slot = -1
         self.seats -= sequence.seats
         sequence.pages, sequence.row, sequence.seats, sequence.launched = [], -1, 0, 0

@@ -51,16 +51,11 @@ class Matcher:
 class Grammars:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._compilers = _start_compilers()
-        self._compiling: set[Future[list[Matcher]]] = set()
         self._maskers = LLExecutor(min(16, len(os.sched_getaffinity(0))))
         self._ends = checkpoint.eos_token_ids
         self._mask_words = -(-checkpoint.config.vocab_size // 32)
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
-
-    @property
-    def queued(self) -> int:
-        return len(self._compiling)
 
     def compile(self, constraint: Constraint, samples: int, output: list[int]) -> Future[list[Matcher]]:
         """Matchers that have seen `output`. The future raises `RequestError` for a bad grammar."""
@@ -72,10 +67,7 @@ class Grammars:
                 first.advance(token)
             return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(samples - 1))]
 
-        future = self._compilers.submit(matchers)
-        self._compiling.add(future)
-        future.add_done_callback(self._compiling.discard)
-        return future
+        return self._compilers.submit(matchers)
 
     def masks(self, samples: list[tuple[Matcher | None, list[int]]], width: int) -> np.ndarray:
         """[sample, line, word]: a bit for each token that a matcher allows next, and after each draft.

@@ -1,0 +1,67 @@
+"""The adapters that clients can name. Nodes keep no list: each request tells them a path and a digest."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+import grpc
+
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.models.adapter import inside, read_adapter
+from kvbaton.models.config import ModelConfig
+from kvbaton.wire.v1.node_pb2 import Adapter
+
+MAX_ADAPTERS = 4096
+MAX_NAME = 256
+
+
+class Adapters:
+    def __init__(
+        self,
+        model: ModelConfig,
+        taken: Sequence[str],
+        modules: Sequence[str] = (),
+        folder: str | None = None,
+        most_rank: int = 0,
+    ) -> None:
+        """`taken` are the model's own names."""
+        self._model, self._taken, self._folder, self._most_rank = model, taken, folder, most_rank
+        self.by_name: dict[str, Adapter] = {}
+        self._reading = asyncio.Lock()
+        if folder and not Path(folder).expanduser().is_dir():
+            raise StartupError(f"--lora-folder {folder} is not a folder")
+        for name, _, path in (each.partition("=") for each in modules):
+            try:
+                self._check_name(name)
+                self.by_name[name] = Adapter(digest=read_adapter(path, model, most_rank)[1])
+            except (RequestError, StartupError) as error:
+                raise StartupError(f"--lora-modules {name}: {error}") from error
+
+    async def load(self, name: str, path: str, replace: bool) -> None:
+        """Requests under way keep the adapter that they began with."""
+        async with self._reading:
+            if not (replace and name in self.by_name):
+                self._check_name(name)
+            try:
+                found = inside(self._folder, path)
+                _, digest = await asyncio.to_thread(read_adapter, str(found), self._model, self._most_rank)
+            except StartupError as error:
+                raise RequestError(str(error)) from error
+            root = inside(self._folder, ".")
+            self.by_name[name] = Adapter(path=str(found.relative_to(root)), digest=digest)
+
+    def unload(self, name: str) -> None:
+        if not self._folder:
+            raise RequestError(
+                "adapters cannot be unloaded at run time here, since there is no --lora-folder"
+            )
+        if not self.by_name.pop(name, None):
+            raise RequestError(f"no adapter is called {name!r:.200}", grpc.StatusCode.NOT_FOUND)
+
+    def _check_name(self, name: str) -> None:
+        if not 0 < len(name) <= MAX_NAME:
+            raise RequestError(f"an adapter's name must have 1 to {MAX_NAME} characters")
+        if name in self.by_name or name in self._taken:
+            raise RequestError(f"the name {name!r} is taken; choose another, or unload that adapter")
+        if len(self.by_name) >= MAX_ADAPTERS:
+            raise RequestError(f"{MAX_ADAPTERS} adapters are loaded; unload one")
