@@ -22,6 +22,8 @@ class Reply(ABC):
     ID_PREFIX: str
     WHOLE: str
     CHUNK: str
+    TEXT: str
+    """How a chunk's choice holds its text, as JSON with a %s."""
 
     def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
         self._generation = generation
@@ -38,18 +40,26 @@ class Reply(ABC):
         if shown.include_usage and not shown.continuous_usage:
             self._event_start += '"usage":null,'
         self._sent = 0
+        extras = shown.logprobs is not None or shown.return_token_ids or shown.continuous_usage
+        self._text_only = not (extras or generation.query.form)
+        self._text_choice = (
+            f'"choices":[{{"index":%d,{self.TEXT},"logprobs":null,"finish_reason":null}}]}}\n\n'
+        )
 
     def events(self, deltas: list[Delta]) -> bytes:
         """A server-sent event for each token, and after the last token the stream's end."""
         events = []
         for delta in deltas:
+            self._sent += 1
             first = delta.index not in self._begun
+            if self._text_only and not (first or delta.finish_reason):  # Most events are these.
+                events.append(self._event_start + self._text_choice % (delta.index, to_json(delta.text)))
+                continue
             more = ""
             if first:
                 if not self._begun and (about_prompt := self._beside_choices(delta)):
                     more = to_json(about_prompt)[1:-1] + ","
                 self._begun.add(delta.index)
-            self._sent += 1
             if self._shown.continuous_usage:
                 more += f'"usage":{to_json(self._usage())},'
             events.append(
@@ -117,6 +127,7 @@ class Reply(ABC):
 
 class Completion(Reply):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    TEXT = '"text":%s'
 
     def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
         super().__init__(generation, shown, model)
@@ -172,6 +183,7 @@ class Completion(Reply):
 
 class ChatCompletion(Reply):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    TEXT = '"delta":{"content":%s}'
 
     def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
         super().__init__(generation, shown, model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +51,9 @@ class Router:
         self._tokenizing = 0
         self.dialect = Dialect(checkpoint, self.tokenizer, dialect or DialectFlags())
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
+        self._admission_within = functools.lru_cache(1)(
+            lambda length: dataclasses.replace(self._admission, max_model_len=length)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -95,7 +99,7 @@ class Router:
                 f"prompts times n is {choices}; the limit is {MAX_CHOICES}, so split the batch"
             )
         prompts = await self.tokenize(query.prompts, query.add_special_tokens)
-        admission = dataclasses.replace(self._admission, max_model_len=self.max_model_len)
+        admission = self._admission_within(self.max_model_len)
         if query.truncate_prompt_tokens is not None:
             prompts = _truncated(prompts, query, admission.max_model_len)
         samplings = [admission.check(prompt, query.sampling) for prompt in prompts]

@@ -75,7 +75,9 @@ class Dialect:
             **self._effort(chat.reasoning_effort),
             **chat.template_kwargs,
         }
-        return self._template.render(replace(chat, messages=messages, tools=tools, template_kwargs=variables))
+        if (messages, tools, variables) != (chat.messages, chat.tools, chat.template_kwargs):
+            chat = replace(chat, messages=messages, tools=tools, template_kwargs=variables)
+        return self._template.render(chat)
 
     def plan(
         self, chat: Chat, prompt: Sequence[int], choice: ToolChoice, content: Constraint | None
