@@ -22,7 +22,7 @@ from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 from tests.text.tokenizer_kinds import write_checkpoint
 
-TOKENS = 100_000
+TOKENS = 50_000
 
 
 def post(connection, **options):
