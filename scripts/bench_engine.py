@@ -105,8 +105,11 @@ def decode_ms(engine, random, streams, context):
     """Over steps that all streams take part in, whose mean context is `context`."""
     prompts = random.integers(10_000, size=(streams, context - SETTLING - STEPS // 2)).tolist()
     steps = engine.generate(prompts, STEPS + 4 * SETTLING)
-    times = [at for at, tokens in steps if tokens == streams]
-    return (times[SETTLING + STEPS] - times[SETTLING]) / STEPS * 1000
+    # Settling is by tokens, because an engine may decode the first streams while it prefills the last.
+    so_far = itertools.accumulate(tokens for _, tokens in steps)
+    settled = [step for step, count in zip(steps, so_far, strict=True) if count > SETTLING * streams]
+    times = [at for at, tokens in settled if tokens == streams]
+    return (times[STEPS] - times[0]) / STEPS * 1000
 
 
 def prefill_ms(engine, random, length, **options):

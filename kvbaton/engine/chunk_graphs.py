@@ -17,14 +17,15 @@ from kvbaton.engine.step import padding_inputs
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.model import Model, Pass
 
-LENGTHS = (16, 32, 64, 128, 192, *range(256, 2049, 128))
+LENGTHS = (16, 32, 64, 128, 192, *range(256, 2048, 128), *range(2048, 4097, 256))
 """Matrix products go by tiles of 128 tokens anyway."""
 
 
 class ChunkGraphs:
     def __init__(self, target: Resident[Model], rows: Rows, sizes: Sizes) -> None:
         self._target, self._rows, self._sizes = target, rows, sizes
-        self._lengths = sorted({min(length, sizes.step_tokens) for length in LENGTHS})
+        lengths = sorted({min(length, sizes.step_tokens) for length in LENGTHS})
+        self._lengths = [each for each in lengths if target.kernels.can_replay([self._padding_span(each)])]
         self._padding = torch.from_numpy(padding_inputs(self._lengths[-1], sizes)).to(target.kv.device)
         self._inputs = self._padding.clone()
         self._graphs = Graphs()

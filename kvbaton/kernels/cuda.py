@@ -58,7 +58,7 @@ class CudaKernels:
             self._chunks = [GroupedChunks(layout, heads, dtype, workspace) for _ in range(SLOTS)]
             compile.build(self._chunks[0].module)
             self._decode = DecodeAttention(layout, heads, rows, device)
-        self._tiles, self._most_decodes = TiledChunks(device), rows
+        self._tiles, self._most_decodes = TiledChunks(heads, device), rows
 
     def latent_store(
         self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
@@ -89,16 +89,18 @@ class CudaKernels:
         return attend
 
     def can_replay(self, spans: list[Span]) -> bool:
-        return not self._latent and TiledChunks.takes(spans)
+        return not self._latent and self._tiles.takes(spans)
 
     def _begin_replay(self, lines: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
-        self._decode.begin(decodes, table)
+        decode = self._decode
+        assert isinstance(decode, DecodeAttention)
+        decode.begin(decodes, table)
         self._tiles.plan(len(decodes), spans)
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = torch.empty_like(queries)
             if len(table) > 1:  # A prefiller has only the row that pads.
-                self._decode.run(queries[: self._most_decodes], kv, table, out)
+                decode.run(queries[: self._most_decodes], kv, table, out, padded=True)
             if len(queries) == lines:
                 self._tiles.run(queries, kv, out)
             return out

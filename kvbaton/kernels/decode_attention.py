@@ -1,7 +1,7 @@
 """Attention for decodes, planned on the GPU from lengths that only the GPU knows.
 
 Once a step, the batch's KV is cut into parts of about equal length, enough to fill the GPU however uneven
-the sequences are. In each layer one kernel attends to the parts and a second merges them.
+the sequences are. In each layer one kernel attends to the parts, and a second merges each sequence's.
 """
 
 import math
@@ -100,6 +100,7 @@ def _attend(
     bounds: tl.tensor,
     partial: tl.tensor,
     weights: tl.tensor,
+    out: tl.tensor,
     count: int,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -116,15 +117,13 @@ def _attend(
     line, row = tl.load(parts + part * 4), tl.load(parts + part * 4 + 1)
     start, end = tl.load(parts + part * 4 + 2), tl.load(parts + part * 4 + 3)
     busy = part < tl.load(bounds + count)
+    alone = tl.load(bounds + line + 1) - tl.load(bounds + line) == 1
     if busy | (part == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
         wait_for_inputs(OVERLAP)
     if busy:
         lane, dim = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
-        q = tl.load(
-            queries + ((line * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim,
-            lane[:, None] < GROUP,
-            0.0,
-        )
+        own = ((line * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim
+        q = tl.load(queries + own, lane[:, None] < GROUP, 0.0)
         peak = tl.full([LANES], -float("inf"), tl.float32)
         total = tl.zeros([LANES], tl.float32)
         mixed = tl.zeros([LANES, DIM], tl.float32)
@@ -141,9 +140,13 @@ def _attend(
             total = total * decay + tl.sum(p, 1)
             mixed = tl.dot(p.to(v.dtype), v, mixed * decay[:, None])
             peak = higher
-        out = (part * KV_HEADS + head) * GROUP + lane
-        tl.store(partial + out[:, None] * DIM + dim, mixed / total[:, None], lane[:, None] < GROUP)
-        tl.store(weights + out, peak + tl.log2(total), lane < GROUP)
+        mixed /= total[:, None]
+        if alone:
+            tl.store(out + own, mixed, lane[:, None] < GROUP)
+        else:
+            at = (part * KV_HEADS + head) * GROUP + lane
+            tl.store(partial + at[:, None] * DIM + dim, mixed, lane[:, None] < GROUP)
+            tl.store(weights + at, peak + tl.log2(total), lane < GROUP)
 
 
 @triton.jit
@@ -154,36 +157,38 @@ def _merge(
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    FEWEST: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One decode and query head."""
+    """One decode and query head, if it has at least `FEWEST` parts."""
     head, line, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
     first, last = tl.load(bounds + line), tl.load(bounds + line + 1)
-    if (first < last) | (line == 0):
+    busy = last - first >= FEWEST
+    if busy | (line == 0):
         wait_for_inputs(OVERLAP)
-    peak, total, mixed = -float("inf"), 0.0, tl.zeros([DIM], tl.float32)
-    for start in range(first, last, 16):
-        part = start + tl.arange(0, 16)
-        weight = tl.load(weights + part * HEADS + head, part < last, -float("inf"))
-        values = tl.load(
-            partial + (part[:, None] * HEADS + head) * DIM + dim[None, :], part[:, None] < last, 0.0
-        )
-        higher = tl.maximum(peak, tl.max(weight))
-        decay, p = tl.exp2(peak - higher), tl.exp2(weight - higher)
-        total = total * decay + tl.sum(p)
-        mixed = mixed * decay + tl.sum(values * p[:, None], 0)
-        peak = higher
-    tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total, first < last)
+    if busy:
+        peak, total, mixed = -float("inf"), 0.0, tl.zeros([DIM], tl.float32)
+        for start in range(first, last, 16):
+            part = start + tl.arange(0, 16)
+            weight = tl.load(weights + part * HEADS + head, part < last, -float("inf"))
+            values = tl.load(
+                partial + (part[:, None] * HEADS + head) * DIM + dim[None, :], part[:, None] < last, 0.0
+            )
+            higher = tl.maximum(peak, tl.max(weight))
+            decay, p = tl.exp2(peak - higher), tl.exp2(weight - higher)
+            total = total * decay + tl.sum(p)
+            mixed = mixed * decay + tl.sum(values * p[:, None], 0)
+            peak = higher
+        tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total)
 
 
-def merge(
-    partial: Tensor, weights: Tensor, bounds: Tensor, count: int, out: Tensor, overlapped: bool
-) -> None:
-    """`partial` is [part, head, dim], and `weights` has the base-2 logarithm of each one's softmax sum."""
+def merge(partial: Tensor, weights: Tensor, bounds: Tensor, count: int, out: Tensor, *, ours: bool) -> None:
+    """`partial` is [part, head, dim], and `weights` has the base-2 logarithm of each one's softmax sum.
+    If they are `ours`, lone parts are in `out` already, and their kernel lets this one start early."""
     _, heads, dim = partial.shape
-    options = overlap.options() if overlapped else {"OVERLAP": False}
+    options = overlap.options() if ours else {"OVERLAP": False}
     _merge[heads, count](
-        partial, weights, bounds, out, heads, dim, num_warps=triton.cdiv(dim, 128), **options
+        partial, weights, bounds, out, heads, dim, 1 + ours, num_warps=triton.cdiv(dim, 128), **options
     )
 
 
@@ -214,21 +219,24 @@ class DecodeAttention:
             self._layout.page_size,
         )
 
-    def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor) -> None:
-        """Lines of `queries` beyond the decodes are left alone."""
+    def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor, padded: bool = False) -> None:
+        """If `padded`, there may be more queries than decodes, and their lines are left alone."""
         count, heads, dim = queries.shape
         kv_heads = self._layout.heads
         group = heads // kv_heads
-        buffers = (queries, kv, table, self._parts, self._bounds, self._partial, self._weights)
-        shape = (table.shape[1], kv_heads, group, max(16, triton.next_power_of_2(group)), dim, TILE)
+        buffers = (queries, kv, table, self._parts, self._bounds, self._partial, self._weights, out)
+        # Where there are programs to spare, smaller ones keep more loads in flight.
+        small = not padded and count >= 2 * self._target and group <= 16 and dim <= 128
+        tile, warps = (TILE // 2, 1) if small else (TILE, WARPS)
+        shape = (table.shape[1], kv_heads, group, max(16, triton.next_power_of_2(group)), dim, tile)
         _attend[kv_heads, self._target + count](
             *buffers,
             count,
             math.log2(math.e) / math.sqrt(dim),
             *shape,
             self._layout.page_size,
-            num_warps=WARPS,
+            num_warps=warps,
             num_stages=STAGES,
             **overlap.options(),
         )
-        merge(self._partial, self._weights, self._bounds, count, out, overlapped=True)
+        merge(self._partial, self._weights, self._bounds, count, out, ours=True)

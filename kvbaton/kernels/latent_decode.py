@@ -109,5 +109,4 @@ class LatentDecodeAttention:
         # No log-sums and no causal mask; after the sizes, log-sums in base 2 and FP8 scales of one.
         settings = (None, 0, queries.shape[1], self._page_size, self._scale, False, 1.0, 1.0, None)
         self._run(self._results, self._arrays, self._info, *vectors, table, out, *settings)
-        # That kernel never lets the next one start early.
-        merge(self._partial, self._weights, self._bounds, len(queries), out, overlapped=False)
+        merge(self._partial, self._weights, self._bounds, len(queries), out, ours=False)

@@ -1,5 +1,7 @@
 """Head norms, RoPE and the write into the pages, in one kernel. A cast to FP8 saturates."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,11 +26,13 @@ def _rope_store(
     LANES: tl.constexpr,
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    TOGETHER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One token and KV head. Lanes: the group's queries, then the key, then the value."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    lane, half = tl.arange(0, LANES)[:, None], tl.arange(0, DIM // 2)[None, :]
+    """One token, and some KV heads. A head's lanes: the group's queries, then the key, then the value."""
+    each, half = tl.arange(0, TOGETHER * LANES)[:, None], tl.arange(0, DIM // 2)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    head, lane = tl.program_id(1) * TOGETHER + each // LANES, each % LANES
     is_query, used = lane < GROUP, lane < GROUP + 2
     position = tl.load(inputs + token * columns.INPUT_WIDTH + columns.POSITION)
     place = tl.load(inputs + token * columns.INPUT_WIDTH + columns.PLACE).to(tl.int64)
@@ -65,7 +69,10 @@ def rope_store(qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Te
     queries = qkv.new_empty(len(qkv), kv_heads * group, dim)
     weights = (norms.query, norms.key, norms.eps) if norms else (None, None, None)
     shape = (kv_heads, group, triton.next_power_of_2(group + 2), dim, page_size)
-    _rope_store[len(qkv), kv_heads](
-        qkv, queries, kv, inputs, cos_sin, *weights, *shape, num_warps=1, **overlap.options()
+    # With many tokens, heads share a program and its angles.
+    together = 1 if len(qkv) <= 256 else math.gcd(kv_heads, 4)
+    warps = triton.cdiv(together, 2)
+    _rope_store[len(qkv), kv_heads // together](
+        qkv, queries, kv, inputs, cos_sin, *weights, *shape, together, num_warps=warps, **overlap.options()
     )
     return queries

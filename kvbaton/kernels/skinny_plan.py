@@ -38,7 +38,9 @@ def plan(count: int, height: int, width: int, gated: bool, fp8: bool, processors
     """For `count` tokens of `width` inputs and `height` outputs. None if a general kernel is better."""
     tokens, tiles = 1 << (count - 1).bit_length(), -(-height // ROWS)
     most, shortest_step = PROGRAMS_PER_PROCESSOR * processors, FP8_BLOCK if fp8 else 64
-    most_tokens = 32 if tiles > most else 64 if gated and fp8 else MOST_TOKENS  # The latter, by registers.
+    # FP8 scales every step's product, which bounds a program by its arithmetic sooner, and takes registers.
+    most_tokens = 32 if tiles > most else 64 if fp8 and (gated or 2 * tiles > processors) else MOST_TOKENS
+    folded_lines, split_programs = MOST_FOLDED_LINES // (1 + (fp8 and gated)), processors * (1 + fp8)
     if not 0 < count <= most_tokens or width % shortest_step:
         return None
     piece, fold, split = width, 1, 1
@@ -46,9 +48,9 @@ def plan(count: int, height: int, width: int, gated: bool, fp8: bool, processors
     def can_halve() -> bool:
         return piece >= 2 * SHORTEST_PIECE and not piece % (2 * shortest_step)
 
-    while can_halve() and fold < 4 and 2 * fold * tokens <= MOST_FOLDED_LINES and 2 * fold * tiles <= most:
+    while can_halve() and fold < 4 and 2 * fold * tokens <= folded_lines and 2 * fold * tiles <= most:
         fold, piece = 2 * fold, piece // 2
-    while can_halve() and not gated and 2 * (programs := tiles * fold * split) <= processors:
+    while can_halve() and not gated and 2 * (programs := tiles * fold * split) <= split_programs:
         if programs >= 64 and piece < 4096:  # Adding up would take longer than it saves.
             break
         split, piece = 2 * split, piece // 2

@@ -16,8 +16,9 @@ from kvbaton.kernels.overlap import wait_for_inputs
 
 TILE = 64
 MOST_SPANS = 16
-MOST_PAIRS = 1 << 23
-"""Of a query and a key. With more, the better kernel gains more than its launches cost."""
+MOST_QUERIES, MOST_PAIRS = 1 << 16, 1 << 28
+"""Counting each head; a pair is a query and a key. A larger pass takes longer than the host needs to launch
+it, so it can have the better kernel."""
 FEWEST_QUERIES = 256
 """A shorter chunk leaves processors idle, and takes as long."""
 
@@ -67,14 +68,15 @@ def _attend(
 
 
 class TiledChunks:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, heads: int, device: torch.device) -> None:
+        self._queries, self._pairs = MOST_QUERIES // heads, MOST_PAIRS // heads
         # Enough for the most tiles, and for pages of one token.
-        self._table = torch.zeros(2 * MOST_PAIRS // FEWEST_QUERIES, dtype=torch.int32, device=device)
+        self._table = torch.zeros(2 * self._pairs // FEWEST_QUERIES, dtype=torch.int32, device=device)
 
-    @staticmethod
-    def takes(spans: list[Span]) -> bool:
+    def takes(self, spans: list[Span]) -> bool:
+        queries = sum(span.end - span.start for span in spans)
         pairs = sum(max(span.end - span.start, FEWEST_QUERIES) * span.end for span in spans)
-        return len(spans) <= MOST_SPANS and pairs <= MOST_PAIRS
+        return len(spans) <= MOST_SPANS and queries <= self._queries and pairs <= self._pairs
 
     def plan(self, line: int, spans: list[Span]) -> None:
         """The spans' lines begin at `line`, and are the last ones."""

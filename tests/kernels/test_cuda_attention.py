@@ -94,6 +94,7 @@ class Step:
         (14, 2, 8, False, False, list(range(1, 400, 7)), [(3, 4)]),
         (12, 1, 16, True, True, LENGTHS, CHUNKS),
         (8, 2, 16, True, False, [], CHUNKS),
+        (16, 8, 16, True, False, [900, *range(1, 120)], []),
     ],
 )
 @pytest.mark.parametrize("replayed", [False, True])
