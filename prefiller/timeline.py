@@ -1,5 +1,6 @@
 """Keeps the histories of the latest transfers, and draws those of one request in Chrome's trace format."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -36,19 +37,21 @@ class Timelines:
         to_unix = time.time() - time.monotonic()  # So that the traces of several hosts can be joined.
         events = [
             event | {"pid": process}
-            for process, transfer in enumerate(found, 1)
-            for event in _events(transfer, to_unix)
+            for process, transfer in zip(itertools.count(1, 1 + len(_TRACKS)), found, strict=False)
+            for event in _events(transfer, process + 1, to_unix)
         ]
         return {"traceEvents": events} if events else None
 
 
-def _events(transfer: Transfer, to_unix: float) -> Iterator[dict[str, Any]]:
+def _events(transfer: Transfer, first_track: int, to_unix: float) -> Iterator[dict[str, Any]]:
+    """Perfetto wants every process and thread to have a number of its own."""
+
     def micros(seconds: float) -> int:
         return round((seconds + to_unix) * 1e6)
 
     def span(track: int, name: str, start: float, end: float, **details: int) -> dict[str, Any]:
         times = {"ts": micros(start), "dur": micros(end) - micros(start)}
-        return {"ph": "X", "tid": 100_000 + track, "name": name, **times, "args": details}
+        return {"ph": "X", "tid": first_track + track, "name": name, **times, "args": details}
 
     def total(name: str, when: float, size: int) -> dict[str, Any]:
         return {"ph": "C", "name": name, "ts": micros(when), "args": {"bytes": size}}
@@ -56,7 +59,7 @@ def _events(transfer: Transfer, to_unix: float) -> Iterator[dict[str, Any]]:
     title = f"{transfer.request_id}: {transfer.tokens} tokens"
     yield {"ph": "M", "name": "process_name", "args": {"name": title}}
     for track, name in enumerate(_TRACKS):
-        yield {"ph": "M", "tid": 100_000 + track, "name": "thread_name", "args": {"name": name}}
+        yield {"ph": "M", "tid": first_track + track, "name": "thread_name", "args": {"name": name}}
     size, link_free_at = 0, 0.0
     for piece in transfer.history.pieces():
         if not size:

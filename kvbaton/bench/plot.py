@@ -82,11 +82,14 @@ def _draw_bars(axes: "Axes", runs: list[Run], values: dict[str, list[float]]) ->
     axes.set_yticks(range(len(runs)), labels)
     axes.set_ylim(len(runs) - 0.5, -0.5)
     axes.margins(x=0.2)
+    axes.locator_params("x", nbins=5)
     if len(values) > 1:
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2, frameon=False)
 
 
 def _draw_curves(axes: "Axes", runs: list[Run], values: dict[str, list[float]]) -> None:
+    from matplotlib.ticker import LogLocator
+
     lines, names = [], []
     for color, label in enumerate(dict.fromkeys(run["label"] for run in runs)):
         points = sorted((run["request_rate"], i) for i, run in enumerate(runs) if run["label"] == label)
@@ -99,6 +102,9 @@ def _draw_curves(axes: "Axes", runs: list[Run], values: dict[str, list[float]]) 
                 axes.annotate(f"{failed} failed", (rate, heights[index]), fontsize="x-small")
     if len(values) > 1:
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axes.yaxis.set_major_formatter("{x:,g}")
+        axes.minorticks_off()
     else:
         axes.set_ylim(bottom=0)
     axes.set_xlabel("requests offered a second")

@@ -92,9 +92,11 @@ def run(arguments: argparse.Namespace) -> int:
         "max_concurrency": arguments.max_concurrency,
         **summarize(outcomes, seconds, read_slo(arguments)),
     }
-    print(report(results))
-    if arguments.output:
-        write_json(arguments.output, results)
+    try:
+        print(report(results))
+    finally:  # A closed pipe must not cost a long run its results.
+        if arguments.output:
+            write_json(arguments.output, results)
     return 1 if results["failed"] else 0
 
 

@@ -25,8 +25,10 @@ async def fetch_timeline(cluster: Cluster, request_id: str) -> dict[str, Any]:
         traces = await asyncio.gather(*(ask(node.status().metrics_url) for node in cluster.able("prefiller")))
     events: list[dict[str, Any]] = []
     for trace in traces:
-        taken = events[-1]["pid"] if events else 0
-        events += [event | {"pid": event["pid"] + taken} for event in trace]
+        taken = max((event.get("tid", 0) for event in events), default=0)
+        events += [
+            event | {key: event[key] + taken for key in event.keys() & {"pid", "tid"}} for event in trace
+        ]
     if not events:
         raise RequestError(
             f"no prefiller has a timeline of {request_id!r:.200}: "
