@@ -99,8 +99,8 @@ class _Curve:
         self.pair_ms = max(0.0, float(more @ slower / (more @ more)))
         self._sizes = sorted(nearest)
         bare = [nearest[size].ms - self.pair_ms * pairs[nearest[size]] for size in self._sizes]
-        # Noise must not make a larger step faster, or any step free.
-        self._ms: list[float] = np.maximum.accumulate(np.maximum(bare, 1e-3)).tolist()
+        # A disturbance only ever adds time, so a step that a larger one beats was disturbed.
+        self._ms: list[float] = np.minimum.accumulate(np.maximum(bare[::-1], 1e-3))[::-1].tolist()
 
     def __call__(self, tokens: int, pairs: float) -> float:
         right = min(max(1, bisect_left(self._sizes, tokens)), len(self._sizes) - 1)
