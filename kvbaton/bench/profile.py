@@ -59,6 +59,8 @@ def settled(config: NodeConfig) -> NodeConfig:
     """With the defaults that depend on the device made explicit, since the profile records them."""
     if config.data_parallel_size > 1 or config.nnodes > 1:
         raise StartupError("a profile is of one attention group on one host; leave out DP and --nnodes")
+    if config.speculative_config:
+        raise StartupError("a plan counts one token a step; leave out --speculative-config")
     on_gpu = config.device != "cpu" and count_gpus() > 0
     step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     device = config.device if config.device != "auto" else "cuda" if on_gpu else "cpu"

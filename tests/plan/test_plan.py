@@ -168,6 +168,15 @@ def test_what_cannot_be_planned_is_refused(plan, capsys, flags, changes, complai
     assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "flag",
+    ["--data-parallel-size=2", '--speculative-config={"method": "ngram", "num_speculative_tokens": 2}'],
+)
+def test_a_node_that_the_simulation_cannot_model_is_not_profiled(tmp_path, capsys, flag):
+    assert main(["bench", "profile", str(tmp_path), flag, f"--output={tmp_path}/profile.json"]) == 1
+    assert "leave out" in capsys.readouterr().err
+
+
 def test_a_real_nodes_profile_can_be_planned_with(tiny, tmp_path):
     path = tmp_path / "profile.json"
     limits = ["--max-num-seqs=2", "--max-num-batched-tokens=64", "--num-blocks=100"]
