@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from decoder.request import Client, Failure, Request, Token
-from kvbaton.details import Details
+from kvbaton.details import Details, Image
 from kvbaton.errors import RequestError
 from kvbaton.sampling import MAX_SAMPLES, Sampling
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
@@ -92,8 +92,9 @@ def _submit(decoder: "Decoder", client: Client, submit: node_pb2.Submit) -> None
             _check_resume(submit, sampling, decoder.admission.vocab_size)
         request = Request(client, submit.request, prompt, sampling, submit.prefiller, time.monotonic())
         request.first_sample, request.output = submit.first_sample, output
+        images, adapter = [Image(each.data, each.edge, each.tiles) for each in submit.images], submit.adapter
         request.details = Details(
-            submit.request_id, sampling.cache_salt, submit.adapter.path, submit.adapter.digest
+            submit.request_id, sampling.cache_salt, adapter.path, adapter.digest, images
         )
         decoder.submit(request)
     except RequestError as error:

@@ -25,6 +25,7 @@ from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch, Stage
 from kvbaton.scheduler.pipeline import SLOTS
 from kvbaton.text.grammar import Grammars, Matcher, mask_without, narrow
+from kvbaton.vision.pictures import locate
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
 AFFINITY = 8
@@ -52,7 +53,7 @@ class Decoder(Node[Answer]):
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
         team = Team(config, checkpoint, decodes=True)
         receiver = Receiver(team.hello, config.transfer_timeout, config.secret, config.verify_kv)
-        super().__init__(config, checkpoint.config, team, receiver, registry)
+        super().__init__(config, checkpoint, team, receiver, registry)
         self.admission = checkpoint.admission(team.engine.sizes.max_model_len)
         self._grammars = Grammars(checkpoint)
         self._answers: dict[Request, list[Answer]] = {}
@@ -86,7 +87,8 @@ class Decoder(Node[Answer]):
             raise RequestError(
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
-        request.hashes = self.hashes(request.prompt + request.output, request.details)
+        request.pictures = locate(self.vision, request.details.images, request.prompt)
+        request.hashes = self.hashes(request.prompt + request.output, request.details, request.pictures)
         requests[request.number] = request
         if sampling.min_tokens:
             # End-of-sequence completes a grammar even in a request that ignores it.
@@ -138,6 +140,10 @@ class Decoder(Node[Answer]):
     def notice(self, notice: object) -> None:
         if isinstance(notice, Fetched):
             self.call(partial(self._fetched, notice, time.monotonic()))
+
+    def reject(self, sample: Answer, error: RequestError) -> None:
+        if sample.stage is not Stage.FINALIZED:
+            self._fail(sample.request, error)
 
     def plan(self) -> list[Batch[Answer]]:
         return self._drafting.plan(self.schedulers)
@@ -239,6 +245,8 @@ class Decoder(Node[Answer]):
                 remote=bool(request.prefiller) and not scored,
                 sampling=sampling,
                 adapter=adapter,
+                pictures=request.pictures,
+                remote_until=int(request.pictures[-1].positions[-1]) + 1 if request.pictures else 0,
                 reported=len(request.output),
                 index=request.first_sample + index,
                 request=request,
@@ -270,6 +278,7 @@ class Decoder(Node[Answer]):
             answer.remote = False
         answer.since, answer.prefills_since = (now, 0.0) if fetched.error is None else (0.0, now)
         self.schedulers[answer.group].received(answer, complete=fetched.error is None)
+        self.cut_images(answer)
 
     def _fail(self, request: Request, error: RequestError) -> None:
         self.cancel(request)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has
     from kvbaton.engine.adapters import Packed
     from kvbaton.engine.sample import Logprobs
     from kvbaton.text.grammar import Matcher
+    from kvbaton.vision.pictures import Picture
 
 
 class Token(NamedTuple):
@@ -55,6 +56,7 @@ class Request:
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""
     details: Details = field(default_factory=Details)
+    pictures: "list[Picture]" = field(default_factory=list)
     hashes: PageHashes | None = None
     matchers: "Future[list[Matcher]] | None" = None
     """One for each sample, if it has a constraint."""

@@ -23,8 +23,8 @@ from kvbaton.wire.v1.router_pb2 import (
 
 __all__ = ["AsyncClient", "Client", "Options", "Prompt", "RequestError"]
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Chat
-"""Text, token ids, or messages with a `role` and a `content`."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
+"""Text, token ids, or messages with a `role`, a `content`, and perhaps `images`: a list of files' bytes."""
 Trust = bool | str | os.PathLike[str]
 """Whether to use TLS: True trusts the usual authorities, and a path those in that PEM file."""
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -180,7 +180,7 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
         given["chat"] = prompt
     elif len(prompt) and isinstance(prompt[0], Mapping):
         given["chat"] = Chat(
-            messages=[ChatMessage(**turn) for turn in cast(Sequence[Mapping[str, str]], prompt)]
+            messages=[ChatMessage(**turn) for turn in cast(Sequence[Mapping[str, Any]], prompt)]
         )
     else:
         given["token_ids"] = TokenIds(ids=cast(Sequence[int], prompt))

@@ -1,29 +1,36 @@
 """What a decoder tells a prefiller about a prompt besides its tokens. The messenger carries it as bytes."""
 
-from dataclasses import astuple, dataclass
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgpack
 
-from kvbaton.scheduler.prefix import PageHashes
+
+class Image(NamedTuple):
+    """As in node.proto."""
+
+    data: bytes
+    edge: int
+    tiles: int
 
 
-@dataclass(frozen=True)
-class Details:
+class Details(NamedTuple):
     request_id: str = ""
     cache_salt: str = ""
     adapter_path: str = ""
     adapter_digest: str = ""
+    images: Sequence[Image] = ()
 
     def encode(self) -> bytes:
-        return msgpack.packb(astuple(self))
+        return msgpack.packb(self)
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
+    def decode(cls, data: bytes) -> "Details":
         """Raises ValueError or TypeError."""
-        return cls(*map(str, msgpack.unpackb(data))) if data else cls()
-
-    def hashes(self, page_size: int, lookahead: int = 0) -> PageHashes:
-        return PageHashes(
-            page_size, msgpack.packb([self.cache_salt, self.adapter_digest]), lookahead=lookahead
-        )
+        details = cls(*msgpack.unpackb(data)) if data else cls()
+        images = [Image(*each) for each in details.images]
+        if set(map(type, details[:-1])) != {str} or any(
+            list(map(type, each)) != [bytes, int, int] for each in images
+        ):
+            raise TypeError("a prompt's details are malformed")
+        return details._replace(images=images)

@@ -7,12 +7,14 @@ them only through `call`.
 import math
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgpack
 import numpy as np
 from prometheus_client import CollectorRegistry
 
@@ -20,15 +22,18 @@ from kv_messenger.peers import Side
 from kvbaton.config import NodeConfig
 from kvbaton.details import Details
 from kvbaton.engine.adapters import Library, Packed
+from kvbaton.engine.gallery import Catalogue
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import Step, write_steps
-from kvbaton.models.config import ModelConfig
+from kvbaton.errors import RequestError
+from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node_metrics import NodeMetrics
 from kvbaton.ranks.team import Team
-from kvbaton.scheduler.batch import Batch
+from kvbaton.scheduler.batch import Batch, Stage
 from kvbaton.scheduler.pipeline import Pipeline
 from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
+from kvbaton.vision.pictures import Cutter, Picture
 
 MAX_WAITING = 4096
 S = TypeVar("S", bound=Sample)
@@ -44,7 +49,7 @@ class Work(NamedTuple, Generic[S]):
 
 class Node(ABC, Generic[S]):
     def __init__(
-        self, config: NodeConfig, model: ModelConfig, team: Team, side: Side, registry: CollectorRegistry
+        self, config: NodeConfig, checkpoint: Checkpoint, team: Team, side: Side, registry: CollectorRegistry
     ) -> None:
         self.team, self.engine, self.fabric = team, team.engine, team.engine.port.fabric
         sizes, speculation = team.engine.sizes, config.speculation
@@ -70,7 +75,12 @@ class Node(ABC, Generic[S]):
         self._busy_since = math.inf
         self.preparing: set[object] = set()
         """What waits for other threads before it can be queued."""
-        self._adapters = Library(config, model, team.engine.dtype, team.engine.device)
+        self._adapters = Library(config, checkpoint.config, team.engine.dtype, team.engine.device)
+        vision = self.vision = checkpoint.vision
+        cut_time = self.metrics.seconds("image_cut", "Decoding, scaling and tiling one image.")
+        self._cutter = Cutter(vision, cut_time) if vision else None
+        self._catalogues = [Catalogue(vision, sizes) for _ in self.schedulers] if vision else []
+        self._tiles = self.metrics.counter("image_tiles", "Tiles that the vision encoder has run on.")
         self._caches = config.enable_prefix_caching
         self._lookahead = int(bool(speculation and speculation.has_head))
 
@@ -86,6 +96,10 @@ class Node(ABC, Generic[S]):
     @abstractmethod
     def committed(self, work: Work[S], results: np.ndarray) -> None: ...
 
+    @abstractmethod
+    def reject(self, sample: S, error: RequestError) -> None:
+        """The sample cannot be prefilled."""
+
     def admitted(self, sample: S) -> None:
         """The sample has its pages."""
 
@@ -96,13 +110,34 @@ class Node(ABC, Generic[S]):
         """A bitmask of the allowed tokens for each line of the sequences in `work.step.masked`."""
         return None
 
-    def hashes(self, tokens: list[int], details: Details) -> PageHashes | None:
+    def hashes(self, tokens: list[int], details: Details, pictures: list[Picture]) -> PageHashes | None:
         """Call it off the node's thread: a long prompt takes milliseconds."""
         if not self._caches:
             return None
-        hashes = details.hashes(self.engine.sizes.layout.page_size, self._lookahead)
+        size, marks = self.engine.sizes.layout.page_size, defaultdict[int, bytes](bytes)
+        for picture in pictures:
+            marks[int(picture.positions[0]) // size] += picture.digest
+        root = msgpack.packb([details.cache_salt, details.adapter_digest])
+        hashes = PageHashes(size, root, marks, self._lookahead)
         hashes.of_prompt(tokens)
         return hashes
+
+    def cut_images(self, sample: S) -> None:
+        """If it is to prefill here, it waits until other threads have cut the images that it lacks."""
+        lacking = [each for each in sample.pictures if each.positions[-1] >= sample.launched]
+        if not (lacking and self._cutter and sample.stage is Stage.RUNNING):
+            return
+        cuts = {each.digest: self._cutter.cut(each) for each in lacking}
+
+        def go_on() -> None:
+            try:
+                sample.tiles |= {digest: cut.result() for digest, cut in cuts.items()}
+                sample.blocked -= 1
+            except RequestError as error:
+                self.reject(sample, error)
+
+        sample.blocked += 1
+        self.call_after(list(cuts.values()), go_on)
 
     @property
     def pages_in_use(self) -> int:
@@ -158,6 +193,7 @@ class Node(ABC, Generic[S]):
         for scheduler in self.schedulers:
             for sample in scheduler.admit():
                 self.admitted(sample)
+                self.cut_images(sample)
         batches = self.plan()
         if not any(batches):
             return self._pipeline.tick(None)
@@ -172,6 +208,9 @@ class Node(ABC, Generic[S]):
                 sample.drafts = []
             if tokens := len(batch.joins) + sum(chunk.end - chunk.start for chunk in batch.chunks):
                 self.metrics.prompt_tokens.inc(tokens)
+        for catalogue, (_, batch, step) in zip(self._catalogues, works, strict=False):
+            catalogue.show(batch.chunks, step)
+            self._tiles.inc(len(step.tiles))
         self.metrics.steps.inc()
         self.team.launch(slot, [work.step for work in works])
 

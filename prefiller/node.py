@@ -19,6 +19,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.sampling import Sampling
+from kvbaton.vision.pictures import locate
 from prefiller.timeline import Timelines, Transfer
 
 
@@ -38,7 +39,7 @@ class Prefiller(Node[Prompt]):
         team = Team(config, checkpoint, decodes=False)
         super().__init__(
             config,
-            checkpoint.config,
+            checkpoint,
             team,
             Sender(team.hello, config.transfer_timeout, config.secret),
             registry,
@@ -61,7 +62,8 @@ class Prefiller(Node[Prompt]):
                 try:
                     self._check(tokens)
                     details = Details.decode(encoded)
-                except (TypeError, ValueError) as error:
+                    pictures = locate(self.vision, details.images, tokens)
+                except (RequestError, TypeError, ValueError) as error:
                     self.messenger.post(Refuse(job, str(error)))
                     return
                 prompt = self._prompts[job] = Prompt(
@@ -71,7 +73,8 @@ class Prefiller(Node[Prompt]):
                     sampling=Sampling(max_tokens=0),
                     group=group,
                     queued_at=time.monotonic(),
-                    hashes=self.hashes(tokens, details),
+                    hashes=self.hashes(tokens, details, pictures),
+                    pictures=pictures,
                     job=job,
                     details=details,
                 )
@@ -94,6 +97,9 @@ class Prefiller(Node[Prompt]):
             self.started(sample)
             self.messenger.post(Cached(sample.job, sample.pages[: sample.offered]))
 
+    def reject(self, sample: Prompt, error: RequestError) -> None:
+        self.messenger.post(Refuse(sample.job, str(error)))
+
     def launch(self, slot: int, works: list[Work[Prompt]]) -> None:
         for group, work in enumerate(works):
             chunks = work.batch.chunks
@@ -110,7 +116,7 @@ class Prefiller(Node[Prompt]):
         try:
             prompt.adapter = adapter.result() if adapter else None
         except RequestError as error:
-            self.messenger.post(Refuse(prompt.job, str(error)))
+            self.reject(prompt, error)
             return
         if prompt.job in self._prompts:  # It may have been cancelled while it waited.
             prompt.enqueued = True

@@ -46,6 +46,4 @@ if __name__ == "__main__":
         modules = [save(Path(scratch) / f"a{index}", sys.argv[1]) for index in range(ADAPTERS)]
         base, mixed = measure(Load), measure(Mixed, "--max-loras", str(ADAPTERS), "--lora-modules", *modules)
     print(f"{STREAMS} streams: {base.step_ms:.2f} ms a step without LoRA, and {mixed.step_ms:.2f} ms with")
-    print(
-        f"{ADAPTERS} adapters of rank {RANK} on all projections: {base.step_ms / mixed.step_ms:.2f}x the throughput"
-    )
+    print(f"{ADAPTERS} adapters of rank {RANK}: {base.step_ms / mixed.step_ms:.2f}x the throughput")

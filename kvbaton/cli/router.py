@@ -14,6 +14,7 @@ import uvloop
 
 from kvbaton.cli.chat_flags import add_chat_arguments, read_chat_arguments
 from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
+from kvbaton.cli.media_flags import add_media_arguments, read_media_arguments
 from kvbaton.config import NodeConfig, cluster_secret, port, positive
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
@@ -64,6 +65,7 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
         help="how nodes are chosen (default: %(default)s)",
     )
     add_chat_arguments(parser)
+    add_media_arguments(parser)
     access = parser.add_argument_group("access")
     access.add_argument(
         "--api-key", metavar="KEY", nargs="+", help=f"clients must send one (default: ${API_KEY_VARIABLE})"
@@ -134,7 +136,16 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
     lora = (arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank)
     adapters = Adapters(checkpoint.config, names, *lora)
     flags = read_chat_arguments(arguments)
-    router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), flags, adapters)
+    router = Router(
+        checkpoint,
+        names,
+        limits,
+        secret,
+        Policy(arguments.policy),
+        flags,
+        adapters,
+        read_media_arguments(arguments),
+    )
     reasoning = "taken apart" if router.dialect.reasons else "not looked for"
     log.info("the format of tool calls is %s, and reasoning is %s", router.dialect.format_name, reasoning)
     return router

@@ -14,6 +14,7 @@ from kvbaton.engine.adapters import Slots
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
+from kvbaton.engine.gallery import Gallery
 from kvbaton.engine.resident import M, Resident
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
@@ -25,7 +26,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.draft import Draft
-from kvbaton.models.families import load_model
+from kvbaton.models.families import load_model, open_weights
 from kvbaton.models.linear import linears
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,10 @@ class Engine:
             if draft:
                 draft_model, share = draft.load(model, collectives, dtype, device)
                 self.fingerprint += f"-{fingerprint(draft.config, share)}"
+            if vision := checkpoint.vision:
+                weights = open_weights(checkpoint, shape, shard, dtype, device, dummy)
+                encoder = vision.encoder(weights)
+                self.fingerprint += f"-{fingerprint(shape, int(weights.fingerprint))}"
             adapters = Slots(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
@@ -95,7 +100,12 @@ class Engine:
 
             self.stages.idle_clock = IdleClock(device)
         checksum = PageChecksum(self.kv)
-        self.runner = Runner(self.stages, stream, sizes, adapters)
+        gallery = Gallery(vision, encoder, sizes, model.embedding) if vision else None
+        if gallery:
+            model.images = gallery.table
+            if gpu is not None:
+                gallery.warm_up()
+        self.runner = Runner(self.stages, stream, sizes, adapters, gallery)
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
         lengths = [1] if gpu is None else [2**power for power in range(sizes.step_tokens.bit_length())]
         self.runner.warm_up(lengths[::-1])

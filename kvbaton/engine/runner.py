@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvbaton.engine.adapters import Slots
+from kvbaton.engine.gallery import Gallery
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.row import Load
 from kvbaton.engine.sizing import Sizes
@@ -18,9 +19,11 @@ from kvbaton.kernels.interface import Span
 
 
 class Runner:
-    def __init__(self, stages: Stages, stream: Stream, sizes: Sizes, adapters: Slots | None) -> None:
+    def __init__(
+        self, stages: Stages, stream: Stream, sizes: Sizes, adapters: Slots | None, gallery: Gallery | None
+    ) -> None:
         self._stages, self._stream, self._sizes = stages, stream, sizes
-        self._adapters, self._graphs = adapters, Graphs()
+        self._adapters, self._gallery, self._graphs = adapters, gallery, Graphs()
         self._steps: dict[int, Step] = {}
         self._waits: dict[int, tuple[Callable[[], object], int]] = {}
 
@@ -34,6 +37,8 @@ class Runner:
             assert self._adapters
             stream.put(self._adapters.arriving, words)
             stream.run(partial(self._adapters.fill, place))
+        if self._gallery:
+            self._gallery.add(step.tiles, stream)
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
         if step.replays:

@@ -8,6 +8,7 @@ import numpy as np
 from kvbaton.kernels import columns
 from kvbaton.sampling import Sampling
 from kvbaton.scheduler.batch import Sequence
+from kvbaton.vision.pictures import Picture
 
 
 class Logprobs(NamedTuple):
@@ -31,6 +32,9 @@ class Sample(Sequence):
     prompt_length: int
     drafts: list[int] = field(default_factory=list)
     """What its row holds for the step after the last one committed."""
+    pictures: list[Picture] = field(default_factory=list)
+    tiles: dict[bytes, np.ndarray] = field(default_factory=dict)
+    """By digest, while it prefills."""
     queued_at: float | None = None
     """Until the node starts on it."""
 

@@ -1,7 +1,7 @@
 """Writes the scheduler's batches down as plain data, which any rank can run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
 import numpy as np
@@ -39,6 +39,8 @@ class Step:
     """The sequences that need masks, one for each of their lines."""
     filtered: bool
     logprobs: bool
+    tiles: dict[int, np.ndarray] = field(default_factory=dict)
+    """To encode first, by their places in the images' table."""
     most_lines: int = 0
     wants_hidden: bool = True
     replays: bool = True

@@ -13,6 +13,7 @@ PAGE_INDEX = 6  # A decode's newest page, and its index among the row's pages.
 PAGE = 7
 MASK = 8  # Which of the step's masks applies, or -1.
 ADAPTER = 9  # One more than its slot, or 0.
+IMAGE = 10  # The line of the images' table that has its embedding, or 0.
 INPUT_WIDTH = 12
 
 # The rows: a line for each sequence that decodes. Once a row is loaded, only the device knows its length.

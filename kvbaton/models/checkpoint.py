@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from kvbaton.errors import StartupError
 from kvbaton.models.config import ModelConfig
 from kvbaton.sampling import Admission
+from kvbaton.vision.family import find_vision
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -49,7 +50,10 @@ class Folder:
 class Checkpoint(Folder):
     def __init__(self, model: str, *, weights: bool = False) -> None:
         super().__init__(model, weights=weights)
-        self.config = ModelConfig.parse(self.read_json("config.json"))
+        self.vision = find_vision(self.read_json)
+        self.config = ModelConfig.parse(
+            self.vision.text_config if self.vision else self.read_json("config.json")
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -6,9 +6,8 @@ from kvbaton.models import deepseek_v3, llama, qwen3_moe
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.progress import Reported
 from kvbaton.models.shard import Shard
-from kvbaton.models.sources import Dummies, Files
+from kvbaton.models.sources import Dummies, Files, Nested, Source
 from kvbaton.models.transformer import Family, Transformer
 from kvbaton.models.weights import Weights
 
@@ -22,10 +21,16 @@ LAYERS: dict[str, Family] = {
 
 
 def open_weights(
-    folder: Folder, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device, dummy: bool
+    folder: Folder,
+    config: ModelConfig,
+    shard: Shard,
+    dtype: torch.dtype,
+    device: torch.device,
+    dummy: bool,
+    prefix: str = "",
 ) -> Weights:
-    source = Dummies(dtype, device) if dummy else Files(folder, device)
-    return Weights(Reported(source, config.layers), shard, config.fp8, dtype, device)
+    source: Source = Dummies(dtype, device) if dummy else Files(folder, device)
+    return Weights(Nested(source, prefix) if prefix else source, shard, config.fp8, dtype, device)
 
 
 def load_model(
@@ -35,5 +40,6 @@ def load_model(
     depends on every weight and not on how the model is split."""
     config = checkpoint.config
     config.check_split(collectives.shard)
-    weights = open_weights(checkpoint, config, collectives.shard, dtype, device, dummy)
+    prefix = checkpoint.vision.text_prefix if checkpoint.vision else ""
+    weights = open_weights(checkpoint, config, collectives.shard, dtype, device, dummy, prefix)
     return Transformer(LAYERS[config.family], config, weights, collectives), int(weights.fingerprint)

@@ -66,6 +66,22 @@ class Files:
         return stored[part].to(self._device, copy=True, memory_format=torch.contiguous_format)
 
 
+class Nested:
+    """A language model whose tensors lie under another prefix than `model.`."""
+
+    def __init__(self, source: Source, prefix: str) -> None:
+        self._source, self._prefix = source, prefix
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored(name) in self._source
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        return self._source.read(self._stored(name), shape, part, fp8)
+
+    def _stored(self, name: str) -> str:
+        return name.replace("model.", self._prefix, 1) if name.startswith("model.") else name
+
+
 class Dummies:
     """The same in every process on one kind of device, however the model is split."""
 

@@ -47,6 +47,9 @@ def pad_head(head: Tensor, vocab_size: int, piece: Piece) -> Tensor:
 
 
 class Transformer:
+    images: Tensor | None = None
+    """Embeddings that a line can take in place of its token's."""
+
     def __init__(
         self, family: Family, config: ModelConfig, weights: Weights, collectives: Collectives
     ) -> None:
@@ -71,6 +74,9 @@ class Transformer:
     def enter(self, step: Pass) -> tuple[Tensor, Tensor]:
         """What the first layer's attention takes, and the residual stream."""
         residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
+        if self.images is not None:
+            shown = step.inputs[:, columns.IMAGE]
+            residual = functional.embedding(shown, self.images).where(shown[:, None] > 0, residual)
         return step.kernels.rms_norm(residual, self.layers[0].attention_norm, self._config.norm_eps), residual
 
     def forward(self, step: Pass) -> Tensor | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from xxhash import xxh3_64_intdigest
+
 from kvbaton.errors import RequestError
 from kvbaton.text.answer import AnswerForm
 from kvbaton.text.chat import Chat
@@ -38,6 +40,7 @@ class Query:
     """What the router made of that."""
     adapter: node_pb2.Adapter | None = None
     """What `model` named when the query came."""
+    images: Sequence[node_pb2.Image] = ()
 
     @property
     def n(self) -> int:
@@ -46,7 +49,9 @@ class Query:
     @property
     def cache_scope(self) -> bytes:
         """All but the tokens that decides whether two prompts share cached pages."""
-        return f"{self.adapter.digest if self.adapter else ''} {self.sampling.cache_salt}".encode()
+        # The first image alone, so that a chat which adds another still finds its node.
+        image = xxh3_64_intdigest(self.images[0].data) if self.images else ""
+        return f"{self.adapter.digest if self.adapter else ''} {image} {self.sampling.cache_salt}".encode()
 
 
 @dataclass(slots=True)

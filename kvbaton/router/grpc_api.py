@@ -15,7 +15,7 @@ from kvbaton.router.generation import Delta, Prompt, Query
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.request_id import HEADER, request_id
 from kvbaton.router.router import Router
-from kvbaton.text.chat import Chat
+from kvbaton.text.chat import IMAGE_MARK, Attachment, Chat
 from kvbaton.wire.v1 import router_pb2
 
 SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
@@ -130,7 +130,8 @@ def _prompt(request: router_pb2.GenerateRequest) -> Prompt:
             chat = request.chat
             return Chat(
                 [
-                    {"role": turn.role, "content": turn.content} | ({"name": turn.name} if turn.name else {})
+                    {"role": turn.role, "content": IMAGE_MARK * len(turn.images) + turn.content}
+                    | ({"name": turn.name} if turn.name else {})
                     for turn in chat.messages
                 ],
                 chat.add_generation_prompt
@@ -138,6 +139,7 @@ def _prompt(request: router_pb2.GenerateRequest) -> Prompt:
                 else not chat.continue_final_message,
                 parse_object(chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json"),
                 chat.continue_final_message,
+                images=[Attachment(image) for turn in chat.messages for image in turn.images],
             )
     raise RequestError("the request has no prompt; set text, token_ids or chat")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvbaton.errors import RequestError
 from kvbaton.router.fields import Fields, parse_object
-from kvbaton.text.chat import Chat, Message
+from kvbaton.text.chat import IMAGE_MARK, Attachment, Chat, Message
 from kvbaton.text.tools import NO_PARAMETERS, Tool, ToolChoice
 
 MAX_TOOLS = 512
@@ -23,13 +23,15 @@ def read_chat(fields: Fields) -> tuple[Chat, ToolChoice]:
             raise RequestError(f"tools has two functions named {tool.name!r}; give each its own name")
     choice = _choice(fields, tools)
     continued = fields.flag("continue_final_message")
+    images: list[Attachment] = []
     chat = Chat(
-        [_message(Fields(message, f"messages[{i}]")) for i, message in enumerate(messages)],
+        [_message(Fields(message, f"messages[{i}]"), images) for i, message in enumerate(messages)],
         fields.flag("add_generation_prompt", not continued),
         fields.take("chat_template_kwargs", dict, default={}),
         continue_final_message=continued,
         tools=described if choice.tools else (),
         reasoning_effort=fields.take("reasoning_effort", str),
+        images=images,
     )
     return chat, choice
 
@@ -80,7 +82,8 @@ def _choice(fields: Fields, tools: dict[str, Tool]) -> ToolChoice:
     )
 
 
-def _message(fields: Fields) -> Message:
+def _message(fields: Fields, images: list[Attachment]) -> Message:
+    """Adds its images to `images`."""
     message: dict[str, Any] = {"role": (role := fields.require("role", str))}
     if role == "assistant":
         content = fields.take("content", str, list, default="")
@@ -100,7 +103,8 @@ def _message(fields: Fields) -> Message:
     fields.finish("annotations", "parsed", neutral={"tool_calls": ([],), "reasoning_content": ("",)})
     if isinstance(content, list):
         parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(content))
-        content = "\n".join(map(_text_part, parts))  # As vLLM joins them.
+        texts = [_part(part, images) for part in parts]
+        content = ("" if IMAGE_MARK in texts else "\n").join(texts)  # As vLLM joins them.
     return message | {"content": content}
 
 
@@ -114,9 +118,18 @@ def _call(fields: Fields) -> dict[str, Any]:
     return call | {"function": {"name": name, "arguments": arguments}}
 
 
-def _text_part(part: Fields) -> str:
-    if (kind := part.require("type", str)) != "text":
-        raise RequestError(f"{part.name('type')} is {kind!r:.40}, but this model takes text only")
-    text = part.require("text", str)
+def _part(part: Fields, images: list[Attachment]) -> str:
+    if (kind := part.require("type", str)) not in ("text", "image_url"):
+        raise RequestError(f"{part.name('type')} is {kind!r:.40}, but only text and image_url are taken")
+    if kind == "text":
+        text = part.require("text", str)
+    else:
+        given = part.require("image_url", dict, str)
+        image = Fields(given if isinstance(given, dict) else {"url": given}, part.name("image_url"))
+        if (detail := image.take("detail", str, default="auto")) not in ("auto", "low", "high"):
+            raise RequestError(f"{image.name('detail')} must be auto, low or high, not {detail!r:.40}")
+        images.append(Attachment(image.require("url", str), detail == "low"))
+        image.finish()
+        text = IMAGE_MARK
     part.finish("cache_control")
     return text

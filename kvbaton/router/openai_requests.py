@@ -10,6 +10,7 @@ from kvbaton.router.fields import Fields, expect, integer, number
 from kvbaton.router.generation import Prompt, Query
 from kvbaton.router.openai_chats import read_chat
 from kvbaton.sampling import MAX_LOGPROBS
+from kvbaton.vision.spatial import SCHEMAS
 from kvbaton.wire.v1 import generation_pb2
 
 COMPLETION_MAX_TOKENS = 16
@@ -195,6 +196,12 @@ def _constraint(fields: Fields) -> generation_pb2.Constraint | None:
     if structured.flag("json_object"):
         asked.append({"json_object": True})
     asked += [{kind: structured.take(kind, str)} for kind in ("regex", "grammar") if kind in structured]
+    if "spatial" in structured:
+        if (shape := structured.take("spatial", str)) not in SCHEMAS:
+            raise RequestError(
+                f"structured_outputs.spatial must be one of {', '.join(SCHEMAS)}, not {shape!r:.40}"
+            )
+        asked.append({"json_schema": json.dumps(SCHEMAS[shape])})
     if "choice" in structured:
         options = [expect(option, "each choice", str) for option in structured.take("choice", list)]
         asked.append({"choice": generation_pb2.Choices(options=options)})

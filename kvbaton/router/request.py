@@ -172,6 +172,7 @@ class Request:
             prefiller=prefiller,
             request_id=query.request_id,
             adapter=query.adapter,
+            images=query.images,
         )
         # Left to them, two decoders could fill these in differently.
         submit.sampling.seed, submit.sampling.max_tokens = self._seed, self.length - len(self.prompt)

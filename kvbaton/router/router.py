@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import grpc
 
@@ -16,6 +17,7 @@ from kvbaton.router.cluster import Cluster
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
 from kvbaton.router.limits import MAX_CHOICES, MAX_SALT_CHARACTERS, Limits
+from kvbaton.router.media import Media, MediaFlags, Seen
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.policy import Policy
 from kvbaton.text.chat import Chat
@@ -41,6 +43,7 @@ class Router:
         policy: Policy | None = None,
         dialect: DialectFlags | None = None,
         adapters: Adapters | None = None,
+        media: MediaFlags | None = None,
     ) -> None:
         self._names, self.adapters = names, adapters or Adapters(checkpoint.config, names)
         self.tokenizer = Tokenizer(checkpoint)
@@ -48,6 +51,7 @@ class Router:
         self.metrics = Metrics()
         self._limits = limits
         self._dispatcher = Dispatcher(self.cluster, limits, self.metrics, policy or Policy())
+        self._media = Media(checkpoint.vision, media or MediaFlags())
         self._tokenizing = 0
         self.dialect = Dialect(checkpoint, self.tokenizer, dialect or DialectFlags())
         self._admission = checkpoint.admission(checkpoint.config.max_positions)
@@ -98,7 +102,11 @@ class Router:
             raise RequestError(
                 f"prompts times n is {choices}; the limit is {MAX_CHOICES}, so split the batch"
             )
-        prompts = await self.tokenize(query.prompts, query.add_special_tokens)
+        if seen := await self._see(query.prompts[0]):
+            if query.truncate_prompt_tokens is not None:
+                raise RequestError("truncate_prompt_tokens could cut an image in two; leave it out")
+            query = dataclasses.replace(query, images=[each.image for each in seen])
+        prompts = await self.tokenize(query.prompts, query.add_special_tokens, seen)
         admission = self._admission_within(self.max_model_len)
         if query.truncate_prompt_tokens is not None:
             prompts = _truncated(prompts, query, admission.max_model_len)
@@ -130,20 +138,18 @@ class Router:
         self._dispatcher.fail_all(RequestError(message, grpc.StatusCode.UNAVAILABLE))
         await self.cluster.close()
 
-    async def tokenize(self, prompts: Sequence[Prompt], add_special_tokens: bool | None) -> list[list[int]]:
-        max_model_len = self.max_model_len
+    async def tokenize(
+        self, prompts: Sequence[Prompt], add_special_tokens: bool | None, seen: Sequence[Seen] = ()
+    ) -> list[list[int]]:
+        max_model_len, seen = self.max_model_len, seen or await self._see(prompts[0])
 
         def encode_all() -> list[list[int]]:
-            return [self._encode(prompt, add_special_tokens, max_model_len) for prompt in prompts]
+            return [self._encode(prompt, add_special_tokens, max_model_len, seen) for prompt in prompts]
 
-        if sum(map(_characters, prompts)) <= INLINE_CHARACTERS:
+        if not seen and sum(map(_characters, prompts)) <= INLINE_CHARACTERS:
             return encode_all()
-        self._check_queue(self._tokenizing)
-        self._tokenizing += 1
-        try:
+        with self._preparing():
             return await asyncio.to_thread(encode_all)
-        finally:
-            self._tokenizing -= 1
 
     async def detokenize(self, ids: list[int]) -> str:
         size, limit = self._admission.vocab_size, self._admission.max_model_len
@@ -153,18 +159,38 @@ class Router:
             raise RequestError(f"a token id in tokens is out of range; use 0 to {size - 1}")
         return await asyncio.to_thread(self.tokenizer.decode, ids)
 
+    async def _see(self, prompt: Prompt) -> list[Seen]:
+        if not (isinstance(prompt, Chat) and prompt.images):
+            return []
+        with self._preparing():
+            return await self._media.read(prompt.images)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """A request that waits for a thread counts as queued."""
+        self._check_queue(self._tokenizing)
+        self._tokenizing += 1
+        try:
+            yield
+        finally:
+            self._tokenizing -= 1
+
     def _check_queue(self, queued: int) -> None:
         seats = sum(node.info.max_num_seqs for node in self.cluster.able("decoder"))
         if queued >= self._limits.queue_length(seats):
             raise _overloaded(f"{queued} requests are queued")
 
-    def _encode(self, prompt: Prompt, add_special_tokens: bool | None, max_model_len: int) -> list[int]:
+    def _encode(
+        self, prompt: Prompt, add_special_tokens: bool | None, max_model_len: int, seen: Sequence[Seen]
+    ) -> list[int]:
         if isinstance(prompt, list):
             return prompt
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)  # A chat template writes its own.
         self.tokenizer.require("text")
         text = prompt if isinstance(prompt, str) else self.dialect.render(prompt)
+        if seen:
+            text = self._media.spell(text, seen)
         if len(text) > max_model_len * MAX_CHARACTERS_PER_TOKEN:
             raise RequestError(
                 f"this model's maximum context length is {max_model_len} tokens, but the prompt has "

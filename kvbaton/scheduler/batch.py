@@ -24,6 +24,8 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     remote: bool = False
     """Whether a prefiller computes the KV of all tokens but the last."""
+    remote_until: int = 0
+    """If it lacks any position before this one, that is worth a prefiller, however few it lacks."""
     siblings: list[Self] = field(default_factory=list)
     """Other samples of the same prompt. They are forked off once its KV is there."""
     hashes: PageHashes | None = None
@@ -41,6 +43,8 @@ class Sequence:
     """Held for as long as its pages are."""
     launched: int = 0
     """Positions whose KV is there or on its way: an upper bound of the length on the device."""
+    blocked: int = 0
+    """Jobs that must end before it can be prefilled."""
     hit: int = 0
     """Positions that it found in the prefix cache when it was last admitted."""
     offered: int = 0

@@ -80,7 +80,8 @@ class Scheduler(Generic[S]):
             self._hold_adapter(sequence)
             sequence.pages, sequence.seats = found + self.pool.allocate(missing), seats
             self.seats += seats
-            if sequence.remote and len(sequence.tokens) - sequence.hit >= self._min_remote:
+            much = len(sequence.tokens) - sequence.hit >= self._min_remote
+            if sequence.remote and (much or sequence.hit < sequence.remote_until):
                 sequence.stage, sequence.inflight_refs = Stage.RECEIVING, 1
             else:
                 self._run(sequence)
@@ -116,7 +117,7 @@ class Scheduler(Generic[S]):
         prefilling = []
         for sequence in self.running:  # Forks and preemptions change only the part of the list still to come.
             if sequence.launched < len(sequence.tokens) - 1:
-                prefilling.append(sequence)
+                prefilling += [] if sequence.blocked else [sequence]
             else:
                 self._decode(sequence, batch)
         budget = self._step_tokens - len(batch.decodes)

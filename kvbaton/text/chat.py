@@ -2,10 +2,11 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -18,7 +19,15 @@ from kvbaton.models.checkpoint import Checkpoint
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OPEN_END = "KVBATON_OPEN_END"
+IMAGE_MARK = secrets.token_hex(16)
+"""Where an image stands in a message's text. No client can know it."""
 Message = Mapping[str, Any]
+
+
+class Attachment(NamedTuple):
+    source: str | bytes
+    """A URL, or the file."""
+    low_detail: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
     reasoning_effort: str | None = None
+    images: Sequence[Attachment] = ()
 
 
 class ChatTemplate:
@@ -39,6 +49,7 @@ class ChatTemplate:
         for_tools = None if source else _find_source(checkpoint, "tool_use")
         self.source = source = source or _find_source(checkpoint, "default") or ""
         self._variables = {**checkpoint.special_tokens, "tools": None, "documents": None}
+        self._takes_parts = checkpoint.vision is not None
         self._knows_developer = bool(re.search("""["']developer["']""", source))
         try:
             environment = _environment()
@@ -64,6 +75,8 @@ class ChatTemplate:
             if chat.add_generation_prompt:
                 raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content'] or ''}{_OPEN_END} "}
+        if self._takes_parts:
+            messages = [{**message, "content": _parts(message["content"] or "")} for message in messages]
         given: dict[str, Any] = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         if chat.tools:
             given["tools"] = chat.tools
@@ -85,6 +98,11 @@ class ChatTemplate:
         if message["role"] == "developer" and not self._knows_developer:
             return {**message, "role": "system"}
         return message
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = [each for each in re.split(f"({IMAGE_MARK})", content) if each] or [""]
+    return [{"type": "image"} if each == IMAGE_MARK else {"type": "text", "text": each} for each in pieces]
 
 
 def _left_open(text: str) -> str:

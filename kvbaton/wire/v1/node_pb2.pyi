@@ -47,7 +47,7 @@ class Commands(_message.Message):
     def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output", "request_id", "adapter")
+    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output", "request_id", "adapter", "images")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Submit(_message.Message):
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _generation_pb2.Sampling
@@ -64,7 +65,18 @@ class Submit(_message.Message):
     output: _containers.RepeatedScalarFieldContainer[int]
     request_id: str
     adapter: Adapter
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "edge", "tiles")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    EDGE_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    edge: int
+    tiles: int
+    def __init__(self, data: _Optional[bytes] = ..., edge: _Optional[int] = ..., tiles: _Optional[int] = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("path", "digest")

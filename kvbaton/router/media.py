@@ -1,0 +1,129 @@
+"""A chat's images: from data URLs or the hosts that the operator lists, checked and measured off the loop."""
+
+import asyncio
+import binascii
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+import aiohttp
+from yarl import URL
+
+from kvbaton.errors import RequestError
+from kvbaton.router.limits import MAX_REQUEST_BYTES
+from kvbaton.text.chat import Attachment
+from kvbaton.vision import images
+from kvbaton.vision.family import Vision
+from kvbaton.wire.v1.node_pb2 import Image
+
+FETCH_SECONDS = 10.0
+REDIRECTS = 4
+READERS = 4
+"""Threads. Each may hold a decoded image of the greatest size."""
+
+
+@dataclass(frozen=True)
+class MediaFlags:
+    hosts: Sequence[str] = ()
+    most_images: int = 16
+    edge: int | None = None
+
+
+class Seen(NamedTuple):
+    image: Image
+    text: str
+    """What stands for it in the prompt."""
+
+
+class Media:
+    def __init__(self, vision: Vision | None, flags: MediaFlags) -> None:
+        self._vision, self._flags = vision, flags
+        self._readers = ThreadPoolExecutor(READERS, "images")
+
+    async def read(self, attachments: Sequence[Attachment]) -> list[Seen]:
+        if not self._vision:
+            raise RequestError("the request has an image, but this model takes text only")
+        if len(attachments) > (most := self._flags.most_images):
+            raise RequestError(f"the request has {len(attachments)} images; the limit is {most}")
+        seen, room, loop = [], MAX_REQUEST_BYTES, asyncio.get_running_loop()
+        for source, low_detail in attachments:
+            if isinstance(source, str) and source[:5].lower() != "data:":
+                source = await self._fetch(source, room)
+            edge = self._vision.tile_edge if low_detail else self._flags.edge or self._vision.edge
+            seen.append(await loop.run_in_executor(self._readers, _inspect, self._vision, source, edge))
+            if (room := room - seen[-1].image.ByteSize()) < 0:
+                raise _too_large()
+        return seen
+
+    def spell(self, text: str, seen: Sequence[Seen]) -> str:
+        """A rendered chat, with each image's own text for its placeholder."""
+        assert self._vision
+        first, *others = text.split(placeholder := self._vision.placeholder)
+        if len(others) != len(seen):
+            raise RequestError(
+                f"the prompt has {placeholder} {len(others)} times for {len(seen)} images; "
+                "take it out of the text"
+            )
+        return first + "".join(each.text + after for each, after in zip(seen, others, strict=True))
+
+    async def _fetch(self, address: str, room: int) -> bytes:
+        try:
+            url = self._allowed(URL(address))
+            async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as session:
+                for _ in range(1 + REDIRECTS):
+                    async with session.get(url, allow_redirects=False) as response:
+                        if response.status == 200:
+                            return await _body(response, room)
+                        if response.status // 100 != 3 or "Location" not in response.headers:
+                            raise RequestError(f"an image's URL answered with status {response.status}")
+                        url = self._allowed(url.join(URL(response.headers["Location"])))
+                raise RequestError(f"an image's URL redirects more than {REDIRECTS} times")
+        except TimeoutError:
+            raise RequestError(f"an image did not arrive within {FETCH_SECONDS:g} s") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise RequestError(f"an image's URL cannot be fetched ({type(error).__name__})") from None
+
+    def _allowed(self, url: URL) -> URL:
+        if url.scheme not in ("http", "https"):
+            raise RequestError("an image's URL must begin with data:, http: or https:")
+        if not {url.raw_host, f"{url.raw_host}:{url.port}"} & {host.lower() for host in self._flags.hosts}:
+            raise RequestError(
+                f"images are not fetched from {url.raw_host!r:.100}; send a data URL, "
+                "or have the host added to --allowed-media-domains"
+            )
+        return url
+
+
+async def _body(response: aiohttp.ClientResponse, room: int) -> bytes:
+    data = bytearray()
+    async for part in response.content.iter_any():
+        data += part
+        if max(len(data), response.content_length or 0) > room:
+            raise _too_large()
+    return bytes(data)
+
+
+def _inspect(vision: Vision, source: str | bytes, edge: int) -> Seen:
+    data = source if isinstance(source, bytes) else _from_data_url(source)
+    tiles, text = vision.describe(*images.measure(data), edge)
+    return Seen(Image(data=data, edge=edge, tiles=tiles), text)
+
+
+def _from_data_url(url: str) -> bytes:
+    """The type that it claims does not matter. Line breaks, the URL-safe alphabet and no padding all pass."""
+    header, _, payload = url.partition(",")
+    data = unquote_to_bytes(payload)
+    if not header.lower().endswith(";base64"):
+        return data
+    try:
+        return binascii.a2b_base64(data.translate(bytes.maketrans(b"-_", b"+/")) + b"==")
+    except binascii.Error:
+        raise RequestError("an image's data URL is not valid base64") from None
+
+
+def _too_large() -> RequestError:
+    return RequestError(
+        f"the images are over the limit of {MAX_REQUEST_BYTES} bytes together; scale them down"
+    )

@@ -1,0 +1,62 @@
+"""A prompt's images on a node: where their embeddings go, and their tiles, which other threads cut."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+from prometheus_client import Histogram
+
+from kvbaton.details import Image
+from kvbaton.errors import RequestError
+from kvbaton.vision.family import MAX_EDGE, Vision
+from kvbaton.vision.images import decode
+
+KEPT_CUT = 32
+"""Images whose tiles stay in host memory, for further questions about them."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    digest: bytes
+    image: Image = field(compare=False)
+    positions: np.ndarray = field(compare=False)
+    """In the prompt, of each tile's embeddings in turn."""
+
+
+def locate(vision: Vision | None, images: Sequence[Image], tokens: list[int]) -> list[Picture]:
+    if not images:
+        return []
+    if not vision:
+        raise RequestError("this model takes text only")
+    left, found = np.flatnonzero(np.array(tokens[:-1]) == vision.token_id), []
+    for image in images:
+        count = image.tiles * vision.tile_tokens
+        if not (0 < count <= len(left) and 0 < image.edge <= MAX_EDGE):
+            raise RequestError("the prompt's image tokens do not fit its images")
+        digest = hashlib.sha256(f"{image.edge} {image.tiles} ".encode() + image.data).digest()
+        found.append(Picture(digest, image, left[:count]))
+        left = left[count:]
+    return found
+
+
+class Cutter:
+    def __init__(self, vision: Vision, timer: Histogram) -> None:
+        self._vision, self._timer = vision, timer
+        # Pillow lets go of the GIL. One core is left for the node's own thread.
+        self._threads = ThreadPoolExecutor(max(1, min(16, len(os.sched_getaffinity(0)) - 1)), "images")
+        self.cut = lru_cache(KEPT_CUT)(self._start)
+
+    def _start(self, picture: Picture) -> Future[np.ndarray]:
+        """The future raises `RequestError`."""
+        return self._threads.submit(self._cut, picture)
+
+    def _cut(self, picture: Picture) -> np.ndarray:
+        with self._timer.time():
+            tiles = self._vision.cut(decode(picture.image.data), picture.image.edge)
+        if len(tiles) != picture.image.tiles:
+            raise RequestError(f"an image has {len(tiles)} tiles, and its prompt {picture.image.tiles}")
+        return tiles

@@ -1,0 +1,106 @@
+"""Image requests with short answers: where the time goes, and requests/s beside batched transformers.
+
+python -m scripts.bench_images MODEL [--requests N] [flags of `kvbaton serve`]
+"""
+
+import argparse
+import json
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import transformers
+
+from kvbaton.cli.private_cluster import private_cluster, read_metrics
+from kvbaton.client import Client
+from kvbaton.vision.images import decode
+from tests.support.vision import asking, file_of, photo
+
+QUESTION, ANSWER, SIZE = "What is in this picture?", 16, (1024, 768)
+STAGES = {
+    "prefiller: decode, scale and cut the image": ("prefiller", "image_cut"),
+    "prefiller: encoder and language model": ("prefiller", "request_prefill_time"),
+    "last layer to last write": ("prefiller", "kv_transfer_tail"),
+    "decoder: first step": ("decoder", "first_step"),
+    "to the first token, at the router": ("router", "time_to_first_token"),
+    "to the last token, at the router": ("router", "e2e_request_latency"),
+}
+
+
+def ours(argv, files, alone, clients):
+    with private_cluster(argv) as serve, Client(serve.grpc_address) as client:
+        urls = {node.role: node.metrics_url for node in client.cluster().nodes}
+        urls["router"] = f"http://{serve.http_address}/metrics"
+
+        def ask(data):
+            body = {
+                "messages": asking(QUESTION, data),
+                "max_tokens": ANSWER,
+                "ignore_eos": True,
+                "temperature": 0,
+            }
+            url = f"http://{serve.http_address}/v1/chat/completions"
+            with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+                return json.load(response)["usage"]
+
+        print("a request:", ask(alone[0]))
+        before = {role: read_metrics(url) for role, url in urls.items()}
+        assert all(ask(each)["completion_tokens"] == ANSWER for each in alone[1:])
+        for stage, (role, name) in STAGES.items():
+            if role in urls:
+                spent = read_metrics(urls[role])[f"{name}_seconds_sum"] - before[role][f"{name}_seconds_sum"]
+                print(f"  {1000 * spent / (len(alone) - 1):8.1f} ms  {stage}")
+        start = time.perf_counter()
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(ask, files))
+        return len(files) / (time.perf_counter() - start)
+
+
+@torch.inference_mode()
+def theirs(model, files, batch):
+    """With four threads preparing batches ahead of the GPU, and with all batches prepared beforehand."""
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    processor, config = (
+        each.from_pretrained(model) for each in (transformers.AutoProcessor, transformers.AutoConfig)
+    )
+    network = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).to(device).eval()
+    content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+    def prepare(start):
+        images = [[decode(each)] for each in files[start : start + batch]]
+        return processor(text=[text] * len(images), images=images, return_tensors="pt")
+
+    def answer(inputs):
+        on_device = {name: each.to(device) for name, each in inputs.items()}
+        network.generate(**on_device, min_new_tokens=ANSWER, max_new_tokens=ANSWER, do_sample=False).cpu()
+        return inputs
+
+    answer(prepare(0))
+    start = time.perf_counter()
+    with ThreadPoolExecutor(4) as pool:
+        prepared = [answer(each) for each in pool.map(prepare, range(0, len(files), batch))]
+    middle = time.perf_counter()
+    for each in prepared:
+        answer(each)
+    return len(files) / (middle - start), len(files) / (time.perf_counter() - middle)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument(
+        "--batch", type=int, default=32, help="of transformers; kvbaton has twice the clients"
+    )
+    given, flags = parser.parse_known_args()
+    with ThreadPoolExecutor() as makers:
+        made = list(makers.map(lambda seed: file_of(photo(*SIZE, seed), "JPEG"), range(given.requests + 9)))
+    for name, split in (("split", []), ("colocated", ["--prefillers", "0"])):
+        rate = ours([given.model, *flags, *split], made[9:], made[:9], 2 * given.batch)
+        print(f"kvbaton, {name}: {rate:.1f} requests/s", flush=True)
+    rates = theirs(given.model, made[9:], given.batch)
+    print(
+        f"transformers, batches of {given.batch}: {rates[0]:.1f} requests/s, or {rates[1]:.1f} without preparing images"
+    )
