@@ -46,7 +46,9 @@ class CudaStream:
         work()
 
     def put(self, target: Tensor, values: np.ndarray) -> None:
-        target.copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+        staged = torch.empty_like(torch.from_numpy(values), pin_memory=True)
+        staged.numpy()[...] = values  # torch would wake a thread on every core to copy a vocabulary's worth.
+        target.copy_(staged, non_blocking=True)
 
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
         lines = len(values)

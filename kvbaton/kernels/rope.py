@@ -70,9 +70,8 @@ def rope_store(qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Te
     weights = (norms.query, norms.key, norms.eps) if norms else (None, None, None)
     shape = (kv_heads, group, triton.next_power_of_2(group + 2), dim, page_size)
     # With many tokens, heads share a program and its angles.
-    together = 1 if len(qkv) <= 256 else math.gcd(kv_heads, 4)
-    warps = triton.cdiv(together, 2)
+    together = 1 if len(qkv) <= 256 else math.gcd(kv_heads, 2)
     _rope_store[len(qkv), kv_heads // together](
-        qkv, queries, kv, inputs, cos_sin, *weights, *shape, together, num_warps=warps, **overlap.options()
+        qkv, queries, kv, inputs, cos_sin, *weights, *shape, together, num_warps=1, **overlap.options()
     )
     return queries
