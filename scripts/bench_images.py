@@ -48,7 +48,7 @@ def ours(argv, files, alone, clients):
         before = {role: read_metrics(url) for role, url in urls.items()}
         assert all(ask(each)["completion_tokens"] == ANSWER for each in alone[1:])
         for stage, (role, name) in STAGES.items():
-            if role in urls:
+            if "prefiller" in urls or role == "router":
                 spent = read_metrics(urls[role])[f"{name}_seconds_sum"] - before[role][f"{name}_seconds_sum"]
                 print(f"  {1000 * spent / (len(alone) - 1):8.1f} ms  {stage}")
         start = time.perf_counter()
@@ -102,5 +102,6 @@ if __name__ == "__main__":
         print(f"kvbaton, {name}: {rate:.1f} requests/s", flush=True)
     rates = theirs(given.model, made[9:], given.batch)
     print(
-        f"transformers, batches of {given.batch}: {rates[0]:.1f} requests/s, or {rates[1]:.1f} without preparing images"
+        f"transformers, batches of {given.batch}: {rates[0]:.1f} requests/s, "
+        f"or {rates[1]:.1f} without preparing images"
     )

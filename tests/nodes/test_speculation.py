@@ -206,7 +206,9 @@ def test_a_bad_config_is_refused_with_its_cause(given, message):
 
 
 def gpu_pair(pairs, kind):
-    return pairs(kind, gain=1.0, **GPU_SHAPES["deepseek_v3"] if kind is Mtp else GPU_SHAPE)
+    """Every token takes all experts, since rounding can change a choice among them."""
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 4}
+    return pairs(kind, gain=1.0, **GPU_SHAPES["deepseek_v3"] | experts if kind is Mtp else GPU_SHAPE)
 
 
 @pytest.mark.gpu
@@ -221,7 +223,7 @@ def test_on_a_gpu_each_method_is_right_in_graphs(pairs, kind):
     for reply in replies:
         sampling = reply.request.sampling
         greedy = not (sampling.temperature or sampling.constraint)
-        reply.check(pair.oracle, greedy=greedy and kind is not Mtp, tolerance=0.6 if kind is Mtp else 0.15)
+        reply.check(pair.oracle, greedy=greedy, bf16=True)
 
 
 @pytest.mark.gpu
