@@ -2,14 +2,27 @@
 
 import argparse
 import os
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import Field, dataclass, field, fields
+from fractions import Fraction
 from typing import Any, Self
 
 from kvbaton.errors import StartupError
 from kvbaton.models.adapter import module
 from kvbaton.models.shard import Shard
 from kvbaton.speculation import Speculation
+
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_MOST = {
+    "block_size": 1 << 16,
+    "max_num_batched_tokens": 1 << 24,
+    "tensor_parallel_size": 1 << 10,
+    "data_parallel_size": 1 << 10,
+    "max_loras": 1 << 10,
+    "max_lora_rank": 1 << 12,
+}
+"""Far beyond any use. A typo above these would end in a failed allocation that names no flag."""
 
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
@@ -25,6 +38,24 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, not {text!r}")
+    return int(text)
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKmM]?)", text)
+    if not match or (count := Fraction(match[1]) * _UNITS[match[2]]) < 1 or count.denominator > 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, or like 32k or 32K, not {text!r}")
+    return int(count)
+
+
+def _length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _tokens(text)
 
 
 def port(text: str) -> int:
@@ -48,9 +79,15 @@ class NodeConfig:
     kv_cache_dtype: str = _flag(
         "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
     )
-    tensor_parallel_size: int = _flag(1, "ranks that split each attention group's weights", type=positive)
-    data_parallel_size: int = _flag(1, "attention groups, each with its own requests", type=positive)
-    enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", action="store_true")
+    tensor_parallel_size: int = _flag(
+        1, "ranks that split each attention group's weights", type=positive, alias="-tp"
+    )
+    data_parallel_size: int = _flag(
+        1, "attention groups, each with its own requests", type=positive, alias="-dp"
+    )
+    enable_expert_parallel: bool = _flag(
+        False, "give each rank some experts whole", action="store_true", alias="-ep"
+    )
     nnodes: int = _flag(1, "hosts that the node's ranks are spread over", type=positive)
     node_rank: int = _flag(0, "this host's place among them; 0 is the one that routers talk to", type=int)
     master_addr: str = _flag("127.0.0.1", "the address of host 0")
@@ -60,17 +97,20 @@ class NodeConfig:
     )
     block_size: int = _flag(16, "tokens in a KV page", type=positive)
     num_blocks: int | None = _flag(
-        None, "pages in the KV pool; by default, what memory allows", type=positive
+        None,
+        "pages in the KV pool; by default, what memory allows",
+        type=positive,
+        alias="--num-gpu-blocks-override",
     )
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes", type=float)
     max_model_len: int | None = _flag(
         None,
         "prompt and output together; by default the model's limit, or what the pool holds",
-        type=positive,
+        type=_length,
     )
     max_num_seqs: int = _flag(256, "sequences that a node works on at once", type=positive)
     max_num_batched_tokens: int | None = _flag(
-        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=positive
+        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=_tokens
     )
     enable_prefix_caching: bool = _flag(
         True, "keep the pages of finished requests for later ones", action=argparse.BooleanOptionalAction
@@ -102,6 +142,9 @@ class NodeConfig:
     measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock", action="store_true")
 
     def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            if (getattr(self, name) or 0) > most:
+                raise StartupError(f"{_spell(name)} can be {most} at most")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
         if not 0 <= self.node_rank < self.nnodes or self.shard(0).world % self.nnodes:
@@ -132,7 +175,8 @@ class NodeConfig:
         for setting in (setting for setting in _flags(cls) if setting.name in names):
             shown = " (default: %(default)s)" if setting.default or type(setting.default) is int else ""
             options = {**setting.metadata, "help": setting.metadata["help"] + shown}
-            group.add_argument(_spell(setting.name), default=setting.default, **options)
+            aliases = [options.pop("alias")] if "alias" in options else []
+            group.add_argument(_spell(setting.name), *aliases, default=setting.default, **options)
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:

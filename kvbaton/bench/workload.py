@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvbaton.bench.trace import Arrival, read_trace
-from kvbaton.config import positive
+from kvbaton.config import positive, whole
 from kvbaton.errors import StartupError
 
 TOKEN_IDS = 256
@@ -31,12 +31,6 @@ def above_zero(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
-
-
-def whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, not {text!r}")
-    return int(text)
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser, requests: str) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import math
 
+from kvbaton.cli.vllm_flags import add_needless_arguments
 from kvbaton.config import port
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
@@ -32,5 +33,8 @@ def add_process_arguments(parser: argparse.ArgumentParser, http_port: int) -> No
         help="how long requests may go on after SIGTERM (default: %(default)g)",
     )
     parser.add_argument(
-        "--enable-log-requests", action="store_true", help="log a line for each request, without its text"
+        "--enable-log-requests",
+        action=argparse.BooleanOptionalAction,
+        help="log a line for each request, without its text",
     )
+    add_needless_arguments(parser)

@@ -11,7 +11,8 @@ from kvbaton.cli.child import stop
 from kvbaton.cli.placement import count_cores, count_gpus, count_ranks, place
 from kvbaton.cli.router import add_front_door_arguments, make_door, make_router, run_front_door
 from kvbaton.cli.supervisor import Post, supervise, wait_until_ready
-from kvbaton.config import NodeConfig, positive
+from kvbaton.config import NodeConfig, positive, whole
+from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.router import Router
 from kvbaton.router.servers import Door
@@ -19,11 +20,12 @@ from kvbaton.router.servers import Door
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 10.0
+MAX_NODES = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--prefillers", metavar="N", type=_count, default=1, help="with 0, decoders prefill (default: 1)"
+        "--prefillers", metavar="N", type=whole, default=1, help="with 0, decoders prefill (default: 1)"
     )
     parser.add_argument("--decoders", metavar="N", type=positive, default=1, help="(default: 1)")
     for side, nodes in (("prefill", "prefillers"), ("decode", "decoders")):
@@ -37,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = NodeConfig.from_arguments(arguments)
+    if arguments.prefillers + arguments.decoders > MAX_NODES:
+        raise StartupError(f"--prefillers and --decoders can be {MAX_NODES} at most, together")
     door = make_door(arguments)
     checkpoint = Checkpoint(config.model, weights=config.load_format != "dummy")
     secret = config.secret or secrets.token_hex(32).encode()  # Other users of this host reach loopback too.
@@ -79,9 +83,3 @@ async def _attend(posts: list[Post], router: Router, door: Door) -> None:
     router.cluster.open()
     log.info("serving %r at %s/v1", router.names[0], door.url)
     await supervise(posts, router.cluster)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, not {text!r}")
-    return int(text)

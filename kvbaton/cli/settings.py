@@ -2,12 +2,13 @@
 
 import argparse
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from kvbaton.cli.config_file import Setting, read_config
 from kvbaton.cli.flags import API_KEY_VARIABLE, SETTLED_VARIABLE
+from kvbaton.cli.vllm_flags import respell
 from kvbaton.errors import StartupError
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -27,6 +28,7 @@ def parse_command(
     if {"-h", "--help"} & set(argv):
         return parser.parse_args(argv)
     flags = _flags(parser)
+    argv = respell(argv, takes_model="model" in flags and not flags["model"].option_strings)
     from_environment = {} if environment.get(SETTLED_VARIABLE) else _read_environment(flags, environment)
     finder = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", default=from_environment.pop("config", Setting("", None)).value)
@@ -37,8 +39,7 @@ def parse_command(
     for settings in (from_file, from_environment):
         for name, setting in settings.items():
             if name not in flags or name == "config":
-                near = difflib.get_close_matches(name.lower(), flags.keys() - {"config"}, 1)
-                advice = f"did you mean {near[0]}?" if near else "see --help"
+                advice = _advice(name, flags.keys() - {"config"})
                 raise StartupError(f"{setting.origin}: {parser.prog} has no setting {name!r:.80}; {advice}")
         given = {flags[name]: (name, each) for name, each in settings.items() if each.value not in (None, [])}
         chosen = _without(parser, chosen, set(given)) | given
@@ -49,7 +50,12 @@ def parse_command(
         action.required = False
         if not action.option_strings:
             action.nargs, action.default = "?", None
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would bury this under the usage, which fills a screen.
+        word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
+        if word is None:
+            raise StartupError(f"{unknown[0]!r:.80} follows no flag that takes it; see --help")
+        raise StartupError(f"there is no flag {word!r:.80}; {_advice(word.lstrip('-'), flags, '--')}")
     for action, (name, setting) in chosen.items():
         action.nargs = shapes[action]
         if action.option_strings or getattr(arguments, action.dest) is None:
@@ -58,6 +64,11 @@ def parse_command(
             except (argparse.ArgumentTypeError, ValueError) as error:
                 raise StartupError(f"{setting.origin}: {name}: {error}") from None
     return arguments
+
+
+def _advice(name: str, names: Iterable[str], dashes: str = "") -> str:
+    near = difflib.get_close_matches(name.lower(), names, 1, cutoff=0.85)
+    return f"did you mean {dashes}{near[0]}?" if near else "see --help"
 
 
 def _flags(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:

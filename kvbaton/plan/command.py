@@ -13,8 +13,8 @@ from kvbaton.bench.files import check_writable, write_json
 from kvbaton.bench.results import latency_table, statistics
 from kvbaton.bench.slo import Latencies, add_slo_argument, describe_slo, read_slo
 from kvbaton.bench.trace import Arrival
-from kvbaton.bench.workload import above_zero, add_workload_arguments, rate_of, read_workload, whole
-from kvbaton.config import NodeConfig, positive
+from kvbaton.bench.workload import above_zero, add_workload_arguments, rate_of, read_workload
+from kvbaton.config import NodeConfig, positive, whole
 from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config import ModelConfig

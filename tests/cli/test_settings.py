@@ -1,11 +1,14 @@
 """Flags from the command line, the environment and a config file, in that order."""
 
 import json
+from argparse import Namespace
 
 import pytest
 
 from kvbaton.cli.flags import SETTLED_VARIABLE
 from kvbaton.cli.main import COMMANDS, parse
+from kvbaton.config import NodeConfig
+from kvbaton.errors import StartupError
 
 CONFIG = """# A router.
 model: org/model
@@ -87,6 +90,41 @@ def test_switches_and_json(settings):
         speculating["speculative_config"]
     ).replace(" ", "")
     assert not settings("doctor --connect there", listen="true")["listen"]
+
+
+def test_a_command_line_of_vllm_runs_as_it_is(settings):
+    theirs = settings(
+        "serve --served_model_name a_b --model=org/a_model -tp 2 -dp 3 -ep --max_model_len=32K "
+        "--max-num-batched-tokens 1.5k --num-gpu-blocks-override 9 --trust-remote-code",
+        "enable_chunked_prefill: true",
+    )
+    ours = settings(
+        "serve org/a_model --served-model-name a_b --tensor-parallel-size 2 --data-parallel-size 3 "
+        "--enable-expert-parallel --max-model-len 32768 --max-num-batched-tokens 1500 --num-blocks 9"
+    )
+    assert NodeConfig.from_arguments(Namespace(**theirs)) == NodeConfig.from_arguments(Namespace(**ours))
+    assert theirs["served_model_name"] == ["a_b"]
+    assert settings("decoder --model m --max-model-len -1", "max-model-len: 5") == settings("decoder m")
+    assert settings("bench serve --model m")["model"] == "m"
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--quantization awq", "there is no flag '--quantization'; see --help"),
+        ("--max-num-seqss=3", "there is no flag '--max-num-seqss'; did you mean --max-num-seqs?"),
+        ("--enforce-eager true", "'true' follows no flag"),
+        ("--max-model-len 1.5", "must be a positive integer"),
+        ("--block-size 1000000000", "--block-size can be 65536 at most"),
+        ("-tp 1000000000", "--tensor-parallel-size can be 1024 at most"),
+        ("--decoders 1000000000000", "--decoders can be 1024 at most"),
+    ],
+)
+def test_a_bad_flag_is_named(capsys, flags, complaint):
+    with pytest.raises((SystemExit, StartupError)) as raised:
+        arguments = parse(["serve", "m", *flags.split()], {})
+        arguments.run(arguments)
+    assert complaint in capsys.readouterr().err + str(raised.value)
 
 
 def test_variables_that_are_meant_for_others_are_passed_over(settings):
