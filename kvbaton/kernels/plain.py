@@ -32,6 +32,7 @@ class PlainKernels:
 
     def __init__(self, layout: Layout, softmax_scale: float, latent: Latent | None = None) -> None:
         self._layout, self._scale, self._latent = layout, softmax_scale, latent
+        self._gathered = [torch.empty(0), torch.empty(0)]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -141,20 +142,30 @@ class PlainKernels:
         vectors = kv.view(-1, kv.shape[-1])
         out = q.new_empty(q.shape)
         for group in groups:
-            k = v = functional.embedding(group.keys, vectors).to(q.dtype)
+            k = v = self._gather(vectors, group.keys, 0).to(q.dtype)
             if not self._latent:
-                v = functional.embedding(group.keys, vectors[self._layout.page_size :]).to(q.dtype)
+                v = self._gather(vectors[self._layout.page_size :], group.keys, 1).to(q.dtype)
             queries = q[group.tokens].transpose(1, 2)
-            out[group.tokens] = functional.scaled_dot_product_attention(
-                queries,
+            # A decode's heads that share keys go as one head's queries, so that the keys are read once.
+            shared = queries.reshape(*k.shape[:2], -1, q.shape[2]) if queries.shape[2] == 1 else queries
+            mixed = functional.scaled_dot_product_attention(
+                shared,
                 k,
                 v,
                 group.visible,
                 is_causal=group.visible is None,
                 scale=self._scale,
                 enable_gqa=True,
-            ).transpose(1, 2)
+            )
+            out[group.tokens] = mixed.reshape(queries.shape).transpose(1, 2)
         return out[..., : self._latent.rank] if self._latent else out
+
+    def _gather(self, vectors: Tensor, keys: Tensor, which: int) -> Tensor:
+        """Into a buffer that is kept, because faulting in fresh memory costs more than the copy."""
+        if len(self._gathered[which]) < keys.numel():
+            self._gathered[which] = vectors.new_empty(2 * keys.numel(), vectors.shape[1])
+        out = self._gathered[which][: keys.numel()]
+        return torch.index_select(vectors, 0, keys.flatten(), out=out).unflatten(0, keys.shape)
 
     def draw(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor
