@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import grpc
 import numpy as np
@@ -58,10 +59,12 @@ class Library:
         self._listed = {read_adapter(path, model, config.max_lora_rank)[1]: path for path in paths}
         self._reader = ThreadPoolExecutor(1, "adapters")
         self._packed: OrderedDict[str, Future[Packed]] = OrderedDict()
+        self._held: WeakValueDictionary[str, Packed] = WeakValueDictionary()
+        """By requests too. Without it, each one in a queue of many adapters would pin a copy of its own."""
         self._lock = threading.Lock()
 
     def open(self, path: str, digest: str) -> Future[Packed]:
-        """From any thread. The future raises `RequestError`."""
+        """From any thread."""
         with self._lock:
             future = self._packed.pop(digest, None)
             if future is None or (future.done() and future.exception()):
@@ -72,6 +75,8 @@ class Library:
             return future
 
     def _read(self, path: str, digest: str) -> Packed:
+        if packed := self._held.get(digest):
+            return packed
         config = self._config
         try:
             if not config.uses_lora:
@@ -95,7 +100,8 @@ class Library:
             # Slots share their matrix products, where a zero does not cancel an infinity.
             if not all(each.isfinite().all() for each in views[name]):
                 raise RequestError(f"the adapter's {name} is not finite in this model's dtype", _UNFIT)
-        return Packed(digest, words.numpy())
+        packed = self._held[digest] = Packed(digest, words.numpy())
+        return packed
 
 
 class Slots:

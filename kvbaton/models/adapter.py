@@ -17,9 +17,12 @@ from kvbaton.models.config import ModelConfig
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-UNSUPPORTED = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_qalora")
-CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
-"""Ways to start an adapter that also rewrite the model under it."""
+UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config"),
+)
+PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Other ways to start an adapter, such as PiSSA, also rewrite the model under it."""
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(model\.(?:text_model\.|language_model\.)?(layers\.\d+\.\w+\.\w+))\.lora_([AB])\.weight"
 )
@@ -134,7 +137,7 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     """Ignoring any of these would give wrong answers."""
     refused = [key for key in UNSUPPORTED if config.get(key)]
     refused += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
-    refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(CHANGES_THE_BASE)
+    refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in PLAIN_STARTS)
     if refused:
         raise StartupError(
             f"{CONFIG}: {refused[0]} = {config[refused[0]]!r:.80} is not supported; use plain LoRA"
@@ -146,6 +149,6 @@ def _scale(config: dict[str, Any], module: str, rank: int) -> float:
         special = (config.get("alpha_pattern") or {}).items()
         alphas = [alpha for pattern, alpha in special if re.fullmatch(rf"(.*\.)?({pattern})", module)]
         alpha = float(alphas[0] if alphas else config["lora_alpha"])
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"{CONFIG}: lora_alpha or alpha_pattern is missing or not valid") from error
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -87,6 +87,14 @@ def test_an_adapter_that_is_not_finite_fails_alone(tiny, saved, tmp_path):
     good.check(oracles[None])
 
 
+def test_waiting_requests_share_one_copy_of_an_adapter_that_the_library_has_dropped(tiny, saved):
+    settings = {"lora_folder": str(saved[0]), "max_loras": 1, "max_cpu_loras": 1}
+    with Nodes(tiny(), prefiller=None, **settings) as nodes:
+        replies = [nodes.submit([1], adapter=reference(saved[0], name, tiny())) for name in [*KINDS] * 2]
+        assert len({id(reply.request.adapter.result()) for reply in replies}) == len(KINDS)
+        nodes.finish(*replies)
+
+
 def test_a_zombie_holds_its_slot_until_its_last_step_is_committed():
     scheduler = Scheduler(8, 4, 4, 8, adapter_slots=1)
     zombie, newcomer = (Sequence(tokens=[1], limit=9, stop_tokens={0}, adapter=name) for name in "ab")
@@ -115,6 +123,16 @@ def test_what_would_be_served_wrongly_is_refused(tiny, tmp_path, config, message
     save_adapter(tmp_path, tiny(), **{"target_modules": ["q_proj"]} | config)
     with pytest.raises(StartupError, match=message):
         reference(tmp_path, ".", tiny())
+
+
+def test_a_start_that_may_have_changed_the_base_model_is_refused(tiny, saved, tmp_path):
+    path = shutil.copytree(saved[0] / "all", tmp_path / "all") / "adapter_config.json"
+    for start in ("pissa_niter_4", "OLoRA", "astra", "lora_ga", "not_invented_yet"):
+        edit_json(path, lambda config, start=start: config.update(init_lora_weights=start))
+        with pytest.raises(StartupError, match=start):
+            reference(tmp_path, "all", tiny())
+    edit_json(path, lambda config: config.update(init_lora_weights="gaussian"))
+    assert reference(tmp_path, "all", tiny()) == reference(saved[0], "all", tiny())
 
 
 def test_other_models_and_broken_files_are_refused_and_a_resaved_config_is_the_same(tiny, saved, tmp_path):
