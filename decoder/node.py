@@ -17,7 +17,7 @@ from kv_messenger import Abandon, Fetch, Fetched, Receiver
 from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.engine.sample import Logprobs, Sample
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, outcome
 from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
@@ -229,8 +229,8 @@ class Decoder(Node[Answer]):
             return
         prompt, sampling = request.prompt, request.sampling
         try:
-            matchers = request.matchers.result() if request.matchers else None
-            adapter = request.adapter.result() if request.adapter else None
+            matchers = outcome(request.matchers) if request.matchers else None
+            adapter = outcome(request.adapter) if request.adapter else None
         except RequestError as error:
             self._fail(request, error)
             return

@@ -25,7 +25,7 @@ from kvbaton.engine.adapters import Library, Packed
 from kvbaton.engine.gallery import Catalogue
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import Step, write_steps
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, outcome
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node_metrics import NodeMetrics
 from kvbaton.ranks.team import Team
@@ -131,7 +131,7 @@ class Node(ABC, Generic[S]):
 
         def go_on() -> None:
             try:
-                sample.tiles |= {digest: cut.result() for digest, cut in cuts.items()}
+                sample.tiles |= {digest: outcome(cut) for digest, cut in cuts.items()}
                 sample.blocked -= 1
             except RequestError as error:
                 self.reject(sample, error)

@@ -14,7 +14,7 @@ from kvbaton.config import NodeConfig
 from kvbaton.details import Details
 from kvbaton.engine.adapters import Packed
 from kvbaton.engine.sample import Sample
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, outcome
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
@@ -114,7 +114,7 @@ class Prefiller(Node[Prompt]):
 
     def _enqueue(self, prompt: Prompt, adapter: Future[Packed] | None) -> None:
         try:
-            prompt.adapter = adapter.result() if adapter else None
+            prompt.adapter = outcome(adapter) if adapter else None
         except RequestError as error:
             self.reject(prompt, error)
             return

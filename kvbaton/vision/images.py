@@ -11,6 +11,8 @@ from kvbaton.errors import RequestError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
+"""As in JPEG. Scaling takes about 50 bytes for each pixel of a side, so a thin line could take gigabytes."""
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,10 +57,12 @@ def _orientation(image: Image.Image) -> int:
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    too_large = RequestError(f"an image is over the limit of {MAX_PIXELS:,} pixels; scale it down")
+    too_large = RequestError(
+        f"an image is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side; scale it down"
+    )
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise too_large
         yield image
     except RequestError:

@@ -2,10 +2,10 @@
 
 import hashlib
 import os
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
 from prometheus_client import Histogram
@@ -19,11 +19,11 @@ KEPT_CUT = 32
 """Images whose tiles stay in host memory, for further questions about them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Picture:
     digest: bytes
-    image: Image = field(compare=False)
-    positions: np.ndarray = field(compare=False)
+    image: Image
+    positions: np.ndarray
     """In the prompt, of each tile's embeddings in turn."""
 
 
@@ -48,11 +48,16 @@ class Cutter:
         self._vision, self._timer = vision, timer
         # Pillow lets go of the GIL. One core is left for the node's own thread.
         self._threads = ThreadPoolExecutor(max(1, min(16, len(os.sched_getaffinity(0)) - 1)), "images")
-        self.cut = lru_cache(KEPT_CUT)(self._start)
+        self._kept: OrderedDict[bytes, Future[np.ndarray]] = OrderedDict()
 
-    def _start(self, picture: Picture) -> Future[np.ndarray]:
-        """The future raises `RequestError`."""
-        return self._threads.submit(self._cut, picture)
+    def cut(self, picture: Picture) -> Future[np.ndarray]:
+        future = self._kept.pop(picture.digest, None)
+        if future is None or (future.done() and future.exception()):
+            future = self._threads.submit(self._cut, picture)
+        self._kept[picture.digest] = future
+        if len(self._kept) > KEPT_CUT:
+            self._kept.popitem(last=False)
+        return future
 
     def _cut(self, picture: Picture) -> np.ndarray:
         with self._timer.time():

@@ -123,7 +123,7 @@ class Nodes:
                 self.prefiller.stop()
                 self._thread.join(10)
 
-    def submit(self, prompt, remote=True, first_sample=0, output=(), adapter=(), **sampling):
+    def submit(self, prompt, remote=True, first_sample=0, output=(), adapter=(), images=(), **sampling):
         wire = Sampling(**{"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling)
         address = self.prefiller.fabric.address if remote and self.prefiller else ""
         checked = self.decoder.admission.check(prompt, wire)
@@ -136,7 +136,7 @@ class Nodes:
             time.monotonic(),
             first_sample,
             list(output),
-            Details("", checked.cache_salt, *adapter),
+            Details("", checked.cache_salt, *adapter, images=images),
         )
         reply = self._replies[request.number] = Reply(request)
         self.decoder.submit(request)

@@ -67,11 +67,11 @@ def test_a_file_that_is_cut_short_is_refused_before_any_node_sees_it(format):
         measure(data[: len(data) * 3 // 4])
 
 
-@pytest.mark.parametrize("side", [8001, 60_000])
-def test_too_many_pixels_are_refused_by_the_header_alone(side):
+@pytest.mark.parametrize("size", [(8001, 8001), (60_000, 60_000), (60_000_000, 1), (1, 65_536)])
+def test_too_many_pixels_are_refused_by_the_header_alone(size):
     data = file_of(CLEAN)
-    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
-    with pytest.raises(RequestError, match="64,000,000 pixels"):
+    header = b"IHDR" + struct.pack(">II", *size) + data[24:29]
+    with pytest.raises(RequestError, match="64,000,000 pixels, or 65,535 on a side"):
         measure(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 

@@ -1,0 +1,32 @@
+"""Images in a decoder and a prefiller, beside everything else that a request can bring."""
+
+import pytest
+
+from kvbaton.details import Image
+from kvbaton.engine.adapters import Library
+from kvbaton.vision.smolvlm import Family
+from tests.support.nodes import Nodes
+from tests.support.vision import VisionOracle, file_of, photo, save_tiny_vision
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_vision(tmp_path_factory.mktemp("vision"))
+
+
+def run_out_of_memory(*_):
+    raise MemoryError
+
+
+def test_a_fault_on_another_thread_fails_its_request_alone_and_is_not_remembered(model, monkeypatch):
+    oracle, image = VisionOracle(model), photo(64, 64)
+    prompt = oracle.show("What?", image, size={"longest_edge": 64})
+    images = [Image(file_of(image), 64, 1)]
+    with Nodes(model) as nodes:
+        with monkeypatch.context() as patch:
+            patch.setattr(Family, "cut", run_out_of_memory)
+            patch.setattr(Library, "_read", run_out_of_memory)
+            assert "MemoryError" in str(nodes.generate(prompt, images=images).error)
+            assert "MemoryError" in str(nodes.generate([1, 2], adapter=("any", "digest")).error)
+        nodes.generate(prompt, images=images).check(oracle)
+        assert nodes.metric(nodes.prefiller, "image_tiles_total") == 1
