@@ -12,14 +12,18 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.sampling import Admission
 from kvbaton.vision.family import find_vision
 
+PICKLE = "pytorch_model.bin"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Folder:
-    def __init__(self, model: str, *, weights: bool = False, kind: str = "") -> None:
+    def __init__(self, model: str, *, weights: bool = False, kind: str = "", pickled: bool = False) -> None:
         """`weights` says whether to download them too, when `model` is a name on the hub. `kind` is what
-        the names of its files begin with."""
-        self.folder = _locate(model, [f"{kind}model*.safetensors"] * weights)
+        the names of its files begin with. `pickled`: the weights may be in torch's own format."""
+        self.folder = _locate(model, [f"{kind}model*.safetensors", *[PICKLE] * pickled] * weights)
+        self.pickled = (
+            pickled and (self.folder / PICKLE).is_file() and not any(self.folder.glob("model*.safetensors"))
+        )
         if not (self.folder / f"{kind}config.json").is_file():
             raise StartupError(
                 f"{self.folder} has no {kind}config.json; pass a Hugging Face checkpoint's folder"

@@ -17,7 +17,7 @@ class Draft:
     def __init__(self, speculation: Speculation, target: Checkpoint, shard: Shard, dummy: bool) -> None:
         self._method, self._dummy = speculation.method, dummy
         own = speculation.model if self._method != "mtp" else None
-        self._folder = Folder(own, weights=not dummy) if own else target
+        self._folder = Folder(own, weights=not dummy, pickled=self._method == "eagle3") if own else target
         self._raw = self._folder.read_json("config.json")
         try:
             self.config = self._shape(target.config, shard)

@@ -81,21 +81,27 @@ class EagleHead(Transformer):
     ) -> None:
         hidden, depth, piece = config.hidden_size, len(target.layers), weights.shard.in_group()
         self._config, self._collectives = config, collectives
-        named = {**raw, **(raw.get("eagle_config") or {})}.get("eagle_aux_hidden_state_layer_ids")
-        self.reads: tuple[int, ...] = tuple(sorted(named or (2, depth // 2, depth - 3)))
-        if not 0 <= self.reads[0] <= self.reads[-1] < depth:
-            raise StartupError(f"the draft reads layers {self.reads}, but the target has {depth}")
+        self.reads, raw = _layers_read(raw, depth), raw | (raw.get("eagle_config") or {})
         vocab_size, width = target.embedding.shape
         own = "embed_tokens.weight" in weights
         self.embedding = weights.take("embed_tokens.weight", vocab_size, hidden) if own else target.embedding
         if self.embedding.shape[1] != hidden:
             raise StartupError(f"the draft has a hidden size of {hidden}, and the target {width}")
         self.mix = Matrix(weights.take("fc.weight", hidden, len(self.reads) * width))
+        self.part_norms = [
+            weights.take(f"fc_norm.{index}.weight", width)
+            for index in range(len(self.reads))
+            if raw.get("fc_norm")
+        ]
+        self.whole_norm = (
+            weights.take("input_norm.weight", len(self.reads) * width) if raw.get("norm_before_fc") else None
+        )
         prefix = "layers.0" if "layers.0.hidden_norm.weight" in weights else "midlayer"
         self.layers = [Layer(_eagle_layer, config, weights, 0, prefix)]
         self.state_norm = weights.take(f"{prefix}.hidden_norm.weight", hidden)
         self.norm = weights.take("norm.weight", hidden)
         self._normed_residual = bool(raw.get("norm_before_residual"))
+        self._normed_output = bool(raw.get("norm_output"))
         count = config.vocab_size
         self.head = pad_head(weights.take("lm_head.weight", count, hidden, piece=piece), count, piece)
         self.vocabulary: Tensor | None = None
@@ -110,17 +116,26 @@ class EagleHead(Transformer):
     def shape(raw: dict[str, Any], target: ModelConfig) -> ModelConfig:
         layer = raw.get("transformer_layer_config") or raw
         vocab_size = read_count(raw, "draft_vocab_size", target.vocab_size)
-        own = {"architectures": ["LlamaForCausalLM"], "vocab_size": vocab_size}
+        # Only in the layout of `speculators` is the type the layer's. Elsewhere it may be the target's.
+        family = "qwen3" if layer is not raw and layer.get("model_type") == "qwen3" else "llama"
+        own = {"architectures": [family], "vocab_size": vocab_size}
         config = ModelConfig.parse(layer | own)
         if config.layers != 1:
             raise StartupError(f"an eagle3 draft has one layer, not {config.layers}")
         return config
 
     def first_states(self, target: Pass, hidden: Tensor | None) -> Tensor:
-        return target.kernels.linear(torch.cat([target.tapped[each] for each in self.reads], 1), self.mix)
+        norm, eps = target.kernels.rms_norm, self._config.norm_eps
+        parts = [target.tapped[each] for each in self.reads]
+        if self.part_norms:
+            parts = [norm(part, gain, eps) for part, gain in zip(parts, self.part_norms, strict=True)]
+        x = torch.cat(parts, 1)
+        return target.kernels.linear(
+            x if self.whole_norm is None else norm(x, self.whole_norm, eps), self.mix
+        )
 
     def next_states(self, step: Pass, hidden: Tensor) -> Tensor:
-        return step.tapped[1]
+        return hidden if self._normed_output else step.tapped[1]
 
     def enter(self, step: Pass) -> tuple[Tensor, Tensor]:
         assert step.states is not None
@@ -129,6 +144,18 @@ class EagleHead(Transformer):
         states = norm(step.states, self.state_norm, eps)
         x = torch.cat([norm(tokens, self.layers[0].attention_norm, eps), states], 1)
         return x, states if self._normed_residual else step.states.clone()
+
+
+def _layers_read(raw: dict[str, Any], depth: int) -> tuple[int, ...]:
+    """The layers whose input an EAGLE-3 head takes."""
+    key = "eagle_aux_hidden_state_layer_ids"
+    nested = sorted((raw.get("eagle_config") or {}).get(key) or ())
+    # Some trainers name the layers whose output they take. As in SGLang, a first id of 1 gives them away.
+    named = [each + (nested[0] == 1) for each in nested] or raw.get(key)
+    layers = tuple(sorted(named or (2, depth // 2, depth - 3)))
+    if not 0 <= layers[0] <= layers[-1] < depth:
+        raise StartupError(f"the draft reads the input of layers {layers}, but the target has {depth}")
+    return layers
 
 
 def _eagle_layer(config: ModelConfig, weights: Weights, prefix: str, index: int) -> tuple[Attention, Mlp]:

@@ -7,7 +7,7 @@ from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.shard import Shard
-from kvbaton.models.sources import Dummies, Files, Nested, Source
+from kvbaton.models.sources import Dummies, Files, Nested, Pickle, Source
 from kvbaton.models.transformer import Family, Transformer
 from kvbaton.models.weights import Weights
 
@@ -29,7 +29,9 @@ def open_weights(
     dummy: bool,
     prefix: str = "",
 ) -> Weights:
-    source: Source = Dummies(dtype, device) if dummy else Files(folder, device)
+    source: Source = (
+        Dummies(dtype, device) if dummy else (Pickle if folder.pickled else Files)(folder, device)
+    )
     return Weights(Nested(source, prefix) if prefix else source, shard, config.fp8, dtype, device)
 
 

@@ -1,5 +1,6 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Where tensors come from: a checkpoint's files, or a seeded generator."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -8,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvbaton.errors import StartupError
-from kvbaton.models.checkpoint import Folder
+from kvbaton.models.checkpoint import PICKLE, Folder
 
 INDEX = "model.safetensors.index.json"
 SCALES = "_scale_inv"
@@ -52,8 +53,7 @@ class Files:
         if name not in self:
             raise StartupError(f"the tensor {name} is missing from the checkpoint in {self._folder}")
         stored = self._shards[name].get_slice(name)
-        if (found := tuple(stored.get_shape())) != shape:
-            raise StartupError(f"the tensor {name} has shape {found}, but config.json implies {shape}")
+        _check_shape(name, stored.get_shape(), shape)
         dtype = stored.get_dtype()
         if fp8 and dtype != "F8_E4M3":
             raise StartupError(f"the tensor {name} has scales, but is {dtype} and not FP8")
@@ -63,6 +63,28 @@ class Files:
                 f"with {name}{SCALES} and a quantization_config"
             )
         # A copy: the original maps a file, which could change under a running node.
+        return stored[part].to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+
+class Pickle:
+    """How EAGLE's authors publish their heads. Only tensors are unpickled, never code."""
+
+    def __init__(self, checkpoint: Folder, device: torch.device) -> None:
+        self._path, self._device = checkpoint.folder / PICKLE, device
+        try:
+            stored = torch.load(self._path, "cpu", weights_only=True)
+            self._tensors = {name: each for name, each in stored.items() if isinstance(each, Tensor)}
+        except Exception as error:  # torch raises many unrelated kinds
+            raise StartupError(f"{self._path} is damaged, or holds more than tensors") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+        if name not in self:
+            raise StartupError(f"the tensor {name} is missing from {self._path}")
+        _check_shape(name, self._tensors[name].shape, shape)
+        stored = self._tensors[name].detach()
         return stored[part].to(self._device, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -104,3 +126,8 @@ class Dummies:
         piece = whole.normal_(mean, spread, generator=self._generator)[part]
         dtype = torch.float8_e4m3fn if fp8 else self._dtype
         return piece.to(dtype, copy=piece.shape != shape, memory_format=torch.contiguous_format)
+
+
+def _check_shape(name: str, found: Sequence[int], shape: tuple[int, ...]) -> None:
+    if tuple(found) != shape:
+        raise StartupError(f"the tensor {name} has shape {tuple(found)}, but config.json implies {shape}")

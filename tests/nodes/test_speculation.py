@@ -9,9 +9,22 @@ import torch
 from kvbaton.config import NodeConfig
 from kvbaton.errors import StartupError
 from kvbaton.kernels import columns
+from kvbaton.models.checkpoint import Folder
+from kvbaton.models.sources import Pickle
 from kvbaton.scheduler.pacer import Pacer
 from tests.support.checkpoints import EOS, GPU_SHAPE, GPU_SHAPES, random_prompt
-from tests.support.drafts import FEW, Eagle, Itself, Mtp, Ngram, Smaller, head_logits, speculative_config
+from tests.support.drafts import (
+    FEW,
+    Eagle,
+    Itself,
+    Mtp,
+    Ngram,
+    Smaller,
+    SpecForgeEagle,
+    SpeculatorsEagle,
+    head_logits,
+    speculative_config,
+)
 from tests.support.nodes import Nodes
 from tests.support.workload import KINDS, run_mixed_workload
 
@@ -122,12 +135,12 @@ def record_drafts(nodes):
     return seen
 
 
-def check_head(pair, tolerance, **settings):
+def check_head(pair, tolerance, turns=3, **settings):
     prompt, fork = random_prompt(45), random_prompt(45)[:32] + random_prompt(9)
     with start(pair, max_num_batched_tokens=24, **settings) as nodes:
         seen = record_drafts(nodes)
         # The third has the second page of the first, but another token after it.
-        for tokens, cached in ((prompt, 0), (prompt, 32), (fork, 16)):
+        for tokens, cached in ((prompt, 0), (prompt, 32), (fork, 16))[:turns]:
             seen.clear()
             reply = nodes.generate(tokens, max_tokens=12, temperature=3, seed=cached, **FEW)
             assert reply.samples[0][0].cached_tokens == cached
@@ -137,13 +150,30 @@ def check_head(pair, tolerance, **settings):
             for length, drafts, logits in rounds:
                 expected = head_logits(pair, known[: length + 1], drafts)
                 torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
-        assert acceptance(nodes) > 0.2
-        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 3
+        assert nodes.metric(nodes.decoder, "prompt_tokens_total") == turns
+        return acceptance(nodes)
 
 
 @pytest.mark.parametrize("kind", [Mtp, Eagle])
 def test_a_heads_logits_are_those_of_its_paper_after_a_remote_prefill(pairs, kind):
-    check_head(pairs(kind), 2e-4)
+    assert check_head(pairs(kind), 2e-4) > 0.2
+
+
+@pytest.mark.parametrize("kind", [SpecForgeEagle, SpeculatorsEagle])
+def test_eagle_heads_of_other_trainers_compute_what_their_configs_say(pairs, kind):
+    check_head(pairs(kind), 2e-4, turns=1)
+
+
+def test_a_pickled_head_runs_no_code(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    (tmp_path / "config.json").touch()
+    torch.save({"fc.weight": Touch()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="more than tensors"):
+        Pickle(Folder(str(tmp_path), pickled=True), torch.device("cpu"))
+    assert not (tmp_path / "touched").exists()
 
 
 @pytest.mark.parametrize("kind", ["regex", "grammar"])
@@ -228,4 +258,4 @@ def test_on_a_gpu_each_method_is_right_in_graphs(pairs, kind):
 
 @pytest.mark.gpu
 def test_on_a_gpu_eagles_logits_are_those_of_its_paper(pairs):
-    check_head(gpu_pair(pairs, Eagle), 0.2, device="cuda", enforce_eager=True)
+    assert check_head(gpu_pair(pairs, Eagle), 0.2, device="cuda", enforce_eager=True) > 0.2

@@ -64,6 +64,8 @@ class Mtp:
 class Eagle:
     """EAGLE-3, section 3.1: low, middle and high features fused, then one decoder layer."""
 
+    reads, flags = (2, LAYERS // 2, LAYERS - 3), ()
+
     def __init__(self, folder, **shape):
         self.target = save_tiny(folder / "target", "llama", **shape | {"num_hidden_layers": LAYERS})
         self.oracle, draft = Oracle(self.target), folder / "eagle3"
@@ -85,38 +87,82 @@ class Eagle:
             "midlayer.mlp.up_proj": (inner, size),
             "midlayer.mlp.down_proj": (size, inner),
         }
-        tensors = {f"{name}.weight": _random(*each) for name, each in sizes.items()}
+        tensors = {f"{name}.weight": _random(*each) for name, each in (sizes | self.more(size, dim)).items()}
         self._own = {name.split(".")[-2]: tensor for name, tensor in tensors.items()}
         self._ids = torch.cat([torch.arange(100), torch.arange(VOCAB_SIZE - EAGLE_VOCAB + 100, VOCAB_SIZE)])
         draft.mkdir()
-        safetensors.torch.save_file(
-            tensors | {"d2t": self._ids - torch.arange(EAGLE_VOCAB)}, draft / "model.safetensors"
-        )
-        raw |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
-        raw |= {"num_key_value_heads": 1, "draft_vocab_size": EAGLE_VOCAB}
-        (draft / "config.json").write_text(json.dumps(raw))
+        tensors["d2t"] = self._ids - torch.arange(EAGLE_VOCAB)
+        raw = self.save(draft, tensors, raw | {"num_hidden_layers": 1, "num_key_value_heads": 1})
+        (draft / "config.json").write_text(json.dumps(raw | {"draft_vocab_size": EAGLE_VOCAB}))
         self.settings = {"method": "eagle3", "model": str(draft)}
 
+    def more(self, size, dim):
+        return {}
+
+    def save(self, draft, tensors, raw):
+        """As its authors do. Returns the config."""
+        torch.save(tensors, draft / "pytorch_model.bin")
+        return raw
+
     def states(self, tokens):
-        inputs = self.oracle.model(tokens[None], output_hidden_states=True).hidden_states
-        return torch.cat([inputs[layer][0] for layer in (2, LAYERS // 2, LAYERS - 3)], 1) @ self._own["fc"].T
+        inputs, own = self.oracle.model(tokens[None], output_hidden_states=True).hidden_states, self._own
+        parts = [inputs[layer][0] for layer in self.reads]
+        if "fc_norm" in self.flags:
+            parts = [_norm(part, own[str(index)]) for index, part in enumerate(parts)]
+        x = torch.cat(parts, 1)
+        return (_norm(x, own["input_norm"]) if "norm_before_fc" in self.flags else x) @ own["fc"].T
 
     def run(self, states, tokens):
         own, dim = self._own, self._dim
         embedded = self.oracle.model.model.embed_tokens(tokens)
-        x = torch.cat([_norm(embedded, own["input_layernorm"]), _norm(states, own["hidden_norm"])], 1)
+        normed = _norm(states, own["hidden_norm"])
+        x = torch.cat([_norm(embedded, own["input_layernorm"]), normed], 1)
         q, k, v = ((x @ own[f"{name}_proj"].T).unflatten(1, (-1, dim)).transpose(0, 1) for name in "qkv")
+        if "q_norm" in own:
+            q, k = _norm(q, own["q_norm"]), _norm(k, own["k_norm"])
         turns = torch.polar(
             torch.ones(1), torch.arange(len(x))[:, None] * 1e4 ** -(torch.arange(0, dim, 2) / dim)
         )
         q, k = (torch.view_as_real(torch.complex(*each.chunk(2, -1)) * turns).flatten(2) for each in (q, k))
         weights = (q[:, -1:] @ k.mT * dim**-0.5).softmax(-1)
-        out = states[-1] + own["o_proj"] @ (weights @ v).flatten()
+        residual = normed if "norm_before_residual" in self.flags else states
+        out = residual[-1] + own["o_proj"] @ (weights @ v).flatten()
         x = _norm(out, own["post_attention_layernorm"])
         out = out + own["down_proj"] @ (functional.silu(own["gate_proj"] @ x) * (own["up_proj"] @ x))
         logits = torch.full((VOCAB_SIZE,), -torch.inf)
         logits[self._ids] = own["lm_head"] @ _norm(out, own["norm"])
-        return logits, out
+        return logits, _norm(out, own["norm"]) if "norm_output" in self.flags else out
+
+
+class SpecForgeEagle(Eagle):
+    """EAGLE-3.1, with the layers named by their outputs."""
+
+    reads, flags = (2, 4, 5), ("fc_norm", "norm_output")
+
+    def more(self, size, dim):
+        return {f"fc_norm.{index}": (size,) for index in range(3)}
+
+    def save(self, draft, tensors, raw):
+        safetensors.torch.save_file(tensors, draft / "model.safetensors")
+        layers = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}}
+        return raw | {"architectures": ["LlamaForCausalLMEagle3"]} | layers | dict.fromkeys(self.flags, True)
+
+
+class SpeculatorsEagle(Eagle):
+    """With a layer of Qwen3's kind."""
+
+    reads, flags = (1, 3, 6), ("norm_before_fc", "norm_before_residual")
+
+    def more(self, size, dim):
+        return {"input_norm": (3 * size,)} | {f"midlayer.self_attn.{each}_norm": (dim,) for each in "qk"}
+
+    def save(self, draft, tensors, raw):
+        tensors = {name.replace("midlayer", "layers.0"): each for name, each in tensors.items()}
+        safetensors.torch.save_file(tensors, draft / "model.safetensors")
+        return dict.fromkeys(self.flags, True) | {
+            "transformer_layer_config": raw | {"model_type": "qwen3"},
+            "eagle_aux_hidden_state_layer_ids": self.reads,
+        }
 
 
 @torch.no_grad()
