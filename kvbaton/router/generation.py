@@ -65,6 +65,8 @@ class Delta:
     offset: int
     """Where the token starts in the sample's text."""
     finish_reason: generation_pb2.FinishReason
+    stop: str | None = None
+    """The stop string that it completed."""
 
 
 class Generation:

@@ -1,5 +1,6 @@
 """The HTTP endpoints: OpenAI's, and the router's own."""
 
+import importlib.metadata
 import logging
 import time
 from collections.abc import Callable
@@ -50,7 +51,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
 """Probes and scrapers need no key."""
 _ID: ContextVar[str] = ContextVar("request_id")
 _BODY = "the request's body"
@@ -82,6 +83,8 @@ def application(router: Router, keys: Keys) -> web.Application:
             web.get("/v1/cluster", endpoints.cluster),
             web.get("/v1/timeline/{id:.+}", endpoints.timeline),
             web.get("/health", endpoints.health),
+            web.get("/ping", endpoints.health),
+            web.get("/version", endpoints.version),
             web.get("/metrics", endpoints.metrics),
         ]
     )
@@ -149,7 +152,13 @@ class _Endpoints:
         return web.json_response({"nodes": nodes})
 
     async def timeline(self, request: web.Request) -> web.Response:
-        return web.json_response(await fetch_timeline(self._router.cluster, request.match_info["id"]))
+        name = request.match_info["id"]
+        prefix, _, rest = name.partition("-")
+        names = [name, rest] if prefix in (Completion.ID_PREFIX, ChatCompletion.ID_PREFIX) else [name]
+        return web.json_response(await fetch_timeline(self._router.cluster, *names))
+
+    async def version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": importlib.metadata.version("kvbaton")})
 
     async def health(self, _: web.Request) -> web.Response:
         self._router.cluster.require_ready()

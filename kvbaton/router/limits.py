@@ -7,7 +7,6 @@ MAX_UPLOAD_BYTES = 256 << 20
 """Of all the HTTP bodies that are still arriving."""
 MAX_CHOICES = 1024
 """Prompts times n."""
-MAX_SALT_CHARACTERS = 1024
 MAX_UNREAD_TOKENS = 8192
 """A client that is this far behind has its work taken off the decoder until it reads on."""
 READ_SECONDS = 60.0

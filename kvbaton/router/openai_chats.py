@@ -10,6 +10,8 @@ from kvbaton.text.tools import NO_PARAMETERS, Tool, ToolChoice
 
 MAX_TOOLS = 512
 _NAME = re.compile(r'[^\s<>"\\\x00-\x1f\x7f]{1,128}')
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+"""The types of a part that is text, and where each has it."""
 
 
 def read_chat(fields: Fields) -> tuple[Chat, ToolChoice]:
@@ -102,7 +104,8 @@ def _message(fields: Fields, images: list[Attachment]) -> Message:
     # These come back when a client appends an earlier response's message as it is.
     fields.finish("annotations", "parsed", neutral={"tool_calls": ([],), "reasoning_content": ("",)})
     if isinstance(content, list):
-        parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(content))
+        typed = ({"type": "text", "text": part} if isinstance(part, str) else part for part in content)
+        parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(typed))
         texts = [_part(part, images) for part in parts]
         content = ("" if IMAGE_MARK in texts else "\n").join(texts)  # As vLLM joins them.
     return message | {"content": content}
@@ -119,10 +122,10 @@ def _call(fields: Fields) -> dict[str, Any]:
 
 
 def _part(part: Fields, images: list[Attachment]) -> str:
-    if (kind := part.require("type", str)) not in ("text", "image_url"):
+    if (kind := part.require("type", str)) not in (*_TEXT_KEYS, "image_url"):
         raise RequestError(f"{part.name('type')} is {kind!r:.40}, but only text and image_url are taken")
-    if kind == "text":
-        text = part.require("text", str)
+    if kind in _TEXT_KEYS:
+        text = part.require(_TEXT_KEYS[kind], str)
     else:
         given = part.require("image_url", dict, str)
         image = Fields(given if isinstance(given, dict) else {"url": given}, part.name("image_url"))

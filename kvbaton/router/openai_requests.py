@@ -16,6 +16,7 @@ from kvbaton.wire.v1 import generation_pb2
 COMPLETION_MAX_TOKENS = 16
 """OpenAI's default for /v1/completions."""
 HARMLESS = (
+    "guided_decoding_backend",
     "metadata",
     "parallel_tool_calls",
     "prediction",
@@ -33,10 +34,14 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "best_of": (1,),
     "continue_final_message": (False,),
+    "documents": ([],),
+    "early_stopping": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "length_penalty": (1,),
+    "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
@@ -44,6 +49,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
+    "vllm_xargs": ({},),
 }
 """Parameters that we lack, with the values at which they ask for nothing. Clients often send those."""
 
@@ -190,25 +196,35 @@ def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
 def _constraint(fields: Fields) -> generation_pb2.Constraint | None:
     asked = _response_format(fields.nested("response_format")) if "response_format" in fields else []
     structured = fields.nested("structured_outputs")
-    if "json" in structured:
-        schema = structured.take("json", dict, str)
-        asked.append({"json_schema": schema if isinstance(schema, str) else json.dumps(schema)})
+    asked += _forms(structured, "") + _forms(fields, "guided_")  # The second is how vLLM used to ask.
     if structured.flag("json_object"):
         asked.append({"json_object": True})
-    asked += [{kind: structured.take(kind, str)} for kind in ("regex", "grammar") if kind in structured]
     if "spatial" in structured:
         if (shape := structured.take("spatial", str)) not in SCHEMAS:
             raise RequestError(
                 f"structured_outputs.spatial must be one of {', '.join(SCHEMAS)}, not {shape!r:.40}"
             )
         asked.append({"json_schema": json.dumps(SCHEMAS[shape])})
-    if "choice" in structured:
-        options = [expect(option, "each choice", str) for option in structured.take("choice", list)]
-        asked.append({"choice": generation_pb2.Choices(options=options)})
-    structured.finish()
+    # There is no fallback to disable, and JSON never has free whitespace.
+    structured.finish(
+        "disable_fallback", "disable_any_whitespace", neutral={"disable_additional_properties": (False,)}
+    )
     if len(asked) > 1:
-        raise RequestError("response_format and structured_outputs ask for more than one form; give one")
+        raise RequestError("the request asks for more than one form of structured output; give one")
     return generation_pb2.Constraint(**asked[0]) if asked else None
+
+
+def _forms(fields: Fields, prefix: str) -> list[dict[str, Any]]:
+    asked: list[dict[str, Any]] = []
+    if (schema := fields.take(f"{prefix}json", dict, str)) is not None:
+        asked.append({"json_schema": schema if isinstance(schema, str) else json.dumps(schema)})
+    for kind in ("regex", "grammar"):
+        if (text := fields.take(prefix + kind, str)) is not None:
+            asked.append({kind: text})
+    if (listed := fields.take(f"{prefix}choice", list)) is not None:
+        options = [expect(option, "each choice", str) for option in listed]
+        asked.append({"choice": generation_pb2.Choices(options=options)})
+    return asked
 
 
 def _response_format(fields: Fields) -> list[dict[str, Any]]:

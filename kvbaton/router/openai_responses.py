@@ -4,12 +4,14 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
 from kvbaton.router.openai_messages import MessageWriter
 from kvbaton.router.openai_requests import Presentation
 from kvbaton.text.detokenizer import Detokenizer
+from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.wire.v1 import generation_pb2
 
 LOWEST_LOGPROB = -9999.0
@@ -40,10 +42,9 @@ class Reply(ABC):
         if shown.include_usage and not shown.continuous_usage:
             self._event_start += '"usage":null,'
         self._sent = 0
-        extras = shown.logprobs is not None or shown.return_token_ids or shown.continuous_usage
-        self._text_only = not (extras or generation.query.form)
-        self._text_choice = (
-            f'"choices":[{{"index":%d,{self.TEXT},"logprobs":null,"finish_reason":null}}]}}\n\n'
+        self._plain = not (shown.return_token_ids or shown.continuous_usage or generation.query.form)
+        self._plain_choice = (
+            f'"choices":[{{"index":%d,{self.TEXT},"logprobs":%s,"finish_reason":null}}]}}\n\n'
         )
 
     def events(self, deltas: list[Delta]) -> bytes:
@@ -52,8 +53,12 @@ class Reply(ABC):
         for delta in deltas:
             self._sent += 1
             first = delta.index not in self._begun
-            if self._text_only and not (first or delta.finish_reason):  # Most events are these.
-                events.append(self._event_start + self._text_choice % (delta.index, to_json(delta.text)))
+            if self._plain and not (first or delta.finish_reason):  # Most events are these.
+                count = self._shown.logprobs
+                scores = "null" if count is None else self._scores(delta, count)
+                events.append(
+                    self._event_start + self._plain_choice % (delta.index, to_json(delta.text), scores)
+                )
                 continue
             more = ""
             if first:
@@ -84,8 +89,20 @@ class Reply(ABC):
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
         """Consecutive tokens of one sample. `first` says that they begin it."""
 
+    @abstractmethod
+    def _scores(self, delta: Delta, count: int) -> str:
+        """The `logprobs` of a choice with one token that is not its sample's first, as JSON."""
+
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return {}
+
+    def _ending(self, last: Delta) -> dict[str, Any]:
+        """vLLM's addition: which of the request's stops ended the sample."""
+        if not last.finish_reason:
+            return {}
+        token = last.token
+        asked = token.is_stop_token and token.token_id in self._generation.query.sampling.stop_token_ids
+        return {"stop_reason": token.token_id if asked else last.stop}
 
     def _usage(self) -> dict[str, Any]:
         prompt = self._generation.prompt_tokens
@@ -114,15 +131,7 @@ class Reply(ABC):
         }
 
     def _spell(self, token_id: int) -> str:
-        piece = self._generation.tokenizer.piece(token_id)
-        if self._shown.return_tokens_as_token_ids or not piece:
-            return f"token_id:{token_id}"
-        try:
-            return piece.decode()
-        except (
-            UnicodeDecodeError
-        ):  # Part of a character, in OpenAI's spelling, which keeps such tokens apart.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        return _spell(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
 
 
 class Completion(Reply):
@@ -134,19 +143,22 @@ class Completion(Reply):
         self._echoes: dict[int, tuple[str, list[int]]] = {}
 
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
-        shown, opening = self._shown, deltas[0]
+        shown, opening, ending = self._shown, deltas[0], self._ending(deltas[-1])
         reason = FINISH_REASONS.get(deltas[-1].finish_reason)
         if shown.prompt_only:
-            deltas, reason = [], "length"
+            deltas, reason, ending = [], "length", dict.fromkeys(ending)
         text = "".join([delta.text for delta in deltas])
         if first and shown.echo:
             text = self._echo(opening.index)[0] + text
-        choice = {"index": opening.index, "text": text, "logprobs": None, "finish_reason": reason}
+        choice = {"index": opening.index, "text": text, "logprobs": None, "finish_reason": reason, **ending}
         if shown.logprobs is not None:
             choice["logprobs"] = self._logprobs(opening, deltas, first, shown.logprobs)
         if shown.return_token_ids:
             choice["token_ids"] = [delta.token.token_id for delta in deltas]
         return choice | self._about_prompt(opening) if first else choice
+
+    def _scores(self, delta: Delta, count: int) -> str:
+        return to_json(self._logprobs(delta, [delta], False, count))
 
     def _logprobs(self, opening: Delta, deltas: list[Delta], first: bool, count: int) -> dict[str, Any]:
         rows: list[tuple[int, generation_pb2.Logprobs | None, int]] = []
@@ -174,8 +186,10 @@ class Completion(Reply):
             for token_id in self._generation.prompts[number]:
                 offsets.append(len(decoded))
                 decoded += detokenizer.feed(token_id)
-            given = self._generation.query.prompts[number]
-            text = given if isinstance(given, str) else decoded
+            query = self._generation.query
+            given = query.prompts[number]
+            cut = query.truncate_prompt_tokens is not None and not decoded.endswith(str(given))
+            text = given if isinstance(given, str) and not cut else decoded
             added = len(decoded) - len(text)  # By the tokenizer, in front.
             self._echoes[number] = text, [max(0, offset - added) for offset in offsets]
         return self._echoes[number]
@@ -206,6 +220,7 @@ class ChatCompletion(Reply):
             "delta" if shown.stream else "message": message,
             "logprobs": None,
             "finish_reason": reason,
+            **self._ending(deltas[-1]),
         }
         if shown.logprobs is not None:
             choice["logprobs"] = {
@@ -222,9 +237,36 @@ class ChatCompletion(Reply):
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return self._about_prompt(first)
 
+    def _scores(self, delta: Delta, count: int) -> str:
+        tokenizer, as_id = self._generation.tokenizer, self._shown.return_tokens_as_token_ids
+        scores = delta.token.logprobs
+        top = [f"{_entry_start(tokenizer, i, as_id)}{p!r}}}" for i, p in _top(scores, count)] if count else ()
+        own = f"{_entry_start(tokenizer, delta.token.token_id, as_id)}{_own(scores)!r}"
+        return f'{{"content":[{own},"top_logprobs":[{",".join(top)}]}}]}}'
+
     def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
-        piece = self._generation.tokenizer.piece(token_id)
-        return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(piece)}
+        named = _entry(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
+        return named | {"logprob": logprob}
+
+
+def _spell(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
+    piece = tokenizer.piece(token_id)
+    if as_id or not piece:
+        return f"token_id:{token_id}"
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # Part of a character. OpenAI's spelling keeps such tokens apart.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _entry(tokenizer: Tokenizer, token_id: int, as_id: bool) -> dict[str, Any]:
+    return {"token": _spell(tokenizer, token_id, as_id), "bytes": list(tokenizer.piece(token_id))}
+
+
+@lru_cache(1 << 16)
+def _entry_start(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
+    """As JSON, up to where its logprob goes."""
+    return to_json(_entry(tokenizer, token_id, as_id))[:-1] + ',"logprob":'
 
 
 def _own(scores: generation_pb2.Logprobs) -> float:

@@ -143,7 +143,7 @@ class Request:
         self.tokens += 1
         sample.output.append(token_id)
         sample.last_token_at = now
-        offset, reason = sample.characters, token.finish_reason
+        offset, reason, matched = sample.characters, token.finish_reason, None
         text = "" if token.is_stop_token else sample.detokenizer.feed(token_id)
         sample.characters += len(text)
         if sample.stops:
@@ -154,7 +154,7 @@ class Request:
                 reason = generation_pb2.FINISH_REASON_STOP
             elif reason:
                 text += sample.stops.held
-        self.generation.put(Delta(self._first_index + number, token, text, offset, reason))
+        self.generation.put(Delta(self._first_index + number, token, text, offset, reason, matched))
         if reason:
             self._finish(number, reason)
 

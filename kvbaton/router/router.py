@@ -16,7 +16,7 @@ from kvbaton.router.adapters import Adapters
 from kvbaton.router.cluster import Cluster
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
-from kvbaton.router.limits import MAX_CHOICES, MAX_SALT_CHARACTERS, Limits
+from kvbaton.router.limits import MAX_CHOICES, Limits
 from kvbaton.router.media import Media, MediaFlags, Seen
 from kvbaton.router.metrics import Metrics
 from kvbaton.router.policy import Policy
@@ -96,8 +96,6 @@ class Router:
         if query.stop:
             self.tokenizer.require("a stop string")
             check_stop_strings(query.stop)
-        if len(query.sampling.cache_salt) > MAX_SALT_CHARACTERS:
-            raise RequestError(f"cache_salt is over the limit of {MAX_SALT_CHARACTERS} characters")
         if len(query.prompts) > 1 and (choices := len(query.prompts) * query.n) > MAX_CHOICES:
             raise RequestError(
                 f"prompts times n is {choices}; the limit is {MAX_CHOICES}, so split the batch"

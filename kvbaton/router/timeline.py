@@ -12,8 +12,10 @@ from kvbaton.router.cluster import Cluster
 ASK_SECONDS = 5.0
 
 
-async def fetch_timeline(cluster: Cluster, request_id: str) -> dict[str, Any]:
-    async def ask(metrics_url: str) -> list[dict[str, Any]]:
+async def fetch_timeline(cluster: Cluster, *names: str) -> dict[str, Any]:
+    """`names` are what the request's id may be."""
+
+    async def ask(metrics_url: str, request_id: str) -> list[dict[str, Any]]:
         url = metrics_url.removesuffix("metrics") + "timeline"
         try:
             async with session.get(url, params={"request_id": request_id}, raise_for_status=True) as response:
@@ -22,7 +24,8 @@ async def fetch_timeline(cluster: Cluster, request_id: str) -> dict[str, Any]:
             return []
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(ASK_SECONDS)) as session:
-        traces = await asyncio.gather(*(ask(node.status().metrics_url) for node in cluster.able("prefiller")))
+        urls = [node.status().metrics_url for node in cluster.able("prefiller")]
+        traces = await asyncio.gather(*(ask(url, name) for url in urls for name in names))
     events: list[dict[str, Any]] = []
     for trace in traces:
         taken = max((event.get("tid", 0) for event in events), default=0)
@@ -31,7 +34,7 @@ async def fetch_timeline(cluster: Cluster, request_id: str) -> dict[str, Any]:
         ]
     if not events:
         raise RequestError(
-            f"no prefiller has a timeline of {request_id!r:.200}: "
+            f"no prefiller has a timeline of {names[0]!r:.200}: "
             "its decoder prefilled it, its transfer is not over, or it was too long ago",
             grpc.StatusCode.NOT_FOUND,
         )

@@ -11,8 +11,9 @@ from kvbaton.text import tools
 from kvbaton.text.answer import AnswerForm
 from kvbaton.text.tools import Tool, ToolFormat
 
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+"""Given free whitespace, a model can spend all of its tokens on it."""
 _ANY = "/(?s:.*)/"
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _MARKER = re.compile(f"({'|'.join(map(re.escape, tools.MARKERS))})")
 _NOTES = {"type", "title", "description", "default", "examples"}
 """Keywords that let a string be anything."""
@@ -120,7 +121,7 @@ class _Writer:
 
     def _json(self, schema: Mapping[str, Any], lenient: bool) -> str:
         """`lenient` passes over the keywords that cannot be enforced."""
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE | {'lenient': lenient}})}")
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_STYLE | {'lenient': lenient}})}")
 
     def _text_up_to(self, markers: Sequence[str]) -> str:
         """Text with none of them, and then the first."""

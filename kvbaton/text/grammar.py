@@ -5,7 +5,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -14,17 +13,12 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from kvbaton.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.sampling import Constraint
+from kvbaton.text.answer_grammar import JSON_STYLE
 
 COMPILERS = 4
 COMPILER_STACK_BYTES = 512 << 20
 """llguidance recurses along chains of rules, and an overflow would kill the node. This holds the longest
 chain that fits in a constraint, and costs memory only as far as it is used."""
-# Given free whitespace, a model can spend all of its tokens on it.
-JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
 
 
 class Matcher:

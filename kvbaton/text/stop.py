@@ -27,8 +27,8 @@ class StopStrings:
         self.held = ""
         """The beginning of a stop string. It belongs to the output if that ends for another reason."""
 
-    def feed(self, new: str, *, armed: bool = True) -> tuple[str, bool]:
-        """The text that is safe to send, and whether it is the last.
+    def feed(self, new: str, *, armed: bool = True) -> tuple[str, str | None]:
+        """The text that is safe to send, and the stop string that makes it the last.
 
         A match counts only if the call that completes it is `armed`.
         """
@@ -42,10 +42,10 @@ class StopStrings:
             if matches:
                 start, end = min(matches)
                 self.held = ""
-                return text[: end if self._include else start], True
+                return text[: end if self._include else start], text[start:end]
         safe = self._undecided_from(text)
         self.held = text[safe:]
-        return text[:safe], False
+        return text[:safe], None
 
     def _undecided_from(self, text: str) -> int:
         for start, character in enumerate(text):

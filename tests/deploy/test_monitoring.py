@@ -129,6 +129,7 @@ def test_a_timeline_shows_each_layer_of_each_chunk_computed_and_then_sent(cluste
     in_order = [*itertools.pairwise(tracks["queue"] + computed), *itertools.pairwise(sent)]
     for before, after in [*in_order, *zip(computed, sent, strict=True)]:
         assert before["ts"] <= before["ts"] + before["dur"] <= after["ts"]
+    assert cluster.client.get("/v1/timeline/cmpl-team/a+1").is_success  # The `id` of its response.
     assert "no prefiller has a timeline of 'other'" in cluster.client.get("/v1/timeline/other").text
 
 

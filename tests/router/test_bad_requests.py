@@ -71,7 +71,9 @@ def test_a_body_that_is_not_sound_json(router, body, complaint):
         ({"logit_bias": {"5": 101}}, "logit_bias value"),
         ({"suffix": "end"}, "'suffix' is not supported"),
         ({"best_of": 3}, "'best_of' is not supported"),
-        ({"guided_regex": "a"}, "'guided_regex' is not supported"),
+        ({"guided_regex": "a", "structured_outputs": {"regex": "a"}}, "more than one form"),
+        ({"guided_whitespace_pattern": " "}, "'guided_whitespace_pattern' is not supported"),
+        ({"cache_salt": "x" * 1025}, "cache_salt must be from 0 to 1024"),
         (
             {"structured_outputs": {"structural_tag": "x"}},
             "'structured_outputs.structural_tag' is not supported",
@@ -95,7 +97,11 @@ def test_a_bad_completion(router, decoder, body, complaint):
         ({"messages": ["hi"]}, "messages[0] must be an object"),
         ({"messages": [{"role": "user"}]}, "messages[0].content is required"),
         ({"messages": [{"role": "robot", "content": "hi"}]}, "role must be one of"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes text only"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url is required"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}]},
+            "takes text only",
+        ),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
             "messages[0].tool_calls[0].function.name is required",

@@ -1,5 +1,6 @@
 """What the `openai` client gets from a decoder's tokens, and what the decoder is asked."""
 
+import importlib.metadata
 import json
 
 import openai
@@ -23,6 +24,7 @@ def both_ways(client, **options):
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
     reasons = [chunk.choices[0].finish_reason for chunk in chunks]
     assert reasons == [None] * (len(chunks) - 1) + [choice.finish_reason]
+    assert chunks[-1].choices[0].stop_reason == choice.stop_reason
     assert (last.choices, last.usage) == ([], whole.usage)
     return choice, whole.usage
 
@@ -39,12 +41,15 @@ def test_an_end_of_sequence_as_the_first_token_counts_but_has_no_text(client, de
     decoder.say([EOS], STOP)
     choice, usage = both_ways(client, extra_body={"skip_special_tokens": False, "return_token_ids": True})
     assert (choice.text, choice.finish_reason, choice.token_ids, usage.total_tokens) == ("", "stop", [EOS], 2)
+    assert choice.stop_reason is None
+    assert both_ways(client, extra_body={"stop_token_ids": [EOS]})[0].stop_reason == EOS
 
 
 def test_a_stop_string_across_tokens_ends_the_text_the_count_and_the_work(client, decoder, encode):
     decoder.say(encode(" quick brown fox jumps"), finish=None)
     choice, usage = both_ways(client, stop=["never", "wn f"])
     assert (choice.text, choice.finish_reason, usage.completion_tokens) == (" quick bro", "stop", 3)
+    assert choice.stop_reason == "wn f"
     eventually(
         lambda: decoder.cancels == [node_pb2.Cancel(request=s.request, sample=0) for s in decoder.submits]
     )
@@ -96,6 +101,11 @@ def test_echo_scores_the_prompt_and_the_output(client, decoder, encode):
     assert list(choice.logprobs.top_logprobs[2].values()) == [-1 / 8, -2 / 8, -ids[2] / 4]
 
 
+def test_echo_of_a_truncated_prompt_is_what_the_model_saw(client):
+    options = {"echo": True, "max_tokens": 0, "extra_body": {"truncate_prompt_tokens": 2}}
+    assert both_ways(client, prompt="the quick fox", **options)[0].text == " quick fox"
+
+
 def test_max_tokens_0_with_echo_gives_the_prompt_alone(client, decoder):
     choice, usage = both_ways(client, prompt="the quick", max_tokens=0, echo=True, logprobs=0)
     assert (choice.text, choice.finish_reason, usage.completion_tokens) == ("the quick", "length", 0)
@@ -120,9 +130,9 @@ def test_a_logprob_of_minus_infinity_is_valid_json(router, decoder):
 
 
 def test_a_chat_is_templated_as_transformers_does_with_parts_and_a_developer(client, router, decoder, model):
-    parts = [{"type": "text", "text": "hello"}, {"type": "text", "text": "world"}]
+    parts = [{"type": "text", "text": "hello"}, "world", {"type": "input_text", "text": "!"}]
     sent = [{"role": "developer", "content": "be quick"}, {"role": "user", "content": parts}]
-    meant = [{"role": "system", "content": "be quick"}, {"role": "user", "content": "hello\nworld"}]
+    meant = [{"role": "system", "content": "be quick"}, {"role": "user", "content": "hello\nworld\n!"}]
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(
         meant, add_generation_prompt=True, return_dict=False
     )
@@ -202,6 +212,11 @@ SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"const
         ({"structured_outputs": {"regex": "a+"}}, {"regex": "a+"}),
         ({"structured_outputs": {"choice": ["a", "b"]}}, {"choice": {"options": ["a", "b"]}}),
         ({"structured_outputs": {"grammar": 'start: "a"'}}, {"grammar": 'start: "a"'}),
+        ({"structured_outputs": {"regex": "a", "disable_fallback": False}}, {"regex": "a"}),
+        ({"guided_json": SCHEMA, "guided_decoding_backend": "auto"}, {"json_schema": json.dumps(SCHEMA)}),
+        ({"guided_regex": "a+"}, {"regex": "a+"}),
+        ({"guided_choice": ["a"]}, {"choice": {"options": ["a"]}}),
+        ({"guided_grammar": 'start: "a"'}, {"grammar": 'start: "a"'}),
     ],
 )
 def test_each_form_of_structured_output_reaches_the_decoder(client, decoder, body, constraint):
@@ -219,6 +234,11 @@ def test_the_model_goes_by_its_served_names_only(client):
     assert client.completions.create(model="org/alias", prompt="the").model == "org/alias"
     with pytest.raises(openai.NotFoundError, match="'other' is not served here; use 'tiny'"):
         client.completions.create(model="other", prompt="the")
+
+
+def test_the_routes_that_probes_of_vllm_ask(router):
+    assert router.http.get("/ping").status_code == 200
+    assert router.http.get("/version").json() == {"version": importlib.metadata.version("kvbaton")}
 
 
 def test_a_long_prompt_is_tokenized_like_a_short_one(router, decoder, encode):
