@@ -5,7 +5,7 @@ reached, the sender confirmed that it drained, or the peer is lost. A deadline a
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
 from fabric_lib import TAG_LIMIT
@@ -19,6 +19,7 @@ DRAIN_SECONDS = 2.0
 """How long a sender has to confirm a cancel before it is fenced."""
 REST_SECONDS = 2.0
 """How long fetches from an address fail at once after its peer was lost."""
+OPENINGS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Receiver(Caller):
         self._by_tag: dict[int, _Transfer] = {}
         self._tags = (number % TAG_LIMIT for number in itertools.count())
         self._peers: dict[str, Peer] = {}
+        self._openings: OrderedDict[int, int] = OrderedDict()
+        """The sender's group that each recent prompt went to."""
         self._resting: dict[str, tuple[float, str]] = {}
 
     def _on(self, event: object) -> None:
@@ -120,7 +123,7 @@ class Receiver(Caller):
         theirs = peer.terms.layout
         # Scrambled, so that the choice of replicas cannot fall into step with that of groups.
         seed = fetch.transfer * 0x9E3779B1 % 2**32 >> 12
-        group = self._least_loaded_group(peer, seed)
+        group = self._choose_group(peer, fetch, seed)
         pages = fetch.pages[fetch.held : planner.pages_sent(ours, len(fetch.tokens))]
         transfer.request = Prefill(
             fetch.transfer,
@@ -143,14 +146,27 @@ class Receiver(Caller):
         transfer.unarmed, transfer.unfilled = set(counts), set(counts)
         self._out += [Expect(link, transfer.tag, count) for link, count in counts.items()]
 
-    def _least_loaded_group(self, peer: Peer, seed: int) -> int:
-        """The receiver chooses, because it arms its counters before the sender hears of the transfer."""
-        groups = peer.terms.layout.dp
+    def _choose_group(self, peer: Peer, fetch: Fetch, seed: int) -> int:
+        """The receiver chooses, because it arms its counters before the sender hears of the transfer. It
+        takes the least loaded, but counts in its favour what a group should have cached."""
+        if (groups := peer.terms.layout.dp) == 1:
+            return 0
         loads = dict.fromkeys([(seed // 1024 + offset) % groups for offset in range(groups)], 0)
-        for other in self._of(peer) if groups > 1 else ():
+        for other in self._of(peer):
             if other.request:
                 loads[other.request.source_group] += len(other.request.tokens)
-        return min(loads, key=loads.__getitem__)
+        # A prompt is known by its longest opening whose length is a power of two.
+        longest = 1 << len(fetch.tokens).bit_length() - 1
+        keys = {length: hash((fetch.address, *fetch.tokens[:length])) for length in (longest, longest // 2)}
+        for length, key in keys.items():
+            if (known := self._openings.get(key, -1)) in loads:
+                loads[known] -= length
+                break
+        self._openings.pop(keys[longest], None)
+        group = self._openings[keys[longest]] = min(loads, key=loads.__getitem__)
+        if len(self._openings) > OPENINGS:
+            self._openings.popitem(last=False)
+        return group
 
     def _arrive(self, transfer: _Transfer) -> None:
         if not (transfer.request and transfer.request.verify):

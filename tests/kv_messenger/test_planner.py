@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kv_messenger import Fetch, Layout, planner
 from kv_messenger.actions import Armed, Expect, Fence, Filled
 from kv_messenger.handshake import check
-from kv_messenger.messages import decode
+from kv_messenger.messages import Prefill, decode
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.shard import Shard
 from tests.kv_messenger.wire import ADDRESS, LAYOUT, Wire, hello
@@ -140,7 +140,7 @@ def loads(source, target, numbers, at_once):
         if len(open_counters) == at_once:
             for expect in open_counters.pop(0):
                 receiver.handle(Filled(expect.link, expect.tag), 0)
-        open_counters.append(receiver.handle(Fetch(number, ADDRESS, [1, 2], [0], turn % target.dp), 0))
+        open_counters.append(receiver.handle(Fetch(number, ADDRESS, [number, 2], [0], turn % target.dp), 0))
         [send] = [out for each in open_counters[-1] for out in receiver.handle(Armed(each.link, each.tag), 0)]
         ask = decode(send.payload)
         for route in planner.routes(source, target, ask.source_group, ask.target_group, ask.seed):
@@ -159,3 +159,15 @@ def test_replicas_and_groups_carry_even_load(heads, sending, receiving, stride, 
     source, target = split(LAYOUT, heads, *sending), split(LAYOUT, heads, *receiving)
     sent = loads(source, target, range(0, 800 * stride, stride), at_once)
     assert max(sent) <= 1.15 * np.mean(sent) and min(sent) >= 0.85 * np.mean(sent), sent
+
+
+def test_the_turns_of_a_chat_go_to_the_group_that_has_its_opening():
+    wire, numbers = Wire(hello(split(LAYOUT, 2, 1, 4))), itertools.count()
+    for length in (9, 15, 20, 40):
+        for chat in range(8):
+            wire.fetch(Fetch(next(numbers), ADDRESS, [chat] * length, list(range(LAYOUT.pages_for(length)))))
+            expect = wire.seen(wire.receiver, Expect)[-1]
+            wire.handle(wire.receiver, Filled(expect.link, expect.tag))
+    groups = [each.source_group for each in wire.said(wire.receiver, Prefill)]
+    assert groups == groups[:8] * 4
+    assert len(set(groups)) > 1
