@@ -5,6 +5,7 @@ import argparse
 from decoder.exchange import DecoderService
 from kvbaton.config import NodeConfig
 from kvbaton.daemon import Daemon, add_node_arguments
+from kvbaton.imports import uncollected
 from kvbaton.ranks.host import run_host
 from kvbaton.wire.v1 import node_pb2_grpc
 
@@ -20,7 +21,8 @@ def run(arguments: argparse.Namespace) -> int:
         service = DecoderService()
         node_pb2_grpc.add_DecoderServicer_to_server(service, daemon.server)
         config, checkpoint = daemon.config, daemon.listen("kvbaton.v1.Decoder")
-        from decoder.node import Decoder
+        with uncollected():
+            from decoder.node import Decoder
 
         service.decoder = Decoder(config, checkpoint, daemon.registry)
         daemon.serve(service.decoder)

@@ -4,6 +4,7 @@ import argparse
 
 from kvbaton.config import NodeConfig
 from kvbaton.daemon import Daemon, add_node_arguments
+from kvbaton.imports import uncollected
 from kvbaton.ranks.host import run_host
 
 
@@ -16,7 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
         return run_host(NodeConfig.from_arguments(arguments), decodes=False)
     with Daemon("prefiller", arguments) as daemon:
         config, checkpoint = daemon.config, daemon.listen()
-        from prefiller.node import Prefiller
+        with uncollected():
+            from prefiller.node import Prefiller
 
         prefiller = Prefiller(config, checkpoint, daemon.registry)
         daemon.timeline = prefiller.timelines.trace

@@ -1,11 +1,30 @@
 import functools
+import gc
+import os
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+SLOWEST_FIRST = (
+    "tests/cluster/test_parallel.py",
+    "tests/cluster/test_failures.py",
+    "tests/cluster/",
+    "tests/cli/",
+    "tests/vision/",
+    "tests/nodes/",
+    "tests/adapters/",
+)
+"""So that no worker is left alone with a long file at the end."""
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The other worker has the other core, and torch's threads spin while they wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Each full collection would walk torch and transformers.
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, SLOWEST_FIRST), True].index(True))
     wanting = [item for item in items if item.get_closest_marker("gpu")]
     if wanting:
         import torch

@@ -1,4 +1,7 @@
-"""A `kvbaton` daemon as a child process that cannot outlive its parent."""
+"""A `kvbaton` daemon as a child process that cannot outlive its parent.
+
+Each child runs this module first, so it imports nothing but the standard library.
+"""
 
 import contextlib
 import ctypes
@@ -12,8 +15,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
-from kvbaton.cli.flags import SETTLED_VARIABLE
-
+SETTLED_VARIABLE = "KVBATON_FLAGS_SETTLED"
+"""Tells a child that its command line is whole, so the variables meant for its parent do not apply."""
 _PR_SET_PDEATHSIG = 1
 _LISTENING = re.compile(r"listening http=(\S+) grpc=(\S+)")
 

@@ -7,8 +7,6 @@ from kvbaton.cli.vllm_flags import add_needless_arguments
 from kvbaton.config import port
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
-SETTLED_VARIABLE = "KVBATON_FLAGS_SETTLED"
-"""Tells a child that its command line is whole, so the variables meant for its parent do not apply."""
 
 
 def seconds(text: str) -> float:

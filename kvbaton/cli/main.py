@@ -14,6 +14,7 @@ from fabric_lib import FabricError
 from kvbaton import logs
 from kvbaton.cli.settings import parse_command
 from kvbaton.errors import StartupError
+from kvbaton.imports import uncollected
 
 COMMANDS = {
     "serve": ("kvbaton.cli.serve", "run a whole cluster on this host"),
@@ -50,7 +51,8 @@ def parse(argv: list[str], environment: Mapping[str, str]) -> argparse.Namespace
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = parse(sys.argv[1:] if argv is None else argv, os.environ)
+    with uncollected():
+        arguments = parse(sys.argv[1:] if argv is None else argv, os.environ)
     logs.configure(arguments.command, arguments.log_format, log_requests=arguments.enable_log_requests)
     try:
         return int(arguments.run(arguments))

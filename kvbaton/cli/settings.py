@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kvbaton.cli.child import SETTLED_VARIABLE
 from kvbaton.cli.config_file import Setting, read_config
-from kvbaton.cli.flags import API_KEY_VARIABLE, SETTLED_VARIABLE
+from kvbaton.cli.flags import API_KEY_VARIABLE
 from kvbaton.cli.vllm_flags import respell
 from kvbaton.errors import StartupError
 

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from kvbaton.models.shard import Shard
 
+# torch 2.13 renamed these, and warns of the old names.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
+
 
 class Collectives:
     """Every rank makes one, after `init_process_group`. Over NCCL, CUDA graphs can capture the calls."""
@@ -55,7 +59,7 @@ class Collectives:
         """Sums what all ranks made of `gather_tokens`, and returns this group's `own` tokens."""
         if self.shard.dp > 1:
             out = y.new_empty(len(y) // self.shard.dp, *y.shape[1:])
-            self._call(lambda out, y: distributed.reduce_scatter_tensor(out, y, group=self._column), out, y)
+            self._call(lambda out, y: _reduce_scatter(out, y, group=self._column), out, y)
             y = out[:own]
         return self.sum(y)
 
@@ -63,7 +67,7 @@ class Collectives:
         if count == 1:
             return x
         out = x.new_empty(count * len(x), *x.shape[1:])
-        self._call(lambda out, x: distributed.all_gather_into_tensor(out, x, group), out, x.contiguous())
+        self._call(lambda out, x: _all_gather(out, x, group), out, x.contiguous())
         return out
 
     def _call(self, collective: Callable[[Tensor, Tensor], object], out: Tensor, x: Tensor) -> None:

@@ -16,15 +16,17 @@ from kv_messenger.actions import Action
 from kvbaton import logs
 from kvbaton.config import NodeConfig
 from kvbaton.errors import StartupError
+from kvbaton.imports import uncollected
 from kvbaton.models.checkpoint import Checkpoint
 
 log = logging.getLogger("kvbaton.ranks")
 
 
 def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
-    from kvbaton.engine.engine import Engine
-    from kvbaton.ranks import meeting
-    from kvbaton.ranks.line import Commit, Finalize, Launch, Opened, Stop
+    with uncollected():
+        from kvbaton.engine.engine import Engine
+        from kvbaton.ranks import meeting
+        from kvbaton.ranks.line import Commit, Finalize, Launch, Opened, Stop
 
     checkpoint = Checkpoint(config.model, weights=config.load_format != "dummy")
     device = meeting.choose_device(config, rank)

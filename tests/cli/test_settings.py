@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import pytest
 
-from kvbaton.cli.flags import SETTLED_VARIABLE
+from kvbaton.cli.child import SETTLED_VARIABLE
 from kvbaton.cli.main import COMMANDS, parse
 from kvbaton.config import NodeConfig
 from kvbaton.errors import StartupError
