@@ -30,8 +30,9 @@ RUN pip install "/tmp/kvbaton${EXTRAS:+[$EXTRAS]}" && rm -rf /tmp/kvbaton
 RUN useradd --create-home --uid 10001 kvbaton
 USER 10001
 WORKDIR /home/kvbaton
+ENV TRITON_CACHE_DIR=/home/kvbaton/.cache/triton
 # This compiles the fabric's native core into the image, and fails the build if a write does not arrive.
-# Mount a volume on ~/.cache to keep models and FlashInfer's kernels from one container to the next.
+# Mount a volume on ~/.cache to keep models and compiled kernels from one container to the next.
 RUN kvbaton bench fabric --fabric tcp --page-kib 32 --rounds 1
 
 # The router's HTTP and gRPC ports, then a prefiller's, then a decoder's.
