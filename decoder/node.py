@@ -24,7 +24,7 @@ from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch, Stage
 from kvbaton.scheduler.pipeline import SLOTS
-from kvbaton.text.grammar import Grammars, Matcher, mask_without, narrow
+from kvbaton.text.grammar import Grammars, Matcher, mask_of, mask_without, narrow
 from kvbaton.vision.pictures import locate
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
@@ -94,6 +94,8 @@ class Decoder(Node[Answer]):
             # End-of-sequence completes a grammar even in a request that ignores it.
             ends = sampling.stop_token_ids.union(self.admission.eos_token_ids if sampling.constraint else ())
             request.unending = mask_without(ends, self.admission.vocab_size)
+        if sampling.allowed_token_ids:
+            request.allowed = mask_of(sampling.allowed_token_ids, self.admission.vocab_size)
         if sampling.constraint:
             request.matchers = self._grammars.compile(sampling.constraint, sampling.n, request.output)
         request.adapter = self.adapter(request.details)
@@ -164,6 +166,8 @@ class Decoder(Node[Answer]):
         for answer, own in zip(answers, masks, strict=True):
             if answer.stage is Stage.FINALIZED:
                 continue
+            if answer.request.allowed is not None:
+                own[:] = answer.request.allowed
             if answer.matcher and (error := answer.matcher.error):
                 self._fail(answer.request, error)
             elif answer.request.unending is not None:

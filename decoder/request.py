@@ -63,5 +63,7 @@ class Request:
     adapter: "Future[Packed] | None" = None
     unending: "np.ndarray | None" = None
     """The mask that holds until `min_tokens`."""
+    allowed: "np.ndarray | None" = None
+    """The mask of `allowed_token_ids`."""
     prompt_logprobs: "list[Logprobs]" = field(default_factory=list)
     cancelled: bool = False

@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     logit_bias: Mapping[int, float]
     stop_token_ids: Sequence[int]
+    allowed_token_ids: Sequence[int]
     ignore_eos: bool
     logprobs: int
     prompt_logprobs: int

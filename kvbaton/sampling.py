@@ -45,6 +45,8 @@ class Sampling:
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     cache_salt: str = ""
+    allowed_token_ids: frozenset[int] = frozenset()
+    """Empty allows all."""
 
     @property
     def penalized(self) -> bool:
@@ -76,6 +78,7 @@ class Admission:
             )
         self._check_ids("prompt", prompt)
         self._check_ids("stop_token_ids", wire.stop_token_ids)
+        self._check_ids("allowed_token_ids", wire.allowed_token_ids)
         self._check_ids("logit_bias", list(wire.logit_bias))
         _within("the length of cache_salt", len(wire.cache_salt), 0, MAX_SALT)
         for bias in wire.logit_bias.values():
@@ -90,6 +93,8 @@ class Admission:
                 int(setting(name, 0, 0, min(MAX_LOGPROBS, self.vocab_size))) if wire.HasField(name) else None
             )
 
+        if (constraint := _constraint(wire.constraint)) and wire.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot go with structured output or enforced tool calls")
         temperature = setting("temperature", 1, 0, 100)
         top_k = int(setting("top_k", 0, -1, math.inf))
         return Sampling(
@@ -110,8 +115,9 @@ class Admission:
             ),
             logprobs=alternatives("logprobs"),
             prompt_logprobs=alternatives("prompt_logprobs"),
-            constraint=_constraint(wire.constraint),
+            constraint=constraint,
             cache_salt=wire.cache_salt,
+            allowed_token_ids=frozenset(wire.allowed_token_ids),
         )
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:

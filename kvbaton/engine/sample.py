@@ -44,4 +44,8 @@ class Sample(Sequence):
 
     @property
     def needs_mask(self) -> bool:
-        return self.sampling.constraint is not None or self.output_length < self.sampling.min_tokens
+        sampling = self.sampling
+        return (
+            bool(sampling.constraint or sampling.allowed_token_ids)
+            or self.output_length < sampling.min_tokens
+        )

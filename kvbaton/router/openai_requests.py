@@ -161,6 +161,9 @@ def _sampling(
     fields: Fields, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
 ) -> generation_pb2.Sampling:
     """Checks only that each value fits its field. `Admission.check` knows the real limits."""
+    given = "allowed_token_ids" in fields
+    if not (allowed := _token_ids(fields, "allowed_token_ids")) and given:
+        raise RequestError("allowed_token_ids is empty; list at least one, or leave it out")
     return generation_pb2.Sampling(
         max_tokens=max_tokens,
         min_tokens=fields.integer("min_tokens"),
@@ -174,16 +177,18 @@ def _sampling(
         frequency_penalty=fields.number("frequency_penalty"),
         repetition_penalty=fields.number("repetition_penalty"),
         logit_bias=_logit_bias(fields.take("logit_bias", dict, default={})),
-        stop_token_ids=[
-            integer(token_id, "each of stop_token_ids")
-            for token_id in fields.take("stop_token_ids", list, default=[])
-        ],
+        stop_token_ids=_token_ids(fields, "stop_token_ids"),
+        allowed_token_ids=allowed,
         ignore_eos=fields.flag("ignore_eos"),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         constraint=_constraint(fields),
         cache_salt=fields.take("cache_salt", str),
     )
+
+
+def _token_ids(fields: Fields, key: str) -> list[int]:
+    return [integer(token_id, f"each of {key}") for token_id in fields.take(key, list, default=[])]
 
 
 def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:

@@ -118,6 +118,10 @@ class Grammars:
         return state
 
 
+def mask_of(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
+    return mask_without((), vocab_size) ^ mask_without(tokens, vocab_size)
+
+
 def mask_without(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
     allowed = np.ones(vocab_size + -vocab_size % 32, np.bool_)
     allowed[list(tokens)] = allowed[vocab_size:] = False

@@ -90,6 +90,23 @@ def test_min_tokens_holds_off_the_end_for_exactly_that_long(nodes):
     assert reply.tokens().index(EOS) == 5
 
 
+@pytest.mark.parametrize("speculation", [None, '{"method": "ngram", "num_speculative_tokens": 3}'])
+def test_only_allowed_tokens_are_drawn(tiny, oracle, speculation):
+    allowed, expected = [0, 31, 32, 299], []
+    for _ in range(30):
+        expected.append(allowed[oracle.logits(PROMPT + expected)[-1, allowed].argmax()])
+    with Nodes(tiny(), prefiller=None, speculative_config=speculation) as nodes:
+        held, free, ending = nodes.finish(
+            nodes.submit(PROMPT, max_tokens=30, allowed_token_ids=allowed),
+            nodes.submit(PROMPT, max_tokens=30),
+            nodes.submit(
+                PROMPT, allowed_token_ids=[7, EOS], logit_bias={EOS: 100}, min_tokens=3, ignore_eos=False
+            ),
+        )
+    assert (held.tokens(), ending.tokens()) == (expected, [7, 7, 7, EOS])
+    free.check(oracle)
+
+
 def test_a_request_can_fill_the_whole_pool(tiny, oracle):
     with Nodes(tiny(), num_blocks=3) as nodes:
         nodes.generate(PROMPT, max_tokens=27, n=3, temperature=1).check(oracle, greedy=False)

@@ -181,6 +181,7 @@ def test_every_sampling_field_reaches_the_decoder(router, decoder):
         "repetition_penalty": 1.5,
         "logit_bias": {17: -3.5},
         "stop_token_ids": [4, 5],
+        "allowed_token_ids": [5, 6],
         "ignore_eos": True,
         "logprobs": 0,
         "prompt_logprobs": 3,
