@@ -2,13 +2,15 @@
 
     python -m tests.cluster.chaos SECONDS [--fabric tcp] [--seed N]
 
-Two prefillers and two decoders serve a tiny random model, and one decoder is always left. Every stream must
-equal an undisturbed run, which is itself checked against transformers. In the second half one node of each
-role is only ever frozen, so that its memory, like the router's, has time to show a leak.
+Two prefillers and two decoders serve a tiny random model that drafts for itself, and one decoder is always
+left. Prompts share prefixes. Every stream must equal an undisturbed run, which is itself checked against
+transformers. In the second half one node of each role is only ever frozen, so that its memory, like the
+router's, has time to show a leak.
 """
 
 import argparse
 import contextlib
+import json
 import random
 import signal
 import tempfile
@@ -28,6 +30,8 @@ from tests.support.oracle import Oracle
 
 CLIENTS = 8
 CANCELLED_SHARE = 0.25
+SALTED_SHARE = 0.3
+"""These find nothing cached, so that whole transfers go on."""
 LONGEST_FREEZE = 8.0
 """Long enough to be taken for dead, some of the time."""
 MAX_GROWTH_MIB = 32
@@ -38,16 +42,19 @@ class Chaos:
         self.counts = Counter()
         self._cluster, self._seed = cluster, seed
         self._over, self._spare = threading.Event(), threading.Event()
-        rng = random.Random(seed)
+        rng, stem = random.Random(seed), random_prompt(150, seed)
         self._requests = [
             (
-                random_prompt(rng.randint(1, 300), seed),
+                stem[: rng.randint(0, 150)] + random_prompt(rng.randint(1, 150), seed),
                 {"seed": index, "max_tokens": 90, "logprobs": 0} | kind,
             )
             for index, kind in enumerate(KINDS * 3)
         ]
         with ThreadPoolExecutor(CLIENTS) as pool:
             answers = list(pool.map(lambda request: Answer().read(self._ask(*request)), self._requests))
+        self.counts["drafts accepted before any harm"] = int(
+            cluster.metric("decoder", "spec_decode_num_accepted_tokens_total")
+        )
         self._references = [
             answer.check(oracle, *request) for answer, request in zip(answers, self._requests, strict=True)
         ]
@@ -85,9 +92,12 @@ class Chaos:
             if rng.random() < CANCELLED_SHARE:
                 self._leave(index, after=rng.choice([0.01, 0.05, 0.3]) * (0.1 + rng.random()))
                 continue
-            answer = Answer().read(self._ask(*self._requests[index]))
+            prompt, options = self._requests[index]
+            salt = str(rng.random()) if rng.random() < SALTED_SHARE else ""
+            answer = Answer().read(self._ask(prompt, options | {"cache_salt": salt}))
             answer.check_equals(self._references[index])
             self.counts.update({"streams equal to the reference": 1, "their tokens": answer.usage[1]})
+            self.counts["their prompt tokens from a cache"] += answer.cached_tokens
 
     def _leave(self, index, after):
         """A deadline cancels at any stage."""
@@ -144,7 +154,8 @@ class Chaos:
 
 
 def run_chaos(model, seconds, fabric, seed):
-    flags = ("--fabric", fabric, "--max-num-seqs", 16)
+    drafts = json.dumps({"method": "draft_model", "model": str(model), "num_speculative_tokens": 2})
+    flags = ("--fabric", fabric, "--max-num-seqs", 16, "--speculative-config", drafts)
     with fragile_cluster(model, *flags, prefillers=2, decoders=2, step_seconds=0.003) as cluster:
         chaos = Chaos(cluster, Oracle(model), seed)
         return chaos.counts, chaos.run(seconds)

@@ -125,6 +125,7 @@ class Answer:
     samples: dict = field(default_factory=dict)
     """(text, token ids, finish reason) by index."""
     usage: tuple = ()
+    cached_tokens: int = 0
     logprobs: dict = field(default_factory=dict)
     """By index, and the prompt's under "prompt"."""
 
@@ -140,6 +141,7 @@ class Answer:
             for key, entries in ((response.sample, response.logprobs), ("prompt", response.prompt_logprobs)):
                 self.logprobs.setdefault(key, []).extend(entry.logprob for entry in entries)
             self.usage = (response.usage.prompt_tokens, response.usage.completion_tokens)
+            self.cached_tokens = response.usage.cached_tokens
         return self
 
     def check(self, oracle, prompt, options):

@@ -39,8 +39,8 @@ class Step:
 
 
 class Device:
-    def __init__(self, layout, pools, layer_done):
-        self._layout, self._layer_done = layout, layer_done
+    def __init__(self, layout, pools, layer_done, cached):
+        self._layout, self._layer_done, self._cached = layout, layer_done, cached
         self._size, self._page_bytes = layout.page_size, layout.page_bytes
         self._rows, self.queue = {}, deque()
         self._planes = [
@@ -68,6 +68,14 @@ class Device:
             if first.layer == self._layout.layers:
                 self._sample(self.queue.popleft())
 
+    def store(self, pages, tokens):
+        """Outside any step."""
+        for planes in self._planes:
+            for position, token in enumerate(tokens):
+                place = pages[position // self._size] * self._page_bytes + position % self._size
+                for pool, base, table in planes:
+                    pool[base + place] = table[token]
+
     def _begin(self, step):
         size = self._size
         for source, target in step.copies:
@@ -89,7 +97,9 @@ class Device:
                 held = {*sequence.pages, *(source for each in self.queue for source, _ in each.copies)}
                 assert held.issuperset(pages), "a step touched a page that its sequence does not hold"
             for position, token in enumerate(tokens, start):
-                place = pages[position // size] * page_bytes + position % size
+                page = pages[position // size]
+                assert page not in self._cached, "a step wrote to a cached page"
+                place = page * page_bytes + position % size
                 for pool, base, table in self._planes[step.layer]:
                     pool[base + place] = table[token]
 

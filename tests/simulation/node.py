@@ -7,6 +7,7 @@ from kv_messenger import Hello, Port
 from kv_messenger.actions import Action, Tick, Write
 from kvbaton.scheduler.batch import Stage
 from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
 from tests.simulation.clock import Lane, Process
 from tests.simulation.device import Device, Step
@@ -61,12 +62,17 @@ class Node(Process):
         self.name, self.network, self.layout = name, network, layout
         self.clock, self.tally, rng = network.clock, network.tally, network.clock.rng
         self.ranks = [Rank(self, number) for number in range(layout.tp * layout.dp)]
-        step_tokens = rng.randint(SEATS, 9)
+        step_tokens, min_remote = rng.randint(SEATS, 9), rng.choice((0, 0, 0, 4))
+        self._caches = rng.random() < 0.8
         self.schedulers = [
-            Scheduler(layout.pages, layout.page_size, SEATS, step_tokens) for _ in range(layout.dp)
+            Scheduler(layout.pages, layout.page_size, SEATS, step_tokens, min_remote=min_remote)
+            for _ in range(layout.dp)
         ]
         groups = [self.ranks[first : first + layout.tp] for first in range(0, len(self.ranks), layout.tp)]
-        self._devices = [Device(layout, [rank.pool for rank in each], each[0].fabric.bump) for each in groups]
+        self._devices = [
+            Device(layout, [rank.pool for rank in each], each[0].fabric.bump, scheduler.pool._hashes)
+            for each, scheduler in zip(groups, self.schedulers, strict=True)
+        ]
         self.sequences = [[] for _ in groups]
         self._pipeline, self._slots = Pipeline(self, rng.choice((1, 2, 2))), {}
         self._inbox, self._awake = [], False
@@ -105,12 +111,20 @@ class Node(Process):
             self._awake = True
             self.clock.soon(self._tick_pace, self, self._tick)
 
+    def remember(self, tokens):
+        """As if it had served them before. Schedules are too short for caches to grow far apart."""
+        size = self.layout.page_size
+        hashes = PageHashes(size).extend(tokens, len(tokens) // size if self._caches else 0)
+        for scheduler, device in zip(self.schedulers, self._devices, strict=True):
+            device.store(pages := scheduler.pool.allocate(len(hashes)), tokens[: len(hashes) * size])
+            for page, name in zip(pages, hashes, strict=True):
+                scheduler.pool.cache(page, name)
+            scheduler.pool.release(pages)
+
     def add(self, sequence):
+        sequence.hashes = PageHashes(self.layout.page_size) if self._caches else None
         self.sequences[sequence.group] += [sequence, *sequence.siblings]
         self.schedulers[sequence.group].add(sequence)
-
-    def admitted(self, sequence):
-        pass
 
     def launch(self, slot, batches):
         assert slot not in self._slots, "a slot was launched before its last step was read"

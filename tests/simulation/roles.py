@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from kv_messenger import Abandon, Announce, Fetch, Progress, Receiver, Refuse, Requested, Sender
+from kv_messenger import Abandon, Announce, Cached, Fetch, Progress, Receiver, Refuse, Requested, Sender
 from kvbaton.scheduler.batch import Sequence, Stage
 from tests.simulation.device import next_token
 from tests.simulation.node import Node
@@ -33,7 +33,7 @@ class Prefiller(Node):
         super().__init__(name, network, layout)
         addresses = [rank.fabric.address.encode() for rank in self.ranks]
         self.side, self._weather = Sender(self.hello(addresses), weather.timeout, SECRET), weather
-        self._jobs, self.transfers = {}, {}
+        self._jobs, self._held, self.transfers = {}, {}, {}
 
     def notice(self, notice):
         job = notice.job
@@ -41,7 +41,8 @@ class Prefiller(Node):
             if prompt := self._jobs.pop(job):
                 self.call(self.schedulers[prompt.group].finish, prompt)
             return
-        self._jobs[job], self.transfers[job] = None, self.side._jobs[job].request.transfer
+        request = self.side._jobs[job].request
+        self._jobs[job], self._held[job], self.transfers[job] = None, request.held, request.transfer
         if self.layout.pages_for(len(notice.tokens)) > self.layout.pages:
             self.post(Refuse(job, TOO_LONG))
         elif self.clock.rng.random() < self._weather.refusal_rate:
@@ -50,6 +51,17 @@ class Prefiller(Node):
             tokens = notice.tokens
             self._jobs[job] = Prompt(tokens=tokens, limit=len(tokens), group=notice.group, job=job)
             self.call(self.add, self._jobs[job])
+
+    def admitted(self, prompt):
+        if prompt.hit:
+            self.post(Cached(prompt.job, prompt.pages[: prompt.offered]))
+        held = self._held.pop(prompt.job)
+        if prompt.offered > held:
+            whole = prompt.hit == len(prompt.tokens) - 1
+            self.tally[f"transfers {'wholly' if whole else 'partly'} from a prefiller's cache"] += 1
+        if held:
+            more = "more" if prompt.offered > held else "less" if prompt.offered < held else "as much"
+            self.tally[f"partial transfers from a prefiller that has {more}"] += 1
 
     def launch(self, slot, batches):
         for group, batch in enumerate(batches):
@@ -96,10 +108,11 @@ class Decoder(Node):
         if answer.stage is Stage.RECEIVING:
             answer.transfer = next(self._transfers)
             self._receiving[answer.transfer] = answer
-            self.post(
-                Fetch(answer.transfer, answer.prefiller, answer.tokens[:], answer.pages[:], answer.group)
-            )
+            place = (answer.pages[:], answer.group, answer.offered)
+            self.post(Fetch(answer.transfer, answer.prefiller, answer.tokens[:], *place))
             self._maybe_cancel(answer.samples, self._weather.cancel_rate / 2)
+        elif answer.hit:
+            self.tally["local prefills after a hit"] += 1
 
     def notice(self, fetched):
         assert fetched.error in (None, TOO_LONG) or not self._weather.calm, (
@@ -121,6 +134,9 @@ class Decoder(Node):
         answer = self._receiving.get(transfer)
         held = answer and answer.group == rank.group and self.page_at(offset) in answer.pages
         assert held, "a write landed in a page that its transfer does not hold"
+        assert self.page_at(offset) not in self.schedulers[rank.group].pool._hashes, (
+            "a write landed in a cached page"
+        )
         if self.clock.rng.random() < self._weather.cancel_rate / 6:
             self.call(self._cancel, answer.samples)
 

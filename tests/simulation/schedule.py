@@ -38,6 +38,8 @@ class Schedule:
         self.rng, self.weather = rng, self._draw_weather(rng)
         self._heads, self._page_size, self._split = rng.choice((1, 2)), rng.choice((2, 3)), rng.random() < 0.5
         self.nodes, self._due = {}, 0
+        self._stem = rng.choices(range(VOCABULARY), k=LONGEST_PROMPT)
+        """What most prompts begin with."""
         for name in ("prefiller0", "prefiller1", "decoder0", "decoder1"):
             self._start(name)
         span = rng.choice((0.02, 0.3))
@@ -67,7 +69,7 @@ class Schedule:
             return Weather(calm=True, verify=verify)
         network = self.network
         self.clock.stall_rate = 0.01 * (rng.random() < 0.1)
-        network.loss_rate = 0.05 * (rng.random() < 0.07)
+        network.loss_rate = 0.05 * (rng.random() < 0.12)
         network.mute_rate = 0.1 * (rng.random() < 0.03)
         network.spoil_rate = 0.05 * verify
         return Weather(
@@ -83,6 +85,7 @@ class Schedule:
         layout = Layout(LAYERS, pages, heads, size, 1, "float8_e4m3fn", 1, tp, dp, replicas)
         role = Prefiller if name.startswith("prefiller") else Decoder
         self.nodes[name] = role(name, self.network, layout, self.weather)
+        self.nodes[name].remember(self._stem[: rng.choice((0, 0, 3, LONGEST_PROMPT))])
 
     def _plan(self, delay, work, *arguments):
         self._due += 1
@@ -99,6 +102,8 @@ class Schedule:
         rng = self.rng
         if decoder := self.nodes.get(self._pick("decoder")):
             prompt = rng.choices(range(VOCABULARY), k=rng.randint(1, LONGEST_PROMPT))
+            shared = min(len(prompt), rng.choice((0, 3, 4, 6, LONGEST_PROMPT)))
+            prompt[:shared] = self._stem[:shared]
             limit = min(len(prompt) + rng.choice((1, 2, 3, 7)), decoder.layout.pages * self._page_size)
             stop_tokens = frozenset(range(rng.choice((0, 15))))
             prefiller = f"{self._pick('prefiller')}/0" if rng.random() < 0.9 else ""

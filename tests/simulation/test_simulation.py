@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -19,6 +20,9 @@ def test_no_schedule_breaks_a_rule():
     tally = simulate(QUICK_SHARE)
     hazards = ["crashes", "freezes", "links cut", "links muted", "pages lost", "preemptions", "zombie tokens"]
     hazards += [f"cancels while {stage}" for stage in ("waiting", "receiving", "running")]
+    hazards += [f"transfers {how} from a prefiller's cache" for how in ("wholly", "partly")]
+    hazards += [f"partial transfers from a prefiller that has {how}" for how in ("less", "as much", "more")]
+    hazards += ["local prefills after a hit"]
     assert [hazard for hazard in hazards if tally[hazard] < 20] == [], "the schedules have grown tame"
     assert tally["transfers"] > len(QUICK_SHARE)
 
@@ -59,7 +63,7 @@ def without_the_zombies_reference(patch):
     def release_at_once(self, sequence):
         if sequence.row >= 0:  # Only decodes: a transfer's reference stays.
             self.pool.release(sequence.pages)
-            sequence.pages = []
+            sequence.pages, sequence.hashes = [], None
         leave(self, sequence)
 
     patch.setattr(Scheduler, "_leave", release_at_once)
@@ -104,15 +108,40 @@ def without_heartbeats(patch):
     patch.setattr(Side, "_check_pulses", lambda self: None)
 
 
+def without_waiting_for_a_page_before_caching_it(patch):
+    admit = Scheduler.admit
+
+    def cache_at_once(self):
+        admitted = admit(self)
+        for sequence in admitted:
+            self._offer(sequence, len(sequence.tokens) - 1)
+            sequence.offered = sequence.hit // self._page_size
+        return admitted
+
+    patch.setattr(Scheduler, "admit", cache_at_once)
+
+
+def without_skipping_the_pages_that_the_receiver_holds(patch):
+    claim = Sender._claim
+
+    def send_from_the_first(self, chunk):
+        held = self._jobs[chunk.job].request.held
+        return claim(self, replace(chunk, pages=chunk.pages[:held] + chunk.pages))
+
+    patch.setattr(Sender, "_claim", send_from_the_first)
+
+
 MUTATIONS = {
     without_the_drain_rule: "a write landed in a page that its transfer does not hold",
-    without_generations: "a wrong token|a write found no counter|a write landed in a page",
+    without_generations: "a wrong token|a write found no counter|a write landed in a page|armed twice",
     without_the_zombies_reference: "a step touched a page that its sequence does not hold",
     without_the_senders_wait_for_its_writes: "a write (read|landed in) a.* page that its",
     without_waiting_for_every_counter: "a write found no counter",
     without_waiting_for_the_fence: "a write landed in a page that its transfer does not hold",
     without_checksums: "a wrong token",
     without_heartbeats: "a wait did not end",
+    without_waiting_for_a_page_before_caching_it: "a cached page",
+    without_skipping_the_pages_that_the_receiver_holds: "a wrong token",
 }
 
 
