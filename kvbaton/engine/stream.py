@@ -24,7 +24,7 @@ class Stream(Protocol):
         """`work` may run later, so it must not read anything that the host goes on changing."""
 
     def put(self, target: Tensor, values: np.ndarray) -> None:
-        """A one-off copy, such as a new sequence's row."""
+        """A one-off copy, such as a new sequence's row. Pinned values must last until the step is read."""
 
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
         """Fills the first lines for work queued after this. No earlier work may still use the mirror."""
@@ -46,8 +46,11 @@ class CudaStream:
         work()
 
     def put(self, target: Tensor, values: np.ndarray) -> None:
-        staged = torch.empty_like(torch.from_numpy(values), pin_memory=True)
-        staged.numpy()[...] = values  # torch would wake a thread on every core to copy a vocabulary's worth.
+        staged = torch.from_numpy(values)
+        if not staged.is_pinned():  # An adapter is, and copying it here would stall every stream.
+            staged = torch.empty_like(staged, pin_memory=True)
+            # torch would wake a thread on every core to copy a vocabulary's worth.
+            staged.numpy()[...] = values
         target.copy_(staged, non_blocking=True)
 
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
