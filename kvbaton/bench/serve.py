@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--api-key", metavar="KEY", help=f"the server's (default: ${API_KEY_VARIABLE})")
     parser.add_argument("--model", metavar="NAME", help="(default: the first that the server lists)")
     parser.add_argument("--ignore-eos", action="store_true", help="with the openai backends too")
+    parser.add_argument("--dataset-name", choices=["random"], help=argparse.SUPPRESS)  # vLLM needs it.
     add_workload_arguments(parser, f"a whole trace, or {SYNTHETIC_REQUESTS}")
     parser.add_argument(
         "--max-concurrency",

@@ -7,8 +7,10 @@ import argparse
 import importlib
 import logging
 import os
+import select
 import sys
 from collections.abc import Mapping
+from typing import TextIO
 
 from fabric_lib import FabricError
 from kvbaton import logs
@@ -64,6 +66,18 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        if not _has_lost_its_reader(sys.stdout):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
+        return 141
+
+
+def _has_lost_its_reader(output: TextIO) -> bool:
+    """As under `| head`, and unlike a socket that broke."""
+    poll = select.poll()
+    poll.register(output, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """`kvbaton chat`, against a router with a scripted decoder."""
 
 import io
+import subprocess
 import sys
 
 import pytest
@@ -47,6 +48,13 @@ def test_one_question_and_clear_errors(chat, decoder):
     assert decoder.submits[0].sampling.max_tokens == 7
     status, _, err = chat("", "-q", "hi", "--model-name", "other")
     assert (status, "404: the model 'other' is not served here" in err) == (1, True)
+
+
+def test_a_reader_that_leaves_is_no_error(router):
+    command = [sys.executable, "-m", "kvbaton", "chat", "--url", router.url, "-q", "hi"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_a_terminal_gets_markdown_with_all_of_its_text_and_none_of_its_escapes():

@@ -1,5 +1,6 @@
 """The planner's writes, carried out on pools in which every byte knows where it belongs."""
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 
