@@ -79,7 +79,8 @@ class Runner:
             stream.download(stages.slots[0].results, 0)()
 
         settle()
-        gc.collect()  # Another engine's graphs must not be destroyed in the middle of a capture.
+        if sizes.graphs:
+            gc.collect()  # Another engine's graphs must not be destroyed in the middle of a capture.
         for slot, buffers in enumerate(stages.slots):
             stream.upload(buffers.inputs, padding_inputs(len(buffers.inputs.array), sizes))
             for length in () if slot else chunk_lengths:
