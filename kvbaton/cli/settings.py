@@ -29,7 +29,7 @@ def parse_command(
     if {"-h", "--help"} & set(argv):
         return parser.parse_args(argv)
     flags = _flags(parser)
-    argv = respell(argv, takes_model="model" in flags and not flags["model"].option_strings)
+    argv = respell(argv, flags)
     from_environment = {} if environment.get(SETTLED_VARIABLE) else _read_environment(flags, environment)
     finder = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", default=from_environment.pop("config", Setting("", None)).value)

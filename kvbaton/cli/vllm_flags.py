@@ -1,6 +1,7 @@
-"""What lets a command line of `vllm serve` run as it is: its other spellings, and flags that we need not."""
+"""What lets a command line of `vllm serve` run as it is: its other spellings, and its needless flags."""
 
 import argparse
+from collections.abc import Mapping
 
 NEEDLESS_SWITCHES = (
     "--async-scheduling",
@@ -20,16 +21,19 @@ def add_needless_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
 
 
-def respell(argv: list[str], *, takes_model: bool) -> list[str]:
+def respell(argv: list[str], flags: Mapping[str, argparse.Action]) -> list[str]:
     """Underscores in flags become hyphens, and `--model NAME` the MODEL that the command takes."""
+    takes_model = "model" in flags and not flags["model"].option_strings
     end = argv.index("--") if "--" in argv else len(argv)
     words: list[str] = []
     for word in argv[:end]:
         flag, equals, value = word.partition("=")
         if takes_model and flag == "--model" and equals:
             words += [flag, value]
+        elif flag.startswith("--") and (name := flag[2:].replace("_", "-")) in flags:
+            words.append(f"--{name}{equals}{value}")
         else:
-            words.append(flag.replace("_", "-") + equals + value if flag.startswith("--") else word)
+            words.append(word)
     if takes_model and "--model" in words[:-1]:
         place = words.index("--model")
         words = [words[place + 1], *words[:place], *words[place + 2 :]]

@@ -106,6 +106,7 @@ def test_a_command_line_of_vllm_runs_as_it_is(settings):
     assert theirs["served_model_name"] == ["a_b"]
     assert settings("decoder --model m --max-model-len -1", "max-model-len: 5") == settings("decoder m")
     assert settings("bench serve --model m")["model"] == "m"
+    assert parse(["chat", "-q", "--a_b means what?"], {}).quick == "--a_b means what?"
 
 
 @pytest.mark.parametrize(
