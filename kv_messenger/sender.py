@@ -6,6 +6,7 @@ one `Sent`, and only when none of its writes is still reading its pages.
 """
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -99,11 +100,16 @@ class _Group:
     """These three are in layers."""
     began_at: float = 0.0
     """When the device could start on the next layer."""
+    finished: deque[tuple[float, float]] = field(default_factory=deque)
+    """When each layer that is done, and not yet posted, began and ended."""
+    posted_at: float = -math.inf
 
 
 class Sender(Callee):
-    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"") -> None:
+    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"", gather_seconds: float = 0) -> None:
+        """A layer that ends within `gather_seconds` of the last post waits for a later one of its batch."""
         super().__init__(hello, timeout, secret)
+        self.gather_seconds = gather_seconds
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
         self._layers = sum(layout.layers for layout in hello.layouts)
@@ -138,7 +144,7 @@ class Sender(Callee):
             case Cached(number, pages) if number in self._jobs:
                 job, source, target = self._claim(Progress(number, len(pages) * layout.page_size, pages))
                 for layer in range(self._layers if source and job.stopped is None else 0):
-                    self._write(job, layer, source, target, None)
+                    self._write(job, layer, source, target, (None, self._now))
             case Refuse(number, reason) if job := self._jobs.get(number):
                 self._stop(job, reason)
             case _:
@@ -181,17 +187,23 @@ class Sender(Callee):
         return job, source, request.pages[done : len(job.pages)]
 
     def _post(self, group: _Group) -> None:
-        layers = self._layers
-        while group.posted < min(group.counted, group.announced):
+        layers, done = self._layers, min(group.counted, group.announced)
+        while group.posted + len(group.finished) < done:
+            group.finished.append((group.began_at, self._now))
+            group.began_at = self._now
+        if self._now < group.posted_at + self.gather_seconds:
+            done -= done % layers
+        while group.posted < done:
+            times = group.finished.popleft()
             for job, source, target in group.batches[0]:
                 if source and job.stopped is None:
-                    self._write(job, group.posted % layers, source, target, group.began_at)
-            group.posted, group.began_at = group.posted + 1, self._now
+                    self._write(job, group.posted % layers, source, target, times)
+            group.posted, group.posted_at = group.posted + 1, self._now
             if not group.posted % layers:
                 group.batches.popleft()
 
     def _write(
-        self, job: _Job, layer: int, source: list[int], target: list[int], began_at: float | None
+        self, job: _Job, layer: int, source: list[int], target: list[int], times: tuple[float | None, float]
     ) -> None:
         peer, ours, theirs = job.peer, self._hello, job.peer.terms
         part, starts, index, before = 0, (0, 0), layer, job.bytes
@@ -207,7 +219,7 @@ class Sender(Callee):
             self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
             job.bytes += write.length * len(source)
             job.reading += 1
-        job.history.posted(layer, job.bytes - before, len(job.routes[part]), began_at, self._now)
+        job.history.posted(layer, job.bytes - before, len(job.routes[part]), *times)
         job.unposted -= len(source)
         if not job.unposted:
             job.computed_at = self._now

@@ -22,6 +22,10 @@ from kvbaton.sampling import Sampling
 from kvbaton.vision.pictures import locate
 from prefiller.timeline import Timelines, Transfer
 
+GATHER_SECONDS = 0.014
+"""On the local fabric the decoder's GPU copies the pages. If that is this GPU too, each round of copies takes
+a time slice from the prefill, whatever its size, so layers go in groups."""
+
 
 @dataclass(eq=False, kw_only=True)
 class Prompt(Sample):
@@ -37,13 +41,10 @@ class Prefiller(Node[Prompt]):
 
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
         team = Team(config, checkpoint, decodes=False)
-        super().__init__(
-            config,
-            checkpoint,
-            team,
-            Sender(team.hello, config.transfer_timeout, config.secret),
-            registry,
-        )
+        engine = team.engine
+        copies_on_gpu = engine.device.type == "cuda" and engine.port.fabric.address.startswith("local:")
+        sender = Sender(team.hello, config.transfer_timeout, config.secret, GATHER_SECONDS * copies_on_gpu)
+        super().__init__(config, checkpoint, team, sender, registry)
         self._prompts: dict[int, Prompt] = {}
         self.timelines = Timelines()
         metrics = self.metrics

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import sys
 import threading
 import time
@@ -91,7 +92,13 @@ def run(config, settings, reports, stop):
     engine = node.engine
     forward, layers = engine.stages.forward, engine.sizes.layout.layers
 
+    sender = node.messenger._side
+    gather_seconds = sender.gather_seconds
+
     def pretend(*arguments):
+        # A slower link or another GPU stands for a network, over which every layer goes at once.
+        is_local = settings[BYTES_PER_SECOND] == math.inf and not settings[PRETEND_SECONDS]
+        sender.gather_seconds = gather_seconds * is_local
         if not settings[PRETEND_SECONDS]:
             forward(*arguments)
             return
