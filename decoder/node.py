@@ -4,49 +4,32 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import partial
 
 import grpc
 import numpy as np
 from prometheus_client import CollectorRegistry
 
+from decoder.answer import Answer, answers_to
 from decoder.drafting import Drafting
 from decoder.request import Client, Failure, Request, Token
 from kv_messenger import Abandon, Fetch, Fetched, Receiver
 from kvbaton import logs
 from kvbaton.config import NodeConfig
-from kvbaton.engine.sample import Logprobs, Sample
-from kvbaton.errors import RequestError, outcome
+from kvbaton.engine.sample import Logprobs
+from kvbaton.errors import RequestError
 from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch, Stage
 from kvbaton.scheduler.pipeline import SLOTS
-from kvbaton.text.grammar import Grammars, Matcher, mask_of, mask_without, narrow
-from kvbaton.vision.pictures import locate
+from kvbaton.text.grammar import Grammars, mask_of, mask_without, narrow
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
 AFFINITY = 8
 """How many sequences more an attention group may have, if it has the whole prompt cached."""
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False, kw_only=True)
-class Answer(Sample):
-    request: Request
-    matcher: Matcher | None
-    transfer: int = -1
-    asked_at: float = 0.0
-    since: float = 0.0
-    """When its KV arrived, until the next token."""
-    prefills_since: float = 0.0
-    """When this node began to compute its KV instead, until the next token."""
-    reported: int = 0
-    """Its output so far, which during a commit is behind its tokens."""
-    cached_tokens: int | None = None
-    """What the prefix cache had of its prompt at first: not what it found again after a preemption."""
 
 
 class Decoder(Node[Answer]):
@@ -87,8 +70,7 @@ class Decoder(Node[Answer]):
             raise RequestError(
                 f"{MAX_WAITING} requests are queued; try again later", grpc.StatusCode.RESOURCE_EXHAUSTED
             )
-        request.pictures = locate(self.vision, request.details.images, request.prompt)
-        request.hashes = self.hashes(request.prompt + request.output, request.details, request.pictures)
+        request.hashes, request.pictures = self.prompts.read(request.prompt + request.output, request.details)
         requests[request.number] = request
         if sampling.min_tokens:
             # End-of-sequence completes a grammar even in a request that ignores it.
@@ -98,7 +80,7 @@ class Decoder(Node[Answer]):
             request.allowed = mask_of(sampling.allowed_token_ids, self.admission.vocab_size)
         if sampling.constraint:
             request.matchers = self._grammars.compile(sampling.constraint, sampling.n, request.output)
-        request.adapter = self.adapter(request.details)
+        request.adapter = self.prompts.adapter(request.details)
         self.call_after([request.matchers, request.adapter], partial(self._enqueue, request))
 
     def cancel(self, request: Request, sample: int | None = None) -> None:
@@ -231,35 +213,12 @@ class Decoder(Node[Answer]):
     def _enqueue(self, request: Request) -> None:
         if request.cancelled:
             return
-        prompt, sampling = request.prompt, request.sampling
         try:
-            matchers = outcome(request.matchers) if request.matchers else None
-            adapter = outcome(request.adapter) if request.adapter else None
+            lead, *siblings = self._answers[request] = answers_to(request)
         except RequestError as error:
             self._fail(request, error)
             return
-        # Prompt logprobs need the logits of every position, which only a local prefill has.
-        scored = sampling.prompt_logprobs is not None and not request.output
-        lead, *siblings = self._answers[request] = [
-            Answer(
-                tokens=prompt + request.output,
-                prompt_length=len(prompt),
-                limit=len(prompt) + sampling.max_tokens,
-                stop_tokens=sampling.stop_token_ids,
-                remote=bool(request.prefiller) and not scored,
-                sampling=sampling,
-                adapter=adapter,
-                pictures=request.pictures,
-                remote_until=int(request.pictures[-1].positions[-1]) + 1 if request.pictures else 0,
-                reported=len(request.output),
-                index=request.first_sample + index,
-                request=request,
-                matcher=matchers[index] if matchers else None,
-            )
-            for index in range(sampling.n)
-        ]
-        lead.siblings, lead.queued_at, lead.scores_prompt = siblings, request.arrived_at, scored
-        lead.hashes, group = request.hashes, 0
+        group = 0
         if len(self.schedulers) > 1:
             worth = AFFINITY * self.engine.sizes.layout.page_size / len(lead.tokens)
             costs = [each.load - worth * len(each.match(lead)) for each in self.schedulers]

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from kvbaton.errors import StartupError
 from kvbaton.models.adapter import module
+from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.shard import Shard
 from kvbaton.speculation import Speculation
 
@@ -23,6 +24,9 @@ _MOST = {
     "max_lora_rank": 1 << 12,
 }
 """Far beyond any use. A typo above these would end in a failed allocation that names no flag."""
+
+SWITCH_SECONDS = 0.0002
+"""How long a rank's thread may have to wait for the GIL. Python's 5 ms are several decode steps."""
 
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
@@ -182,6 +186,10 @@ class NodeConfig:
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         given = {setting.name: getattr(arguments, setting.name) for setting in _flags(cls)}
         return cls(arguments.model, cluster_secret(), getattr(arguments, "host", cls.host), **given)
+
+    def checkpoint(self) -> Checkpoint:
+        """Downloads it, if it is a name on the hub."""
+        return Checkpoint(self.model, weights=self.load_format != "dummy")
 
     def shard(self, rank: int) -> Shard:
         return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)

@@ -28,7 +28,7 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
 from kvbaton.cli.flags import add_process_arguments
-from kvbaton.config import NodeConfig, port
+from kvbaton.config import SWITCH_SECONDS, NodeConfig, port
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node_access import Guard
 from kvbaton.ports import EXCLUSIVE, KEEPALIVE, Ports
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
 
 GRPC_THREADS = 64
 """Each router's stream holds one for as long as it is connected."""
-SWITCH_SECONDS = 0.0002
-"""How long the node's thread may have to wait for the GIL. Python's 5 ms are several decode steps."""
 WATCH_SECONDS = 0.25
 FLUSH_SECONDS = 2.0
 """For routers to read the last tokens of a drain."""
@@ -101,7 +99,7 @@ class Daemon(node_pb2_grpc.NodeServicer):
         self.server.start()
         threading.Thread(target=self._http.serve_forever, name="http", daemon=True).start()
         print(self._ports.announcement, flush=True)
-        self._checkpoint = Checkpoint(self.config.model, weights=self.config.load_format != "dummy")
+        self._checkpoint = self.config.checkpoint()
         return self._checkpoint
 
     def serve(self, node: "Node[Any]") -> None:

@@ -7,33 +7,27 @@ them only through `call`.
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import msgpack
 import numpy as np
 from prometheus_client import CollectorRegistry
 
 from kv_messenger.peers import Side
 from kvbaton.config import NodeConfig
-from kvbaton.details import Details
-from kvbaton.engine.adapters import Library, Packed
-from kvbaton.engine.gallery import Catalogue
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import Step, write_steps
 from kvbaton.errors import RequestError, outcome
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node_metrics import NodeMetrics
+from kvbaton.node_prompts import Prompts
 from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch, Stage
 from kvbaton.scheduler.pipeline import Pipeline
-from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
-from kvbaton.vision.pictures import Cutter, Picture
 
 MAX_WAITING = 4096
 S = TypeVar("S", bound=Sample)
@@ -75,14 +69,7 @@ class Node(ABC, Generic[S]):
         self._busy_since = math.inf
         self.preparing: set[object] = set()
         """What waits for other threads before it can be queued."""
-        self._adapters = Library(config, checkpoint.config, team.engine.dtype, team.engine.device)
-        vision = self.vision = checkpoint.vision
-        cut_time = self.metrics.seconds("image_cut", "Decoding, scaling and tiling one image.")
-        self._cutter = Cutter(vision, cut_time) if vision else None
-        self._catalogues = [Catalogue(vision, sizes) for _ in self.schedulers] if vision else []
-        self._tiles = self.metrics.counter("image_tiles", "Tiles that the vision encoder has run on.")
-        self._caches = config.enable_prefix_caching
-        self._lookahead = int(bool(speculation and speculation.has_head))
+        self.prompts = Prompts(config, checkpoint, team.engine, self.metrics)
 
     @property
     @abstractmethod
@@ -110,24 +97,10 @@ class Node(ABC, Generic[S]):
         """A bitmask of the allowed tokens for each line of the sequences in `work.step.masked`."""
         return None
 
-    def hashes(self, tokens: list[int], details: Details, pictures: list[Picture]) -> PageHashes | None:
-        """Call it off the node's thread: a long prompt takes milliseconds."""
-        if not self._caches:
-            return None
-        size, marks = self.engine.sizes.layout.page_size, defaultdict[int, bytes](bytes)
-        for picture in pictures:
-            marks[int(picture.positions[0]) // size] += picture.digest
-        root = msgpack.packb([details.cache_salt, details.adapter_digest])
-        hashes = PageHashes(size, root, marks, self._lookahead)
-        hashes.of_prompt(tokens)
-        return hashes
-
     def cut_images(self, sample: S) -> None:
         """If it is to prefill here, it waits until other threads have cut the images that it lacks."""
-        lacking = [each for each in sample.pictures if each.positions[-1] >= sample.launched]
-        if not (lacking and self._cutter and sample.stage is Stage.RUNNING):
+        if sample.stage is not Stage.RUNNING or not (cuts := self.prompts.cut(sample)):
             return
-        cuts = {each.digest: self._cutter.cut(each) for each in lacking}
 
         def go_on() -> None:
             try:
@@ -160,10 +133,6 @@ class Node(ABC, Generic[S]):
             return
         self.preparing.add(work)
         waiting[0].add_done_callback(lambda _: self.call_after(futures, work))
-
-    def adapter(self, details: Details) -> Future[Packed] | None:
-        digest = details.adapter_digest
-        return self._adapters.open(details.adapter_path, digest) if digest else None
 
     def drain(self) -> None:
         """Refuse new work, and let `run` return once the rest is done."""
@@ -202,15 +171,13 @@ class Node(ABC, Generic[S]):
         )
 
     def launch(self, slot: int, works: list[Work[S]]) -> None:
-        for _, batch, _ in works:
+        for group, (_, batch, step) in enumerate(works):
+            self.prompts.show(group, batch.chunks, step)
             for sample in [*batch.joins, *(chunk.sequence for chunk in batch.chunks)]:
                 self.started(sample)
                 sample.drafts = []
             if tokens := len(batch.joins) + sum(chunk.end - chunk.start for chunk in batch.chunks):
                 self.metrics.prompt_tokens.inc(tokens)
-        for catalogue, (_, batch, step) in zip(self._catalogues, works, strict=False):
-            catalogue.show(batch.chunks, step)
-            self._tiles.inc(len(step.tiles))
         self.metrics.steps.inc()
         self.team.launch(slot, [work.step for work in works])
 

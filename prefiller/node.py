@@ -19,7 +19,6 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.node import MAX_WAITING, Node, Work
 from kvbaton.ranks.team import Team
 from kvbaton.sampling import Sampling
-from kvbaton.vision.pictures import locate
 from prefiller.timeline import Timelines, Transfer
 
 GATHER_SECONDS = 0.014
@@ -45,7 +44,7 @@ class Prefiller(Node[Prompt]):
         copies_on_gpu = engine.device.type == "cuda" and engine.port.fabric.address.startswith("local:")
         sender = Sender(team.hello, config.transfer_timeout, config.secret, GATHER_SECONDS * copies_on_gpu)
         super().__init__(config, checkpoint, team, sender, registry)
-        self._prompts: dict[int, Prompt] = {}
+        self._jobs: dict[int, Prompt] = {}
         self.timelines = Timelines()
         metrics = self.metrics
         self._sent_bytes = metrics.counter("kv_sent_bytes", "KV written into decoders.")
@@ -55,7 +54,7 @@ class Prefiller(Node[Prompt]):
 
     @property
     def idle(self) -> bool:
-        return not self._prompts
+        return not self._jobs
 
     def notice(self, notice: object) -> None:
         match notice:
@@ -63,26 +62,26 @@ class Prefiller(Node[Prompt]):
                 try:
                     self._check(tokens)
                     details = Details.decode(encoded)
-                    pictures = locate(self.vision, details.images, tokens)
+                    hashes, pictures = self.prompts.read(tokens, details)
                 except (RequestError, TypeError, ValueError) as error:
                     self.messenger.post(Refuse(job, str(error)))
                     return
-                prompt = self._prompts[job] = Prompt(
+                prompt = self._jobs[job] = Prompt(
                     tokens=tokens,
                     limit=len(tokens),
                     prompt_length=len(tokens),
                     sampling=Sampling(max_tokens=0),
                     group=group,
                     queued_at=time.monotonic(),
-                    hashes=self.hashes(tokens, details, pictures),
+                    hashes=hashes,
                     pictures=pictures,
                     job=job,
                     details=details,
                 )
-                adapter = self.adapter(details)
+                adapter = self.prompts.adapter(details)
                 self.call_after([adapter], partial(self._enqueue, prompt, adapter))
-            case Sent(job, size, computed_at, history) if job in self._prompts:
-                prompt = self._prompts.pop(job)
+            case Sent(job, size, computed_at, history) if job in self._jobs:
+                prompt = self._jobs.pop(job)
                 self._sent_bytes.inc(size)
                 facts = {"tokens": len(prompt.tokens), "cached_tokens": prompt.hit, "bytes": size}
                 logs.requests.info("sent KV", extra=logs.about(prompt.details.request_id, **facts))
@@ -119,7 +118,7 @@ class Prefiller(Node[Prompt]):
         except RequestError as error:
             self.reject(prompt, error)
             return
-        if prompt.job in self._prompts:  # It may have been cancelled while it waited.
+        if prompt.job in self._jobs:  # It may have been cancelled while it waited.
             prompt.enqueued = True
             self.schedulers[prompt.group].add(prompt)
 
@@ -137,5 +136,5 @@ class Prefiller(Node[Prompt]):
             raise ValueError("a token id is out of range")
         if self.draining:
             raise ValueError("this prefiller is shutting down")
-        if len(self._prompts) >= MAX_WAITING:
+        if len(self._jobs) >= MAX_WAITING:
             raise ValueError(f"{MAX_WAITING} prompts are queued on this prefiller")

@@ -13,7 +13,6 @@ from kvbaton.cli.router import add_front_door_arguments, make_door, make_router,
 from kvbaton.cli.supervisor import Post, supervise, wait_until_ready
 from kvbaton.config import NodeConfig, positive, whole
 from kvbaton.errors import StartupError
-from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.router import Router
 from kvbaton.router.servers import Door
 
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prefillers + arguments.decoders > MAX_NODES:
         raise StartupError(f"--prefillers and --decoders can be {MAX_NODES} at most, together")
     door = make_door(arguments)
-    checkpoint = Checkpoint(config.model, weights=config.load_format != "dummy")
+    checkpoint = config.checkpoint()
     secret = config.secret or secrets.token_hex(32).encode()  # Other users of this host reach loopback too.
     router = make_router(checkpoint, arguments, secret)
 

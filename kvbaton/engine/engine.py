@@ -10,24 +10,19 @@ from torch import Tensor
 import fabric_lib
 from kv_messenger import Layout, Port
 from kvbaton.config import NodeConfig
-from kvbaton.engine.adapters import Slots
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
 from kvbaton.engine.gallery import Gallery
-from kvbaton.engine.resident import M, Resident
+from kvbaton.engine.loading import Loaded
+from kvbaton.engine.resident import Resident
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
 from kvbaton.engine.stream import CpuStream, CudaStream, Stream
-from kvbaton.errors import StartupError
 from kvbaton.kernels.choice import choose_kernels
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.config import ModelConfig
-from kvbaton.models.draft import Draft
-from kvbaton.models.families import load_model, open_weights
-from kvbaton.models.linear import linears
 
 log = logging.getLogger(__name__)
 
@@ -45,50 +40,31 @@ class Engine:
         stream: Stream = CpuStream() if gpu is None else CudaStream(device)
         collectives = Collectives(shard)
         kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        one_page = shape.page_layout(shard, config.block_size, kv_dtype)
+        loaded = Loaded(config, checkpoint, collectives, dtype, device)
+        self.fingerprint = loaded.fingerprint
 
-        speculation, dummy = config.speculation, config.load_format == "dummy"
-        draft = None
-        if speculation and speculation.method != "ngram":
-            draft = Draft(speculation, checkpoint, shard, dummy)
-        draft_page = draft.config.page_layout(shard, config.block_size, kv_dtype) if draft else None
-
-        def fingerprint(shape: ModelConfig, share: int) -> str:
-            signed = share - (share >> 63 << 64)
-            return f"{shape.digest}-{sum(collectives.poll(signed, device)) % 2**64:016x}"
-
-        log.info("loading %s on %s as %s", config.model, device, dtype)
-        try:
-            model, share = load_model(checkpoint, collectives, dtype, device, dummy)
-            self.fingerprint = fingerprint(shape, share)
-            if draft:
-                draft_model, share = draft.load(model, collectives, dtype, device)
-                self.fingerprint += f"-{fingerprint(draft.config, share)}"
-            if vision := checkpoint.vision:
-                weights = open_weights(checkpoint, shape, shard, dtype, device, dummy)
-                encoder = vision.encoder(weights)
-                self.fingerprint += f"-{fingerprint(shape, int(weights.fingerprint))}"
-            adapters = Slots(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
-        except torch.OutOfMemoryError as error:
-            raise StartupError(f"the weights do not fit in the free memory of {device}") from error
-
-        page_bytes = one_page.bytes + (draft_page.bytes if draft_page else 0)
+        one_page = [each.page_layout(shard, config.block_size, kv_dtype) for each in loaded.shapes]
+        page_bytes = sum(each.bytes for each in one_page)
         pages = min(collectives.poll(affordable_pages(config, shape, page_bytes, device), device))
         graphs = gpu is not None and not config.enforce_eager and collectives.can_be_captured
         sizes = self.sizes = choose_sizes(
-            config, shape, one_page, draft_page, pages, device, decodes=decodes, graphs=graphs
+            config, shape, one_page, pages, device, decodes=decodes, graphs=graphs
         )
-        memory, self.pools = _allocate([sizes.layout, *filter(None, [sizes.draft])], device)
+        layouts = [sizes.layout, *filter(None, [sizes.draft])]
+        memory, self.pools = _allocate(layouts, device)
         self.kv = self.pools[0]
 
-        def settle(model: M, shape: ModelConfig, layout: Layout, kv: Tensor) -> Resident[M]:
-            kernels = choose_kernels(shape, layout, max(1, sizes.lines), dtype, device)
-            return Resident(model, kernels, kv, sizes.max_model_len)
-
-        residents: list[Resident[Any]] = [settle(model, shape, sizes.layout, self.kv)]
+        residents: list[Resident[Any]] = [
+            Resident(
+                model,
+                choose_kernels(each, layout, max(1, sizes.lines), dtype, device),
+                kv,
+                sizes.max_model_len,
+            )
+            for model, each, layout, kv in zip(loaded.models, loaded.shapes, layouts, self.pools, strict=True)
+        ]
         drafter: Drafter | None = None
-        if speculation and draft and sizes.draft:
-            residents.append(settle(draft_model, draft.config, sizes.draft, self.pools[1]))
+        if (speculation := config.speculation) and sizes.draft:
             drafter = (HeadDrafter if speculation.has_head else ModelDrafter)(
                 residents[1], collectives, sizes
             )
@@ -100,12 +76,13 @@ class Engine:
 
             self.stages.idle_clock = IdleClock(device)
         checksum = PageChecksum(self.kv)
-        gallery = Gallery(vision, encoder, sizes, model.embedding) if vision else None
-        if gallery:
-            model.images = gallery.table
+        gallery = None
+        if checkpoint.vision and loaded.encoder:
+            gallery = Gallery(checkpoint.vision, loaded.encoder, sizes, loaded.models[0].embedding)
+            loaded.models[0].images = gallery.table
             if gpu is not None:
                 gallery.warm_up()
-        self.runner = Runner(self.stages, stream, sizes, adapters, gallery)
+        self.runner = Runner(self.stages, stream, sizes, loaded.adapters, gallery)
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
         lengths = [1] if gpu is None else [2**power for power in range(sizes.step_tokens.bit_length())]
         self.runner.warm_up(lengths[::-1])

@@ -84,8 +84,7 @@ def affordable_pages(config: NodeConfig, model: ModelConfig, page_bytes: int, de
 def choose_sizes(
     config: NodeConfig,
     model: ModelConfig,
-    one_page: Layout,
-    draft_page: Layout | None,
+    one_page: list[Layout],
     pages: int,
     device: torch.device,
     *,
@@ -105,8 +104,9 @@ def choose_sizes(
     step_tokens, seats = _batch_limits(config, device)
     rows = seats if decodes else 0
     speculation = config.speculation if decodes else None
+    layout, *draft = (replace(each, pages=pages + 1) for each in one_page)
     return Sizes(
-        layout=replace(one_page, pages=pages + 1),
+        layout=layout,
         max_model_len=min(length, held),
         vocab_size=model.vocab_size,
         step_tokens=step_tokens,
@@ -114,7 +114,7 @@ def choose_sizes(
         rows=rows,
         graphs=graphs,
         batch_sizes=_ladder(rows) if graphs else list(range(rows + 1)),
-        draft=draft_page and replace(draft_page, pages=pages + 1),
+        draft=draft[0] if draft else None,
         draft_lengths=speculation.lengths if speculation else [0],
         keeps_history=bool(speculation and speculation.method == "ngram"),
     )

@@ -5,12 +5,11 @@ from queue import SimpleQueue
 
 from kvbaton.config import NodeConfig
 from kvbaton.errors import StartupError
-from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.ranks.processes import Workers
 
 
 def run_host(config: NodeConfig, *, decodes: bool) -> int:
-    Checkpoint(config.model, weights=config.load_format != "dummy")
+    config.checkpoint()
     endings: SimpleQueue[tuple[int, int]] = SimpleQueue()
     workers = Workers(config, config.local_ranks, decodes, lambda *ending: endings.put(ending))
     # When a whole node is told to stop, its first host needs these ranks until it has drained.

@@ -14,10 +14,9 @@ from fabric_lib import FabricError
 from kv_messenger import Relay
 from kv_messenger.actions import Action
 from kvbaton import logs
-from kvbaton.config import NodeConfig
+from kvbaton.config import SWITCH_SECONDS, NodeConfig
 from kvbaton.errors import StartupError
 from kvbaton.imports import uncollected
-from kvbaton.models.checkpoint import Checkpoint
 
 log = logging.getLogger("kvbaton.ranks")
 
@@ -28,7 +27,7 @@ def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
         from kvbaton.ranks import meeting
         from kvbaton.ranks.line import Commit, Finalize, Launch, Opened, Stop
 
-    checkpoint = Checkpoint(config.model, weights=config.load_format != "dummy")
+    checkpoint = config.checkpoint()
     device = meeting.choose_device(config, rank)
     line = meeting.join(config, rank, meeting.terms_of(config, checkpoint, decodes))
     orders: SimpleQueue[object] = SimpleQueue()
@@ -94,5 +93,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(SWITCH_SECONDS)
     main()

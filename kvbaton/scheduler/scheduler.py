@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Generic
 
 from kvbaton.scheduler.adapters import AdapterSlots
+from kvbaton.scheduler.arrears import Arrears
 from kvbaton.scheduler.batch import Batch, Chunk, S, Stage
 from kvbaton.scheduler.pages import PagePool
 
@@ -42,8 +43,8 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self.seats = 0
-        self._min_remote, self._most_drafts, self._draft_rests = max(2, min_remote), most_drafts, draft_rests
-        self._undrafted_pages: set[int] = set()
+        self._min_remote, self._most_drafts = max(2, min_remote), most_drafts
+        self._arrears = Arrears(page_size) if draft_rests else None
         self._page_size = page_size
         self._step_tokens = step_tokens
         self._rows = rows
@@ -134,8 +135,8 @@ class Scheduler(Generic[S]):
             ready = chunk.end == last and budget and not sequence.siblings
             if ready and self._lacking(sequence, batch) <= self.pool.free and self._decode(sequence, batch):
                 budget -= 1
-        for sequence in batch.decodes if self._draft_rests else ():
-            budget -= self._keep_draft_up(sequence, batch, budget)
+        if self._arrears:
+            self._arrears.plan(batch, budget)
         for sequence in batch.sequences:
             sequence.inflight_refs += 1
         if batch and self._adapters.unloaded:
@@ -169,10 +170,8 @@ class Scheduler(Generic[S]):
         self.pool.retain(found)
         sequence.offered = len(found)
         sequence.launched = sequence.hit = len(found) * self._page_size
-        gaps = (index for index, page in enumerate(found) if page in self._undrafted_pages)
-        sequence.undrafted = (
-            next((index * self._page_size for index in gaps), None) if self._draft_rests else None
-        )
+        if self._arrears:
+            self._arrears.inherit(sequence, found)
         if sequence.hashes:
             self.queried_tokens += len(sequence.tokens)
             self.hit_tokens += sequence.hit
@@ -190,23 +189,8 @@ class Scheduler(Generic[S]):
         hashes, pages = sequence.hashes.extend(sequence.tokens, end), sequence.pages
         for index in range(first, end):
             self.pool.cache(pages[index], hashes[index])
-        if self._draft_rests:
-            self._undrafted_pages.difference_update(pages[first:end])
-            if sequence.undrafted is not None:
-                self._undrafted_pages.update(pages[max(first, sequence.undrafted // self._page_size) : end])
-
-    def _keep_draft_up(self, sequence: S, batch: Batch[S], budget: int) -> int:
-        """Returns the tokens that it takes of the budget."""
-        start, size = sequence.undrafted, self._page_size
-        if start is None and not batch.drafts:
-            sequence.undrafted = len(sequence.tokens) - 1
-        if start is None or not batch.drafts or not budget:
-            return 0
-        end = min(len(sequence.tokens), start + budget)
-        batch.arrears.append(Chunk(sequence, start, end))
-        sequence.undrafted = end if end < len(sequence.tokens) else None
-        self._undrafted_pages.difference_update(sequence.pages[start // size : end // size])
-        return end - start
+        if self._arrears:
+            self._arrears.cached(sequence, first, end)
 
     def _decode(self, sequence: S, batch: Batch[S]) -> bool:
         if sequence.launched + 1 >= sequence.limit:  # Steps in flight count against the limit.
@@ -231,11 +215,7 @@ class Scheduler(Generic[S]):
     def _fork(self, sequence: S) -> None:
         for sibling in sequence.siblings:
             sibling.pages, sibling.launched, sibling.seats = list(sequence.pages), sequence.launched, 1
-            sibling.hit, sibling.offered, sibling.undrafted = (
-                sequence.hit,
-                sequence.offered,
-                sequence.undrafted,
-            )
+            sibling.offered, sibling.undrafted = sequence.offered, sequence.undrafted
             if sequence.hashes:
                 sibling.hashes = replace(sequence.hashes, values=list(sequence.hashes.values))
             self.pool.retain(sibling.pages)

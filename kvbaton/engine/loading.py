@@ -1,0 +1,56 @@
+"""All the weights that one rank holds, and the fingerprint of the whole node's."""
+
+import logging
+
+import torch
+
+from kvbaton.config import NodeConfig
+from kvbaton.engine.adapters import Slots
+from kvbaton.errors import StartupError
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.collectives import Collectives
+from kvbaton.models.draft import Draft
+from kvbaton.models.families import load_model, open_weights
+from kvbaton.models.linear import linears
+
+log = logging.getLogger(__name__)
+
+
+class Loaded:
+    def __init__(
+        self,
+        config: NodeConfig,
+        checkpoint: Checkpoint,
+        collectives: Collectives,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        shape, shard, dummy = checkpoint.config, collectives.shard, config.load_format == "dummy"
+        self.shapes, speculation = [shape], config.speculation
+        """With `models`: the target's, and then the draft's if it has weights."""
+        draft = (
+            Draft(speculation, checkpoint, shard, dummy)
+            if speculation and speculation.method != "ngram"
+            else None
+        )
+        log.info("loading %s on %s as %s", config.model, device, dtype)
+        try:
+            model, share = load_model(checkpoint, collectives, dtype, device, dummy)
+            self.models, shares, self.encoder = [model], [share], None
+            if draft:
+                drafting, share = draft.load(model, collectives, dtype, device)
+                self.shapes.append(draft.config)
+                self.models.append(drafting)
+                shares.append(share)
+            if checkpoint.vision:
+                weights = open_weights(checkpoint, shape, shard, dtype, device, dummy)
+                self.encoder = checkpoint.vision.encoder(weights)
+                shares.append(int(weights.fingerprint))
+            self.adapters = (
+                Slots(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
+            )
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"the weights do not fit in the free memory of {device}") from error
+        signed = [share - (share >> 63 << 64) for share in shares]
+        sums = [f"{sum(collectives.poll(share, device)) % 2**64:016x}" for share in signed]
+        self.fingerprint = "-".join([*(each.digest for each in self.shapes), *sums])
