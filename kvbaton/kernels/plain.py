@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
-from kvbaton.kernels import columns, plain_experts, plain_sampling
+from kvbaton.kernels import columns, cpu_product, plain_experts, plain_sampling
 from kvbaton.kernels.interface import LATENT_NORM_EPS, Attend, HeadNorms, LowRank, Matrix, Rows, Span
 from kvbaton.models.config import Latent
 
@@ -48,7 +48,7 @@ class PlainKernels:
     def linear(
         self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        y = torch.mm(x, weight.values.T, out=out)
+        y = cpu_product.project(x, weight.values, out)
         return y if bias is None else y.add_(bias)
 
     def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
