@@ -84,8 +84,8 @@ class Engine:
                 gallery.warm_up()
         self.runner = Runner(self.stages, stream, sizes, loaded.adapters, gallery)
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
-        lengths = [1] if gpu is None else [2**power for power in range(sizes.step_tokens.bit_length())]
-        self.runner.warm_up(lengths[::-1])
+        lengths = [2**power for power in range(sizes.step_tokens.bit_length())]
+        self.runner.warm_up(lengths[:2] if gpu is None else lengths[::-1])
         # Attention groups would have to agree on a length, and drafts read more of a pass than a graph keeps.
         if graphs and shard.dp == 1 and not drafter and residents[0].kernels.can_replay([]):
             self.stages.chunk_graphs = ChunkGraphs(residents[0], self.stages.rows, sizes)

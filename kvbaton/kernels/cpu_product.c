@@ -29,7 +29,7 @@ void project(const float *x, const float *weights, float *out, float *columns, i
             columns[(token / TOKENS * width + input) * TOKENS + token % TOKENS] =
                 token < count ? x[token * width + input] : 0;
 
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(threads) schedule(guided, 8)
     for (int64_t top = 0; top < height; top += ROWS) {
         int64_t first = top + ROWS > height ? height - ROWS : top; /* The last rows overlap those before. */
         for (int64_t start = 0; start < count; start += TOKENS) {
