@@ -118,6 +118,8 @@ class Router:
 
         # Nothing awaits from here on, so the nodes that are ready stay so.
         self.cluster.require_ready()
+        if query.adapter or query.sampling.allowed_token_ids:
+            self.cluster.require_current("adapters and allowed_token_ids")
         generation = Generation(query, prompts, self.tokenizer, arrived_at, hang_up)
         self._dispatcher.submit(generation, samplings)
         return generation

@@ -66,6 +66,7 @@ class FakeNode:
             "config_digest": digest,
             "max_model_len": 2048,
             "max_num_seqs": 256,
+            "page_size": 16,
         }
         self.info = node_pb2.NodeInfo(role=role, **usual | info)
         self.reset()
