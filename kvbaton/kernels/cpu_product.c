@@ -21,9 +21,26 @@ static inline void multiply(const float *rows, const lanes *inputs, int64_t widt
     memcpy(out, sums, sizeof sums);
 }
 
+/* A lone token would leave all lanes but one empty, so its inputs lie across them instead. */
+static void project_one(const float *x, const float *weights, float *out, int64_t height, int64_t width,
+                        int threads) {
+#pragma omp parallel for num_threads(threads) schedule(guided, 64)
+    for (int64_t row = 0; row < height; row++) {
+        float sum = 0;
+#pragma omp simd reduction(+ : sum) simdlen(4 * LANES)
+        for (int64_t input = 0; input < width; input++)
+            sum += weights[row * width + input] * x[input];
+        out[row] = sum;
+    }
+}
+
 /* `height` is at least ROWS. `columns` is scratch, as large as `x` with its tokens padded to TOKENS. */
 void project(const float *x, const float *weights, float *out, float *columns, int64_t count, int64_t height,
              int64_t width, int threads) {
+    if (count == 1) {
+        project_one(x, weights, out, height, width, threads);
+        return;
+    }
     for (int64_t token = 0; token < (count + TOKENS - 1) / TOKENS * TOKENS; token++)
         for (int64_t input = 0; input < width; input++)
             columns[(token / TOKENS * width + input) * TOKENS + token % TOKENS] =

@@ -1,5 +1,5 @@
 """A CPU's projections. For a batch of decodes BLAS spends as long repacking the weights as multiplying them,
-so those go to a few lines of C where there is a compiler."""
+and for a single one it may use one core. So those go to a few lines of C where there is a compiler."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-TOKENS = range(2, 129)
+TOKENS = range(1, 129)
 FEWEST_OUTPUTS, FEWEST_WEIGHTS = 6, 1 << 17
 PADDING = 16
 log = logging.getLogger(__name__)

@@ -6,11 +6,13 @@ import torch
 from kvbaton.kernels import cpu_product
 
 
-@pytest.mark.parametrize(("count", "height", "width"), [(2, 6, 22001), (16, 577, 333), (37, 1000, 576)])
+@pytest.mark.parametrize(
+    ("count", "height", "width"), [(1, 401, 333), (2, 6, 22001), (16, 577, 333), (37, 1000, 576)]
+)
 def test_the_c_kernel_writes_its_products_and_nothing_else(count, height, width):
     torch.manual_seed(0)
     x, weight = torch.randn(count, width), torch.randn(height, width) / width**0.5
-    x[0, 0] = torch.nan  # It must stay in its own line.
+    x[1:2, 0] = torch.nan  # It must stay in its own line.
     around = torch.full((count + 2, height), 7.0)
     with mock.patch.object(torch, "mm", side_effect=AssertionError("BLAS was used")):
         cpu_product.project(x, weight, around[1:-1])
