@@ -187,6 +187,11 @@ class NodeConfig:
         given = {setting.name: getattr(arguments, setting.name) for setting in _flags(cls)}
         return cls(arguments.model, cluster_secret(), getattr(arguments, "host", cls.host), **given)
 
+    def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
+        """The tokens in a step, and the sequences that an attention group works on at once."""
+        step_tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
+        return step_tokens, min(self.max_num_seqs, step_tokens)
+
     def checkpoint(self) -> Checkpoint:
         """Downloads it, if it is a name on the hub."""
         return Checkpoint(self.model, weights=self.load_format != "dummy")

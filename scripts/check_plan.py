@@ -25,7 +25,7 @@ from kvbaton.bench.serve import send_all
 from kvbaton.bench.trace import Arrival, read_trace
 from kvbaton.bench.workload import add_workload_arguments, rate_of, read_workload, sped_up
 from kvbaton.cli.child import Child, stop
-from kvbaton.cli.private_cluster import _is_healthy, private_cluster
+from kvbaton.cli.private_cluster import private_cluster, wait_until_healthy
 from kvbaton.client import Client
 from kvbaton.config import NodeConfig
 from kvbaton.models.checkpoint import Checkpoint
@@ -102,9 +102,7 @@ def main() -> int:
         argv = ["router", config.model, "--decode", decoder.address, "--port", "0", "--grpc-port", "0"]
         colocated = Child(argv, {"KVBATON_API_KEY": ""})
         stack.callback(stop, [colocated], 1)
-        while not _is_healthy(colocated):
-            assert not colocated.ending
-            time.sleep(0.1)
+        wait_until_healthy(colocated, "router")
         urls = [f"http://{each.http_address}" for each in (colocated, split)]
         print(f"ready after {time.monotonic() - began:.0f} s", flush=True)
         profile = measure(config, model, urls[0], decoder.metrics_url)

@@ -62,7 +62,7 @@ def settled(config: NodeConfig) -> NodeConfig:
     if config.speculative_config:
         raise StartupError("a plan counts one token a step; leave out --speculative-config")
     on_gpu = config.device != "cpu" and count_gpus() > 0
-    step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+    step_tokens, _ = config.batch_limits(on_gpu)
     device = config.device if config.device != "auto" else "cuda" if on_gpu else "cpu"
     return replace(config, device=device, max_num_batched_tokens=step_tokens)
 
@@ -70,8 +70,9 @@ def settled(config: NodeConfig) -> NodeConfig:
 def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) -> Profile:
     """Of the idle decoder behind `url`, which was started with `config` and prefills by itself."""
     assert config.max_num_batched_tokens
-    step_tokens, pages = config.max_num_batched_tokens, int(read_metrics(metrics_url)["kv_cache_pages"])
-    seats, held = min(config.max_num_seqs, step_tokens), pages * config.block_size
+    step_tokens, seats = config.batch_limits(config.device != "cpu")
+    pages = int(read_metrics(metrics_url)["kv_cache_pages"])
+    held = pages * config.block_size
     longest = min(config.max_model_len or model.max_positions, held)
     if longest < 512 or seats < 2 or step_tokens < 32:
         raise StartupError("a profile needs room for 512 tokens, 2 sequences and steps of 32 tokens")

@@ -20,13 +20,17 @@ def private_cluster(argv: list[str]) -> Iterator[Child]:
     """`kvbaton serve ARGV` on free ports, from when it is healthy until the block ends."""
     serve = Child(["serve", *argv, "--port", "0", "--grpc-port", "0", "--drain-timeout", "0"], {})
     try:
-        while not _is_healthy(serve):
-            if serve.ending:
-                raise StartupError(f"`kvbaton serve` {serve.ending}; see its error above")
-            time.sleep(0.1)
+        wait_until_healthy(serve, "serve")
         yield serve
     finally:
         stop([serve], 2 * STOP_SECONDS)
+
+
+def wait_until_healthy(child: Child, command: str) -> None:
+    while not _is_healthy(child):
+        if child.ending:
+            raise StartupError(f"`kvbaton {command}` {child.ending}; see its error above")
+        time.sleep(0.1)
 
 
 def read_metrics(url: str) -> dict[str, float]:

@@ -75,7 +75,7 @@ def affordable_pages(config: NodeConfig, model: ModelConfig, page_bytes: int, de
     """Call with the weights loaded."""
     if config.num_blocks:
         return config.num_blocks
-    step_tokens, seats = _batch_limits(config, device)
+    step_tokens, seats = config.batch_limits(device.type == "cuda")
     room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device, step_tokens, seats)
     usable = seats * -(-(config.max_model_len or model.max_positions) // config.block_size)
     return max(1, min(room // page_bytes, usable * (CACHE_FACTOR if config.enable_prefix_caching else 1)))
@@ -101,7 +101,7 @@ def choose_sizes(
                 "lower it, or raise --num-blocks or --gpu-memory-utilization"
             )
         log.warning("the KV pool holds %d tokens, so that is the limit of a request, not %d", held, length)
-    step_tokens, seats = _batch_limits(config, device)
+    step_tokens, seats = config.batch_limits(device.type == "cuda")
     rows = seats if decodes else 0
     speculation = config.speculation if decodes else None
     layout, *draft = (replace(each, pages=pages + 1) for each in one_page)
@@ -118,11 +118,6 @@ def choose_sizes(
         draft_lengths=speculation.lengths if speculation else [0],
         keeps_history=bool(speculation and speculation.method == "ngram"),
     )
-
-
-def _batch_limits(config: NodeConfig, device: torch.device) -> tuple[int, int]:
-    step_tokens = config.max_num_batched_tokens or (8192 if device.type == "cuda" else 512)
-    return step_tokens, min(config.max_num_seqs, step_tokens)
 
 
 def _lines(rows: int, drafts: int) -> int:
