@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from decoder.request import Request
+from kvbaton.core.errors import outcome
 from kvbaton.engine.sample import Sample
-from kvbaton.errors import outcome
 from kvbaton.text.grammar import Matcher
 
 

@@ -4,21 +4,21 @@ import time
 
 import numpy as np
 
+from kvbaton.core.speculation import Speculation
+from kvbaton.daemon.runtime import S, Work
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.sizing import Sizes
 from kvbaton.kernels import columns
-from kvbaton.node import S, Work
-from kvbaton.node_metrics import NodeMetrics
+from kvbaton.node.metrics import NodeMetrics
 from kvbaton.scheduler.batch import Batch, Stage
-from kvbaton.scheduler.pacer import Pacer
 from kvbaton.scheduler.scheduler import Scheduler
-from kvbaton.speculation import Speculation
+from kvbaton.spec_decode.draft_length import AdaptiveDraftLength
 
 
 class Drafting:
     def __init__(self, speculation: Speculation | None, sizes: Sizes, metrics: NodeMetrics) -> None:
         self._sizes = sizes
-        self._pacer = Pacer(sizes.draft_lengths, bool(speculation and speculation.adaptive))
+        self._pacer = AdaptiveDraftLength(sizes.draft_lengths, bool(speculation and speculation.adaptive))
         self._largest_batch = (speculation and speculation.disable_by_batch_size) or sizes.rows
         self._drafted = self._most = 0
         self._since = 0.0

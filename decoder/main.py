@@ -2,11 +2,11 @@
 
 import argparse
 
-from decoder.exchange import DecoderService
-from kvbaton.config import NodeConfig
-from kvbaton.daemon import Daemon, add_node_arguments
-from kvbaton.imports import uncollected
-from kvbaton.ranks.host import run_host
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.process import uncollected
+from kvbaton.daemon.exchange import DecoderService
+from kvbaton.daemon.server import Daemon, add_node_arguments
+from kvbaton.executor.host import run_host
 from kvbaton.wire.v1 import node_pb2_grpc
 
 

@@ -14,16 +14,15 @@ from decoder.answer import Answer, answers_to
 from decoder.drafting import Drafting
 from decoder.request import Client, Failure, Request, Token
 from kv_messenger import Abandon, Fetch, Fetched, Receiver
-from kvbaton import logs
-from kvbaton.config import NodeConfig
+from kvbaton.core import logs
+from kvbaton.core.config import NUM_BUFFERS, NodeConfig
+from kvbaton.core.errors import RequestError
+from kvbaton.daemon.runtime import MAX_WAITING, Node, Work
 from kvbaton.engine.sample import Logprobs
-from kvbaton.errors import RequestError
+from kvbaton.executor.executor import Executor
 from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.node import MAX_WAITING, Node, Work
-from kvbaton.ranks.team import Team
 from kvbaton.scheduler.batch import Batch, Stage
-from kvbaton.scheduler.pipeline import SLOTS
 from kvbaton.text.grammar import Grammars, mask_of, mask_without, narrow
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 
 class Decoder(Node[Answer]):
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
-        team = Team(config, checkpoint, decodes=True)
+        team = Executor(config, checkpoint, decodes=True)
         receiver = Receiver(team.hello, config.transfer_timeout, config.secret, config.verify_kv)
         super().__init__(config, checkpoint, team, receiver, registry)
         self.admission = checkpoint.admission(team.engine.sizes.max_model_len)
@@ -52,7 +51,7 @@ class Decoder(Node[Answer]):
         self._first_step = metrics.seconds("first_step", "From the arrival of KV to the first token.")
         self._prefill_time = metrics.seconds("request_prefill_time", "First launch to first token, if local.")
         self._drafting = Drafting(config.speculation, team.engine.sizes, metrics)
-        self._launched_at = [0.0] * SLOTS
+        self._launched_at = [0.0] * NUM_BUFFERS
         self.messenger.start()
 
     @property

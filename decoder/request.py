@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvbaton.details import Details
-from kvbaton.errors import RequestError
-from kvbaton.sampling import Sampling
+from kvbaton.core.errors import RequestError
+from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.core.sampling import Sampling
 from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.wire.v1.generation_pb2 import FinishReason
 
 if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
     import numpy as np
 
-    from kvbaton.engine.adapters import Packed
     from kvbaton.engine.sample import Logprobs
+    from kvbaton.lora.cache import LoraWeights
+    from kvbaton.multimodal.processor import PromptImage
     from kvbaton.text.grammar import Matcher
-    from kvbaton.vision.pictures import Picture
 
 
 class Token(NamedTuple):
@@ -55,12 +55,12 @@ class Request:
     first_sample: int = 0
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""
-    details: Details = field(default_factory=Details)
-    pictures: "list[Picture]" = field(default_factory=list)
+    details: PromptExtras = field(default_factory=PromptExtras)
+    pictures: "list[PromptImage]" = field(default_factory=list)
     hashes: PageHashes | None = None
     matchers: "Future[list[Matcher]] | None" = None
     """One for each sample, if it has a constraint."""
-    adapter: "Future[Packed] | None" = None
+    adapter: "Future[LoraWeights] | None" = None
     unending: "np.ndarray | None" = None
     """The mask that holds until `min_tokens`."""
     allowed: "np.ndarray | None" = None

@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.wire.v1 import router_pb2_grpc
 from kvbaton.wire.v1.generation_pb2 import Constraint, Sampling
 from kvbaton.wire.v1.router_pb2 import (

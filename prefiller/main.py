@@ -2,10 +2,10 @@
 
 import argparse
 
-from kvbaton.config import NodeConfig
-from kvbaton.daemon import Daemon, add_node_arguments
-from kvbaton.imports import uncollected
-from kvbaton.ranks.host import run_host
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.process import uncollected
+from kvbaton.daemon.server import Daemon, add_node_arguments
+from kvbaton.executor.host import run_host
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

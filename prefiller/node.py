@@ -9,16 +9,16 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sender, Sent
-from kvbaton import logs
-from kvbaton.config import NodeConfig
-from kvbaton.details import Details
-from kvbaton.engine.adapters import Packed
+from kvbaton.core import logs
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import RequestError, outcome
+from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.core.sampling import Sampling
+from kvbaton.daemon.runtime import MAX_WAITING, Node, Work
 from kvbaton.engine.sample import Sample
-from kvbaton.errors import RequestError, outcome
+from kvbaton.executor.executor import Executor
+from kvbaton.lora.cache import LoraWeights
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.node import MAX_WAITING, Node, Work
-from kvbaton.ranks.team import Team
-from kvbaton.sampling import Sampling
 from prefiller.timeline import Timelines, Transfer
 
 GATHER_SECONDS = 0.014
@@ -29,7 +29,7 @@ a time slice from the prefill, whatever its size, so layers go in groups."""
 @dataclass(eq=False, kw_only=True)
 class Prompt(Sample):
     job: int
-    details: Details
+    details: PromptExtras
     arrived_at: float = field(default_factory=time.monotonic)
     started_at: float = 0.0
     enqueued: bool = False
@@ -39,7 +39,7 @@ class Prefiller(Node[Prompt]):
     """A prompt stays with the scheduler, holding its pages, until the sender has no more use for them."""
 
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry) -> None:
-        team = Team(config, checkpoint, decodes=False)
+        team = Executor(config, checkpoint, decodes=False)
         engine = team.engine
         copies_on_gpu = engine.device.type == "cuda" and engine.port.fabric.address.startswith("local:")
         sender = Sender(team.hello, config.transfer_timeout, config.secret, GATHER_SECONDS * copies_on_gpu)
@@ -61,7 +61,7 @@ class Prefiller(Node[Prompt]):
             case Requested(job, tokens, group, encoded):
                 try:
                     self._check(tokens)
-                    details = Details.decode(encoded)
+                    details = PromptExtras.decode(encoded)
                     hashes, pictures = self.prompts.read(tokens, details)
                 except (RequestError, TypeError, ValueError) as error:
                     self.messenger.post(Refuse(job, str(error)))
@@ -112,7 +112,7 @@ class Prefiller(Node[Prompt]):
     def committed(self, work: Work[Prompt], results: np.ndarray) -> None:
         work.scheduler.commit(work.batch, [])
 
-    def _enqueue(self, prompt: Prompt, adapter: Future[Packed] | None) -> None:
+    def _enqueue(self, prompt: Prompt, adapter: Future[LoraWeights] | None) -> None:
         try:
             prompt.adapter = outcome(adapter) if adapter else None
         except RequestError as error:

@@ -21,7 +21,7 @@ from prometheus_client import CollectorRegistry
 
 from decoder.node import Decoder
 from decoder.request import Client, Request
-from kvbaton.config import SWITCH_SECONDS, NodeConfig
+from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
 

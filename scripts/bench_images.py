@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import transformers
 
-from kvbaton.cli.private_cluster import private_cluster, read_metrics
+from kvbaton.bench.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
-from kvbaton.vision.images import decode
+from kvbaton.multimodal.images import decode
 from tests.support.vision import asking, file_of, photo
 
 QUESTION, ANSWER, SIZE = "What is in this picture?", 16, (1024, 768)

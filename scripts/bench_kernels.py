@@ -13,10 +13,11 @@ import flashinfer
 import torch
 
 from kv_messenger import Layout
-from kvbaton.kernels import columns, rope
-from kvbaton.kernels.decode_attention import DecodeAttention
+from kvbaton.kernels import columns
+from kvbaton.kernels.cuda import rope
+from kvbaton.kernels.cuda.decode_attention import DecodeAttention
+from kvbaton.kernels.cuda.mla_decode import LatentDecodeAttention
 from kvbaton.kernels.interface import HeadNorms
-from kvbaton.kernels.latent_decode import LatentDecodeAttention
 from kvbaton.models.config import Latent
 
 HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560

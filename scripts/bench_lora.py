@@ -10,9 +10,9 @@ import torch
 import uvloop
 
 from kvbaton.bench.decode import Load
-from kvbaton.cli.private_cluster import private_cluster
+from kvbaton.bench.private_cluster import private_cluster
 from kvbaton.client import Client
-from kvbaton.models.adapter import CONFIG, WEIGHTS, projections
+from kvbaton.lora.peft import CONFIG, WEIGHTS, projections
 from kvbaton.models.checkpoint import Checkpoint
 
 ADAPTERS, RANK, STREAMS, CONTEXT = 8, 16, 32, 1024

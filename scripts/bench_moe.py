@@ -18,15 +18,15 @@ from unittest import mock
 
 import torch
 
+from kvbaton.core.shard import Shard
 from kvbaton.kernels import columns
 from kvbaton.kernels.choice import choose_kernels
+from kvbaton.kernels.cuda.routing import route
 from kvbaton.kernels.interface import Rows, Span
-from kvbaton.kernels.routing import route
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.families import load_model
-from kvbaton.models.model import Pass
-from kvbaton.models.shard import Shard
+from kvbaton.models.model import ForwardBatch
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
 
 DEVICE, DTYPE, PAGE = torch.device("cuda", 0), torch.bfloat16, 16
@@ -98,7 +98,7 @@ class Bench:
 
     def forward(self, inputs, decodes, spans):
         attend = self.kernels.begin(0, inputs[:decodes], self.rows, spans)
-        step = Pass(
+        step = ForwardBatch(
             self.kernels, inputs, list(self.kv), attend, lambda: None, True, len(inputs), self.cos_sin
         )
         return self.model.forward(step)

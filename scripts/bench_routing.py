@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from kvbaton.config import positive
-from kvbaton.router.policy import POLICIES, Policy, Target
-from kvbaton.router.prefixes import Prompt
+from kvbaton.core.config import positive
+from kvbaton.router.routing.policy import POLICIES, Policy, Target
+from kvbaton.router.routing.prefixes import Prompt
 from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.prefix import PageHashes
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kvbaton.cli.private_cluster import private_cluster
+from kvbaton.bench.private_cluster import private_cluster
 from kvbaton.client import AsyncClient
 from kvbaton.kernels import columns
 from scripts.bench_engine import Ours, prefill_ms

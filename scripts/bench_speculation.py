@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from kvbaton.bench.decode import Load
-from kvbaton.cli.private_cluster import private_cluster, read_metrics
+from kvbaton.bench.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
 
 EAGLE_VOCABULARY = 32000

@@ -17,7 +17,7 @@ import time
 
 import numpy as np
 
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
 from scripts import paced_prefiller
 from scripts.bench_engine import Ours, prefill_ms
 

@@ -19,19 +19,19 @@ from pathlib import Path
 import uvloop
 
 from kvbaton.bench.endpoints import Target
+from kvbaton.bench.private_cluster import private_cluster, wait_until_healthy
 from kvbaton.bench.profile import measure, settled
+from kvbaton.bench.profile_file import StepTimes
 from kvbaton.bench.results import statistics, summarize
 from kvbaton.bench.serve import send_all
 from kvbaton.bench.trace import Arrival, read_trace
 from kvbaton.bench.workload import add_workload_arguments, rate_of, read_workload, sped_up
-from kvbaton.cli.child import Child, stop
-from kvbaton.cli.private_cluster import private_cluster, wait_until_healthy
 from kvbaton.client import Client
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
+from kvbaton.daemon.child import Child, stop
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.plan.cluster import Layout, Setup, Simulator
 from kvbaton.plan.command import make_setup
-from kvbaton.plan.profile import StepTimes
 
 TOLERANCE = 0.15
 LOCAL_GBPS = 4000

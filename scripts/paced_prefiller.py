@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 
 import fabric_lib
 from fabric_lib import Advanced, Written, open_fabric
-from kvbaton.config import SWITCH_SECONDS
+from kvbaton.core.config import SWITCH_SECONDS
 from kvbaton.models.checkpoint import Checkpoint
 from prefiller.node import Prefiller
 

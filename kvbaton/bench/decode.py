@@ -21,11 +21,11 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
+from kvbaton.bench.private_cluster import private_cluster, read_metrics
 from kvbaton.bench.serve import TOKEN_IDS, count_tokens
-from kvbaton.cli.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
-from kvbaton.config import NodeConfig, positive
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig, positive
+from kvbaton.core.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
 RESULTS_VERSION = 1

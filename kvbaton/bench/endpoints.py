@@ -15,7 +15,7 @@ import numpy as np
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.client import AsyncClient
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
 
 BACKENDS = ("vllm", "openai", "openai-chat", "grpc")
 SILENCE_SECONDS = 600

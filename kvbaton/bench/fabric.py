@@ -10,7 +10,7 @@ from pathlib import Path
 import fabric_lib
 from fabric_lib import Memory, cuda
 from kvbaton.bench.fabric_probe import WRITES_IN_FLIGHT, Probe, receiver
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 RESULT_VERSION = 1
 MIB = 1 << 20

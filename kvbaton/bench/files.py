@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 
 def check_writable(path: Path | None) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvbaton.bench.files import check_writable
 from kvbaton.bench.results import LATENCIES, read_results
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

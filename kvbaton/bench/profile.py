@@ -17,16 +17,16 @@ import uvloop
 from kvbaton.bench.decode import STEADY_STEPS, Load
 from kvbaton.bench.endpoints import Target
 from kvbaton.bench.files import check_writable
+from kvbaton.bench.private_cluster import private_cluster, read_metrics
+from kvbaton.bench.profile_file import Profile, Reading, shape_of
 from kvbaton.bench.serve import send_all
 from kvbaton.bench.trace import Arrival
-from kvbaton.cli.placement import count_gpus
-from kvbaton.cli.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
-from kvbaton.config import NodeConfig
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
+from kvbaton.daemon.devices import count_gpus
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config import ModelConfig
-from kvbaton.plan.profile import Profile, Reading, shape_of
 
 REPEATS = 3
 DECODE_SECONDS, DECODE_STEPS = 0.4, 24

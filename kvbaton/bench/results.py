@@ -9,7 +9,7 @@ import numpy as np
 from kvbaton.bench.endpoints import Outcome
 from kvbaton.bench.files import read_json
 from kvbaton.bench.slo import Latencies, describe_slo
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 RESULTS_VERSION = 1
 """Keys may be added within a version, so a reader must do without those that the first files lacked."""

@@ -23,9 +23,8 @@ from kvbaton.bench.slo import add_slo_argument, read_slo
 from kvbaton.bench.trace import Arrival
 from kvbaton.bench.workload import TOKEN_IDS as TOKEN_IDS
 from kvbaton.bench.workload import add_workload_arguments, make_prompt, rate_of, read_workload, sped_up
-from kvbaton.cli.flags import API_KEY_VARIABLE
-from kvbaton.config import positive
-from kvbaton.ports import allow_many_sockets
+from kvbaton.core.config import API_KEY_VARIABLE, positive
+from kvbaton.core.ports import allow_many_sockets
 
 SYNTHETIC_REQUESTS = 1000
 

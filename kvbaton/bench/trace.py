@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 KEYS = ("timestamp", "input_length", "output_length")

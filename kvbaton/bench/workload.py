@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kvbaton.bench.trace import Arrival, read_trace
-from kvbaton.config import positive, whole
-from kvbaton.errors import StartupError
+from kvbaton.core.config import positive, whole
+from kvbaton.core.errors import StartupError
 
 TOKEN_IDS = 256
 """Prompts draw from the first ids only, which any vocabulary has. Speed does not depend on them."""

@@ -15,9 +15,8 @@ from typing import Any
 from rich.console import Console
 
 from kvbaton.cli.chat_view import AnswerView, printable
-from kvbaton.cli.flags import API_KEY_VARIABLE
-from kvbaton.config import positive
-from kvbaton.errors import StartupError
+from kvbaton.core.config import API_KEY_VARIABLE, positive
+from kvbaton.core.errors import StartupError
 
 TIMEOUT_SECONDS = 300.0
 FENCE = '"""'

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvbaton.errors import RequestError
-from kvbaton.router.fields import parse_object
+from kvbaton.core.errors import RequestError
+from kvbaton.router.api.fields import parse_object
 from kvbaton.text.dialect import REASONING_PARSERS, DialectFlags
 from kvbaton.text.tools import FORMATS
 

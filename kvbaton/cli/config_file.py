@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 MAX_BYTES = 1 << 20
 _NULL = "tag:yaml.org,2002:null"

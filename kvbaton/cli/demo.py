@@ -10,12 +10,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+from kvbaton.bench.private_cluster import private_cluster, read_metrics
 from kvbaton.cli.demo_model import MODEL, real_model, write_tiny_model
-from kvbaton.cli.placement import count_cores
-from kvbaton.cli.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
-from kvbaton.config import positive
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.config import positive
+from kvbaton.core.errors import RequestError, StartupError
+from kvbaton.core.process import count_cores
 
 QUESTION = "Why is the sky blue? Answer in a few sentences."
 BAR_WIDTH = 24

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,9 +4,7 @@ import argparse
 import math
 
 from kvbaton.cli.vllm_flags import add_needless_arguments
-from kvbaton.config import port
-
-API_KEY_VARIABLE = "KVBATON_API_KEY"
+from kvbaton.core.config import port
 
 
 def seconds(text: str) -> float:

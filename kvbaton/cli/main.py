@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from typing import TextIO
 
 from fabric_lib import FabricError
-from kvbaton import logs
 from kvbaton.cli.settings import parse_command
-from kvbaton.errors import StartupError
-from kvbaton.imports import uncollected
+from kvbaton.core import logs
+from kvbaton.core.errors import StartupError
+from kvbaton.core.process import uncollected
 
 COMMANDS = {
     "serve": ("kvbaton.cli.serve", "run a whole cluster on this host"),

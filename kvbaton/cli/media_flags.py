@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from kvbaton.models.vision import MAX_EDGE
 from kvbaton.router.media import MediaFlags
-from kvbaton.vision.family import MAX_EDGE
 
 
 def add_media_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,19 +13,19 @@ from pathlib import Path
 import uvloop
 
 from kvbaton.cli.chat_flags import add_chat_arguments, read_chat_arguments
-from kvbaton.cli.flags import API_KEY_VARIABLE, add_process_arguments, seconds
+from kvbaton.cli.flags import add_process_arguments, seconds
 from kvbaton.cli.media_flags import add_media_arguments, read_media_arguments
-from kvbaton.config import NodeConfig, cluster_secret, port, positive
-from kvbaton.errors import StartupError
+from kvbaton.core.config import API_KEY_VARIABLE, NodeConfig, cluster_secret, port, positive
+from kvbaton.core.errors import StartupError
+from kvbaton.core.ports import Ports, allow_many_sockets
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.ports import Ports, allow_many_sockets
-from kvbaton.router.access import Keys, Tls
 from kvbaton.router.adapters import Adapters
-from kvbaton.router.discovery import Discovery
+from kvbaton.router.api.access import Keys, Tls
+from kvbaton.router.api.servers import Door, listening
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
-from kvbaton.router.policy import POLICIES, Policy
 from kvbaton.router.router import Router
-from kvbaton.router.servers import Door, listening
+from kvbaton.router.routing.discovery import Discovery
+from kvbaton.router.routing.policy import POLICIES, Policy
 
 log = logging.getLogger(__name__)
 

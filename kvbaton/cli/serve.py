@@ -7,18 +7,19 @@ import secrets
 from dataclasses import replace
 from functools import partial
 
-from kvbaton.cli.child import stop
-from kvbaton.cli.placement import count_cores, count_gpus, count_ranks, place
 from kvbaton.cli.router import add_front_door_arguments, make_door, make_router, run_front_door
 from kvbaton.cli.supervisor import Post, supervise, wait_until_ready
-from kvbaton.config import NodeConfig, positive, whole
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig, positive, whole
+from kvbaton.core.errors import StartupError
+from kvbaton.core.process import count_cores
+from kvbaton.daemon.child import STOP_SECONDS, stop
+from kvbaton.daemon.devices import count_gpus, count_ranks, place
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.router.api.servers import Door
 from kvbaton.router.router import Router
-from kvbaton.router.servers import Door
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 10.0
 MAX_NODES = 1024
 
 
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prefillers + arguments.decoders > MAX_NODES:
         raise StartupError(f"--prefillers and --decoders can be {MAX_NODES} at most, together")
     door = make_door(arguments)
-    checkpoint = config.checkpoint()
+    checkpoint = Checkpoint.for_node(config)
     secret = config.secret or secrets.token_hex(32).encode()  # Other users of this host reach loopback too.
     router = make_router(checkpoint, arguments, secret)
 

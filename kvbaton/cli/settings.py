@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvbaton.cli.child import SETTLED_VARIABLE
 from kvbaton.cli.config_file import Setting, read_config
-from kvbaton.cli.flags import API_KEY_VARIABLE
 from kvbaton.cli.vllm_flags import respell
-from kvbaton.errors import StartupError
+from kvbaton.core.config import API_KEY_VARIABLE
+from kvbaton.core.errors import StartupError
+from kvbaton.daemon.child import SETTLED_VARIABLE
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 Chosen = dict[argparse.Action, tuple[str, Setting]]

@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from kvbaton.cli.child import Child
-from kvbaton.errors import StartupError
-from kvbaton.router.cluster import Cluster
-from kvbaton.router.node import Node
+from kvbaton.core.errors import StartupError
+from kvbaton.daemon.child import Child
+from kvbaton.router.routing.cluster import Cluster
+from kvbaton.router.routing.node import Node
 
 log = logging.getLogger(__name__)
 

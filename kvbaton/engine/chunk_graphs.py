@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 
 from kvbaton.engine.graphs import Graphs
-from kvbaton.engine.resident import Resident
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.step import padding_inputs
 from kvbaton.kernels.interface import Rows, Span
-from kvbaton.models.model import Model, Pass
+from kvbaton.models.loaded import LoadedModel
+from kvbaton.models.model import ForwardBatch, Model
 
 LENGTHS = (16, 32, 64, 128, 192, *range(256, 2048, 128), *range(2048, 4097, 256))
 """Matrix products go by tiles of 128 tokens anyway."""
 
 
 class ChunkGraphs:
-    def __init__(self, target: Resident[Model], rows: Rows, sizes: Sizes) -> None:
+    def __init__(self, target: LoadedModel[Model], rows: Rows, sizes: Sizes) -> None:
         self._target, self._rows, self._sizes = target, rows, sizes
         lengths = sorted({min(length, sizes.step_tokens) for length in LENGTHS})
         self._lengths = [each for each in lengths if target.kernels.can_replay([self._padding_span(each)])]
         self._padding = torch.from_numpy(padding_inputs(self._lengths[-1], sizes)).to(target.kv.device)
         self._inputs = self._padding.clone()
         self._graphs = Graphs()
-        self._step: Pass
+        self._step: ForwardBatch
         self._hidden: Tensor | None = None
 
     def takes(self, lines: int, spans: list[Span]) -> bool:
@@ -61,7 +61,7 @@ class ChunkGraphs:
             self._rows,
             self._padded(len(inputs), spans),
             wants_hidden=bool(most_decodes),
-            wanted_lines=most_decodes,
+            num_hidden_tokens=most_decodes,
             replayed=True,
         )
         return length

@@ -9,13 +9,10 @@ from torch import Tensor
 
 import fabric_lib
 from kv_messenger import Layout, Port
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs
-from kvbaton.engine.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
-from kvbaton.engine.gallery import Gallery
-from kvbaton.engine.loading import Loaded
-from kvbaton.engine.resident import Resident
+from kvbaton.engine.loading import RankWeights
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
@@ -23,6 +20,9 @@ from kvbaton.engine.stream import CpuStream, CudaStream, Stream
 from kvbaton.kernels.choice import choose_kernels
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.loaded import LoadedModel
+from kvbaton.multimodal.encoder_cache import EncoderCache
+from kvbaton.spec_decode.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Engine:
         stream: Stream = CpuStream() if gpu is None else CudaStream(device)
         collectives = Collectives(shard)
         kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        loaded = Loaded(config, checkpoint, collectives, dtype, device)
+        loaded = RankWeights(config, checkpoint, collectives, dtype, device)
         self.fingerprint = loaded.fingerprint
 
         one_page = [each.page_layout(shard, config.block_size, kv_dtype) for each in loaded.shapes]
@@ -54,8 +54,8 @@ class Engine:
         memory, self.pools = _allocate(layouts, device)
         self.kv = self.pools[0]
 
-        residents: list[Resident[Any]] = [
-            Resident(
+        residents: list[LoadedModel[Any]] = [
+            LoadedModel(
                 model,
                 choose_kernels(each, layout, max(1, sizes.lines), dtype, device),
                 kv,
@@ -72,13 +72,13 @@ class Engine:
             drafter = NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
         self.stages = Stages(residents[0], drafter, self.pools, collectives, sizes, dtype)
         if config.measure_gpu_idle and gpu is not None:
-            from kvbaton.kernels.signals import IdleClock
+            from kvbaton.kernels.cuda.signals import IdleClock
 
             self.stages.idle_clock = IdleClock(device)
         checksum = PageChecksum(self.kv)
         gallery = None
         if checkpoint.vision and loaded.encoder:
-            gallery = Gallery(checkpoint.vision, loaded.encoder, sizes, loaded.models[0].embedding)
+            gallery = EncoderCache(checkpoint.vision, loaded.encoder, sizes, loaded.models[0].embedding)
             loaded.models[0].images = gallery.table
             if gpu is not None:
                 gallery.warm_up()

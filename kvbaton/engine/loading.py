@@ -4,19 +4,19 @@ import logging
 
 import torch
 
-from kvbaton.config import NodeConfig
-from kvbaton.engine.adapters import Slots
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
+from kvbaton.lora.cache import DeviceLoras
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.draft import Draft
 from kvbaton.models.families import load_model, open_weights
 from kvbaton.models.linear import linears
+from kvbaton.spec_decode.loader import Draft
 
 log = logging.getLogger(__name__)
 
 
-class Loaded:
+class RankWeights:
     def __init__(
         self,
         config: NodeConfig,
@@ -47,7 +47,7 @@ class Loaded:
                 self.encoder = checkpoint.vision.encoder(weights)
                 shares.append(int(weights.fingerprint))
             self.adapters = (
-                Slots(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
+                DeviceLoras(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
             )
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error

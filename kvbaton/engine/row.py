@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
+from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Stream
@@ -43,7 +44,7 @@ class Load:
         )
         state, real = load.state, load.state.view(np.float32)
         state[[columns.LENGTH, columns.LAST]] = len(tokens) - 1, sample.limit - 1
-        ring, latest = state[columns.TOKENS :][: columns.RING], tokens[-1 - columns.MAX_DRAFTS :]
+        ring, latest = state[columns.TOKENS :][: columns.RING], tokens[-1 - MAX_DRAFTS :]
         ring[:] = -1
         ring[np.arange(len(tokens) - len(latest), len(tokens)) % columns.RING] = latest
         if sizes.keeps_history:

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from kvbaton.engine.adapters import Slots
-from kvbaton.engine.gallery import Gallery
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.row import Load
 from kvbaton.engine.sizing import Sizes
@@ -16,11 +14,18 @@ from kvbaton.engine.stages import Chunks, Stages
 from kvbaton.engine.step import Step, padding_inputs
 from kvbaton.engine.stream import Stream
 from kvbaton.kernels.interface import Span
+from kvbaton.lora.cache import DeviceLoras
+from kvbaton.multimodal.encoder_cache import EncoderCache
 
 
 class Runner:
     def __init__(
-        self, stages: Stages, stream: Stream, sizes: Sizes, adapters: Slots | None, gallery: Gallery | None
+        self,
+        stages: Stages,
+        stream: Stream,
+        sizes: Sizes,
+        adapters: DeviceLoras | None,
+        gallery: EncoderCache | None,
     ) -> None:
         self._stages, self._stream, self._sizes = stages, stream, sizes
         self._adapters, self._gallery, self._graphs = adapters, gallery, Graphs()
@@ -45,7 +50,7 @@ class Runner:
             self._run(stages.forward, slot, step.decodes)
         else:
             scored = [range(*lines) for lines in step.scored if lines]
-            chunks = Chunks(step.spans, scored, step.most_lines, step.wants_hidden)
+            chunks = Chunks(step.spans, scored, step.dp_max_tokens, step.wants_hidden)
             stream.run(partial(stages.forward, slot, step.decodes, chunks))
         if self._sizes.draft and (spans := step.spans + step.arrears):
             stream.run(partial(stages.fill, slot, step.decodes, spans))

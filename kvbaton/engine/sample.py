@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvbaton.core.sampling import Sampling
 from kvbaton.kernels import columns
-from kvbaton.sampling import Sampling
+from kvbaton.multimodal.processor import PromptImage
 from kvbaton.scheduler.batch import Sequence
-from kvbaton.vision.pictures import Picture
 
 
 class Logprobs(NamedTuple):
@@ -32,7 +32,7 @@ class Sample(Sequence):
     prompt_length: int
     drafts: list[int] = field(default_factory=list)
     """What its row holds for the step after the last one committed."""
-    pictures: list[Picture] = field(default_factory=list)
+    pictures: list[PromptImage] = field(default_factory=list)
     tiles: dict[bytes, np.ndarray] = field(default_factory=dict)
     """By digest, while it prefills."""
     queued_at: float | None = None

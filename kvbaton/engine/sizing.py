@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from kv_messenger import Layout
-from kvbaton.config import NodeConfig
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
 from kvbaton.models.config import ModelConfig
 
 CPU_POOL_BYTES = 4 << 30

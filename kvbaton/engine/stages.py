@@ -8,17 +8,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kvbaton.core.config import NUM_BUFFERS
+from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.engine.chunk_graphs import ChunkGraphs
-from kvbaton.engine.drafters import Drafter, Round
-from kvbaton.engine.resident import Resident
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stream import Mirror
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import Model
-from kvbaton.sampling import MAX_LOGPROBS
-from kvbaton.scheduler.pipeline import SLOTS
+from kvbaton.spec_decode.drafters import Drafter, Round
 
 
 class Clock(Protocol):
@@ -45,14 +45,14 @@ class Chunks:
     spans: list[Span]
     scored: list[range]
     """Lines of prompt tokens that want the logprobs of their successors."""
-    most_lines: int
+    dp_max_tokens: int
     wants_hidden: bool
 
 
 class Stages:
     def __init__(
         self,
-        target: Resident[Model],
+        target: LoadedModel[Model],
         drafter: Drafter | None,
         pools: list[Tensor],
         collectives: Collectives,
@@ -69,7 +69,7 @@ class Stages:
             table.new_empty(rows + 1, vocab_size, dtype=torch.float32),
             table.new_zeros(rows + 1, sizes.max_model_len) if sizes.keeps_history else None,
         )
-        self.slots = [Slot(sizes.step_tokens + lines, lines, vocab_size, device) for _ in range(SLOTS)]
+        self.slots = [Slot(sizes.step_tokens + lines, lines, vocab_size, device) for _ in range(NUM_BUFFERS)]
         # One for both slots: a step is sampled before the next one's forward pass runs.
         self._logits = torch.empty(lines, vocab_size, dtype=dtype, device=device)
         self.idle_clock: Clock | None = None
@@ -137,8 +137,8 @@ class Stages:
             self.rows,
             chunks.spans,
             wants_hidden=chunks.wants_hidden or drafter.needs_hidden,
-            wanted_lines=0 if chunks.scored or self.drafter else decodes,
-            most_lines=chunks.most_lines,
+            num_hidden_tokens=0 if chunks.scored or self.drafter else decodes,
+            dp_max_tokens=chunks.dp_max_tokens,
             taps=drafter.reads,
         )
         hidden = self.target.model.forward(step)

@@ -6,12 +6,12 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from kvbaton.engine.adapters import Packed
 from kvbaton.engine.row import Load
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.sizing import Sizes
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Span
+from kvbaton.lora.cache import LoraWeights
 from kvbaton.scheduler.batch import Batch, Chunk
 
 S = TypeVar("S", bound=Sample)
@@ -41,7 +41,7 @@ class Step:
     logprobs: bool
     tiles: dict[int, np.ndarray] = field(default_factory=dict)
     """To encode first, by their places in the images' table."""
-    most_lines: int = 0
+    dp_max_tokens: int = 0
     wants_hidden: bool = True
     replays: bool = True
     """Whether no group has a span. These last three are the same in all groups."""
@@ -53,18 +53,18 @@ def write_steps(batches: Sequence[Batch[S]], sizes: Sizes) -> list[Step]:
     if sizes.draft or (sizes.graphs and not any(batch.chunks for batch in batches)):
         counts = [max(counts)] * len(batches)
     steps = [_write(batch, count, sizes) for batch, count in zip(batches, counts, strict=True)]
-    most_lines = max(step.decodes + sum(span.end - span.start for span in step.spans) for step in steps)
+    dp_max_tokens = max(step.decodes + sum(span.end - span.start for span in step.spans) for step in steps)
     wants_hidden = any(step.decodes or any(step.scored) for step in steps)
     replays = sizes.graphs and not any(step.spans for step in steps)
     for step in steps:
-        step.most_lines, step.wants_hidden, step.replays = most_lines, wants_hidden, replays
+        step.dp_max_tokens, step.wants_hidden, step.replays = dp_max_tokens, wants_hidden, replays
     return steps
 
 
 def padding_inputs(lines: int, sizes: Sizes) -> np.ndarray:
     """As decodes they use the padding row, and as a span the padding page."""
     inputs = np.zeros((lines, columns.INPUT_WIDTH), np.int32)
-    inputs[:, columns.PLACE] = sizes.pages * sizes.layout.page_size
+    inputs[:, columns.SLOT_MAPPING] = sizes.pages * sizes.layout.page_size
     inputs[:, columns.ROW], inputs[:, columns.PAGE], inputs[:, columns.MASK] = sizes.rows, sizes.pages, -1
     return inputs
 
@@ -98,7 +98,7 @@ def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
         scored=scored[:shared],
         loads=[Load.of(sample, sizes) for sample in batch.joins],
         copies=batch.copies,
-        adapters={slot: cast(Packed, adapter).words for slot, adapter in batch.adapters.items()},
+        adapters={slot: cast(LoraWeights, adapter).words for slot, adapter in batch.adapters.items()},
         masked=masked,
         filtered=any(sample.sampling.filtered for sample in decodes),
         logprobs=any(sample.sampling.logprobs is not None for sample in decodes),
@@ -115,5 +115,5 @@ def _write_chunk(inputs: np.ndarray, chunk: Chunk[S], sizes: Sizes) -> Span:
         tokens[1:],
     )
     inputs[:, columns.POSITION], inputs[:, columns.ADAPTER] = positions, sample.adapter_slot + 1
-    inputs[:, columns.PLACE] = np.array(span.pages)[positions // size] * size + positions % size
+    inputs[:, columns.SLOT_MAPPING] = np.array(span.pages)[positions // size] * size + positions % size
     return span

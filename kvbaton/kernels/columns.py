@@ -1,11 +1,9 @@
 """The columns of the three int32 tables that the host and the kernels share. Floats are stored as bits."""
 
-MAX_DRAFTS = 15
-
 # A step's inputs: a line for each token, decodes first. A sequence that verifies drafts has several lines.
 TOKEN = 0  # For a decode, the device fills in this and the next three.
 POSITION = 1
-PLACE = 2  # page * page size + offset: where its KV goes.
+SLOT_MAPPING = 2  # page * page size + offset: where its KV goes.
 NEXT_TOKEN = 3
 ROW = 4
 OFFSET = 5  # A decode's position, counted from its row's LENGTH.

@@ -35,6 +35,10 @@ class Span:
     pages: list[int]
 
 
+def num_tokens(spans: list[Span]) -> int:
+    return sum(span.end - span.start for span in spans)
+
+
 @dataclass(frozen=True)
 class HeadNorms:
     query: Tensor
@@ -113,7 +117,7 @@ class Kernels(Protocol):
         rotated `rotary` [token, head, dim], with the part that meets the latent left to be filled in."""
 
     def begin(
-        self, slot: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
+        self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
     ) -> Attend:
         """Completes the decodes' inputs from their rows, and plans attention for them and the spans.
 

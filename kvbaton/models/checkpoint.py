@@ -7,10 +7,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
+from kvbaton.core.sampling import Admission
 from kvbaton.models.config import ModelConfig
-from kvbaton.sampling import Admission
-from kvbaton.vision.family import find_vision
+from kvbaton.models.vision import find_vision
 
 PICKLE = "pytorch_model.bin"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -58,6 +59,11 @@ class Checkpoint(Folder):
         self.config = ModelConfig.parse(
             self.vision.text_config if self.vision else self.read_json("config.json")
         )
+
+    @classmethod
+    def for_node(cls, config: NodeConfig) -> "Checkpoint":
+        """Downloads it, if it is a name on the hub."""
+        return cls(config.model, weights=config.load_format != "dummy")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from kvbaton.models.shard import Shard
+from kvbaton.core.shard import Shard
 
 # torch 2.13 renamed these, and warns of the old names.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)

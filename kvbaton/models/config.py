@@ -8,9 +8,9 @@ from typing import Any
 import xxhash
 
 from kv_messenger import Layout
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
 from kvbaton.models.config_json import FP8_BLOCK, read_count, read_family, read_rope, refuse_unsupported
-from kvbaton.models.shard import Shard
 
 
 @dataclass(frozen=True)

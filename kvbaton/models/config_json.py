@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 FAMILIES = {
     "LlamaForCausalLM": "llama",

@@ -7,7 +7,7 @@ from kvbaton.kernels.interface import LATENT_NORM_EPS
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import GatedMlp, Linear
 from kvbaton.models.mlp import DenseMlp, MixtureMlp
-from kvbaton.models.model import Pass
+from kvbaton.models.model import ForwardBatch
 from kvbaton.models.transformer import Attention, Mlp
 from kvbaton.models.weights import OUTPUTS, Weights, dequantize
 
@@ -40,7 +40,7 @@ class LatentAttention:
             weights, f"{prefix}.o_proj", config.heads * sizes.value_dim, hidden, False
         )
 
-    def store(self, step: Pass, x: Tensor, kv: Tensor) -> Tensor:
+    def store(self, step: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
         kernels, sizes = step.kernels, self.sizes
         q, latent = self.down(step, x).tensor_split([-sizes.rank - sizes.rotary_dim], 1)
         if sizes.query_rank:
@@ -50,7 +50,7 @@ class LatentAttention:
         _by_head(plain, self.key_up, out=queries[..., : sizes.rank])
         return queries
 
-    def attend(self, step: Pass, queries: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, step: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
         values = queries.new_empty(*queries.shape[:2], self.sizes.value_dim)
         _by_head(step.attend(queries, kv), self.value_up.mT, out=values)
         return self.output(step, values.flatten(1))

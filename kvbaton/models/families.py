@@ -2,11 +2,11 @@
 
 import torch
 
+from kvbaton.core.shard import Shard
 from kvbaton.models import deepseek_v3, llama, qwen3_moe
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import Shard
 from kvbaton.models.sources import Dummies, Files, Nested, Pickle, Source
 from kvbaton.models.transformer import Family, Transformer
 from kvbaton.models.weights import Weights

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import LowRank, Matrix
-from kvbaton.models.model import Pass
-from kvbaton.models.shard import Piece
+from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join
 
 
@@ -52,7 +52,7 @@ class Linear:
         adds = bias and weights.shard.tp_rank == 0
         return cls(weight, weights.take(f"{name}.bias", outputs) if adds else None, [held])
 
-    def __call__(self, step: Pass, x: Tensor, gated: bool = False) -> Tensor:
+    def __call__(self, step: ForwardBatch, x: Tensor, gated: bool = False) -> Tensor:
         """`gated`: SiLU of the first part, times the second."""
         kernels = step.kernels
         if not self.low_rank:
@@ -85,7 +85,7 @@ class GatedMlp:
         self.gate_up = Linear.by_outputs(weights, prefix, hidden, bias, gate_proj=inner, up_proj=inner)
         self.down = Linear.by_inputs(weights, f"{prefix}.down_proj", size, hidden, bias)
 
-    def __call__(self, step: Pass, x: Tensor) -> Tensor:
+    def __call__(self, step: ForwardBatch, x: Tensor) -> Tensor:
         return self.down(step, self.gate_up(step, x, gated=True))
 
 

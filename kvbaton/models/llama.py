@@ -6,7 +6,7 @@ from kvbaton.kernels.interface import HeadNorms
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import Linear
 from kvbaton.models.mlp import DenseMlp
-from kvbaton.models.model import Pass
+from kvbaton.models.model import ForwardBatch
 from kvbaton.models.transformer import Attention, Mlp
 from kvbaton.models.weights import Weights
 
@@ -29,11 +29,11 @@ class GroupedAttention:
             weights, f"{prefix}.o_proj", config.heads * dim, hidden, config.output_bias
         )
 
-    def store(self, step: Pass, x: Tensor, kv: Tensor) -> Tensor:
+    def store(self, step: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
         qkv = self.qkv(step, x)
         return step.kernels.rope_store(qkv, self.head_norms, step.cos_sin, step.inputs, kv)
 
-    def attend(self, step: Pass, queries: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, step: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
         return self.output(step, step.attend(queries, kv).flatten(1))
 
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import Experts, Matrix
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import GatedMlp
-from kvbaton.models.model import Pass
-from kvbaton.models.shard import Piece
+from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join
 
 SMALLEST_SLAB = 2048
@@ -19,7 +19,7 @@ class DenseMlp:
     def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
         self.mlp = GatedMlp(weights, prefix, config.hidden_size, config.mlp_size, config.mlp_bias)
 
-    def __call__(self, step: Pass, collectives: Collectives, x: Tensor) -> Tensor:
+    def __call__(self, step: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
         return collectives.sum(self.mlp(step, x))
 
 
@@ -53,11 +53,11 @@ class MixtureMlp:
         down = stack(["down_proj"], hidden, mixture.expert_size, INPUTS)
         self.experts, self.shared = Experts(mixture, router, bias, held.start, gate_up, down), shared
 
-    def __call__(self, step: Pass, collectives: Collectives, x: Tensor) -> Tensor:
+    def __call__(self, step: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
         # In slabs, so that the experts' scratch memory does not grow with the number of groups.
-        slabs = collectives.gather_tokens(x, step.most_lines).split(max(step.most_lines, SMALLEST_SLAB))
+        slabs = collectives.gather_tokens(x, step.dp_max_tokens).split(max(step.dp_max_tokens, SMALLEST_SLAB))
         mixed = [step.kernels.mix_experts(slab, self.experts) for slab in slabs]
         y = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
         if self.shared:
-            y[collectives.shard.group * step.most_lines :][: len(x)].add_(self.shared(step, x))
+            y[collectives.shard.dp_rank * step.dp_max_tokens :][: len(x)].add_(self.shared(step, x))
         return collectives.scatter_sum(y, len(x))

@@ -10,7 +10,7 @@ from kvbaton.kernels.interface import Attend, Kernels
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardBatch:
     """What a forward pass runs on."""
 
     kernels: Kernels
@@ -21,7 +21,7 @@ class Pass:
     """Call once a layer's KV is stored on every rank of the attention group."""
     wants_hidden: bool
     """If not, the pass is run for its KV alone. The same on all ranks."""
-    most_lines: int
+    dp_max_tokens: int
     """The length of the longest `inputs` among the attention groups."""
     cos_sin: Tensor
     taps: tuple[int, ...] = ()
@@ -29,7 +29,7 @@ class Pass:
     """The pass leaves here the residual stream after as many layers as each tap says."""
     states: Tensor | None = None
     """For a draft head: the hidden state that it takes with each token."""
-    wanted_lines: int = 0
+    num_hidden_tokens: int = 0
     """Unless zero, only the decodes need a hidden state, and they are within this many first lines."""
 
     def tap(self, layers: int, residual: Tensor) -> None:
@@ -38,7 +38,7 @@ class Pass:
 
 
 class Model(Protocol):
-    def forward(self, step: Pass) -> Tensor | None:
+    def forward(self, step: ForwardBatch) -> Tensor | None:
         """The last layer's normed hidden state of every token that it is wanted for."""
 
     def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:

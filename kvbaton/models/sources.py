@@ -8,7 +8,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 from kvbaton.models.checkpoint import PICKLE, Folder
 
 INDEX = "model.safetensors.index.json"

@@ -6,27 +6,27 @@ from typing import Protocol
 from torch import Tensor
 from torch.nn import functional
 
+from kvbaton.core.shard import Piece
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Kernels, Matrix
 from kvbaton.models import rope
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.model import Pass
-from kvbaton.models.shard import Piece
+from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import Weights
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Attention(Protocol):
-    def store(self, step: Pass, x: Tensor, kv: Tensor) -> Tensor:
+    def store(self, step: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
         """Writes the tokens' KV into its pages, and returns their queries."""
 
-    def attend(self, step: Pass, queries: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, step: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
         """What this rank's heads add to the output."""
 
 
-Mlp = Callable[[Pass, Collectives, Tensor], Tensor]
+Mlp = Callable[[ForwardBatch, Collectives, Tensor], Tensor]
 Family = Callable[[ModelConfig, Weights, str, int], tuple[Attention, Mlp]]
 """Loads a layer, given the prefix of its tensors' names and its index."""
 
@@ -71,7 +71,7 @@ class Transformer:
         ]
         self.norm = weights.take("model.norm.weight", config.hidden_size)
 
-    def enter(self, step: Pass) -> tuple[Tensor, Tensor]:
+    def enter(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
         """What the first layer's attention takes, and the residual stream."""
         residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
         if self.images is not None:
@@ -79,7 +79,7 @@ class Transformer:
             residual = functional.embedding(shown, self.images).where(shown[:, None] > 0, residual)
         return step.kernels.rms_norm(residual, self.layers[0].attention_norm, self._config.norm_eps), residual
 
-    def forward(self, step: Pass) -> Tensor | None:
+    def forward(self, step: ForwardBatch) -> Tensor | None:
         kernels, collectives, eps = step.kernels, self._collectives, self._config.norm_eps
         x, residual = self.enter(step)
         step.tap(0, residual)
@@ -90,8 +90,8 @@ class Transformer:
                 collectives.sum(x[0, :1])  # Only to know that the other ranks have stored theirs.
                 step.layer_done()
                 return None
-            if following is None and step.wanted_lines:
-                queries, residual = queries[: step.wanted_lines], residual[: step.wanted_lines]
+            if following is None and step.num_hidden_tokens:
+                queries, residual = queries[: step.num_hidden_tokens], residual[: step.num_hidden_tokens]
             x = collectives.sum(layer.attention.attend(step, queries, kv))
             step.layer_done()
             x = layer.mlp(step, collectives, kernels.add_rms_norm(x, residual, layer.mlp_norm, eps))

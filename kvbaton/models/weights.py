@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Piece, Shard
 from kvbaton.kernels.interface import Matrix
 from kvbaton.models.config_json import FP8_BLOCK
 from kvbaton.models.fingerprint import Fingerprint
-from kvbaton.models.shard import Piece, Shard
 from kvbaton.models.sources import SCALES, Source
 
 OUTPUTS, INPUTS = 0, 1

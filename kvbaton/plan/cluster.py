@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from kvbaton.bench.profile_file import Profile, StepTimes
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
 from kvbaton.plan.clock import Clock
 from kvbaton.plan.node import Node
-from kvbaton.plan.profile import Profile, StepTimes
 from kvbaton.plan.request import Request
-from kvbaton.router.policy import POLICIES, Policy
+from kvbaton.router.routing.policy import POLICIES, Policy
 from kvbaton.scheduler.batch import Batch, Sequence, Stage
 from kvbaton.scheduler.prefix import PageHashes
 

@@ -10,19 +10,19 @@ from rich.console import Console
 
 from kv_messenger.layout import ELEMENT_BYTES
 from kvbaton.bench.files import check_writable, write_json
+from kvbaton.bench.profile_file import Profile, shape_of
 from kvbaton.bench.results import latency_table, statistics
 from kvbaton.bench.slo import Latencies, add_slo_argument, describe_slo, read_slo
 from kvbaton.bench.trace import Arrival
 from kvbaton.bench.workload import above_zero, add_workload_arguments, rate_of, read_workload
-from kvbaton.config import NodeConfig, positive, whole
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig, positive, whole
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import Shard
 from kvbaton.plan.cluster import Layout, Setup, Simulator
-from kvbaton.plan.profile import Profile, shape_of
 from kvbaton.plan.search import MIN_REQUESTS, PRECISION, Search
-from kvbaton.router.policy import POLICIES
+from kvbaton.router.routing.policy import POLICIES
 
 RESULTS_VERSION = 1
 SEARCH_NODES, SEARCH_REQUESTS = 10, 2000

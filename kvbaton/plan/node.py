@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic
 
+from kvbaton.bench.profile_file import Profile, StepTimes
 from kvbaton.plan.clock import Clock
-from kvbaton.plan.profile import Profile, StepTimes
-from kvbaton.router.policy import Target
+from kvbaton.router.routing.policy import Target
 from kvbaton.scheduler.batch import Batch, S
 from kvbaton.scheduler.scheduler import Scheduler
 

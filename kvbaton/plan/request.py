@@ -4,7 +4,7 @@ from array import array
 from typing import Any, NamedTuple, Self
 
 from kvbaton.bench.trace import Arrival
-from kvbaton.router.prefixes import Prompt
+from kvbaton.router.routing.prefixes import Prompt
 from kvbaton.scheduler.prefix import PageHashes
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from kvbaton.bench.profile_file import StepTimes
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.bench.workload import rate_of
 from kvbaton.plan.cluster import Layout, Setup, Simulator
-from kvbaton.plan.profile import StepTimes
 
 PRECISION = 1.03
 MIN_REQUESTS = 100

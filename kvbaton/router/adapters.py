@@ -6,8 +6,8 @@ from pathlib import Path
 
 import grpc
 
-from kvbaton.errors import RequestError, StartupError
-from kvbaton.models.adapter import inside, read_adapter
+from kvbaton.core.errors import RequestError, StartupError
+from kvbaton.lora.peft import inside, read_adapter
 from kvbaton.models.config import ModelConfig
 from kvbaton.wire.v1.node_pb2 import Adapter
 

@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from kvbaton import logs
-from kvbaton.errors import RequestError
-from kvbaton.router.cluster import Cluster
+from kvbaton.core import logs
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import Sampling
 from kvbaton.router.generation import Generation
 from kvbaton.router.limits import MAX_UNREAD_TOKENS, READ_SECONDS, Limits
 from kvbaton.router.metrics import Metrics
-from kvbaton.router.node import Node
-from kvbaton.router.policy import Policy
 from kvbaton.router.request import Request
+from kvbaton.router.routing.cluster import Cluster
+from kvbaton.router.routing.node import Node
+from kvbaton.router.routing.policy import Policy
 from kvbaton.router.suspicion import Suspicion
-from kvbaton.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

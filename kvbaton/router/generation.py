@@ -9,7 +9,7 @@ from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.text.answer import AnswerForm
 from kvbaton.text.chat import Chat
 from kvbaton.text.tokenizer import Tokenizer

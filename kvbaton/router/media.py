@@ -11,11 +11,11 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
+from kvbaton.models.vision import Vision
+from kvbaton.multimodal import images
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.text.chat import Attachment
-from kvbaton.vision import images
-from kvbaton.vision.family import Vision
 from kvbaton.wire.v1.node_pb2 import Image
 
 FETCH_SECONDS = 10.0

@@ -12,14 +12,14 @@ from typing import Protocol
 
 import grpc
 
-from kvbaton import logs
-from kvbaton.errors import RequestError
-from kvbaton.router.exchange import Exchange
+from kvbaton.core import logs
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import Sampling
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
 from kvbaton.router.metrics import Metrics
-from kvbaton.router.node import Node
-from kvbaton.router.prefixes import Prompt
-from kvbaton.sampling import Sampling
+from kvbaton.router.routing.exchange import Exchange
+from kvbaton.router.routing.node import Node
+from kvbaton.router.routing.prefixes import Prompt
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop import StopStrings
 from kvbaton.wire.v1 import generation_pb2, node_pb2

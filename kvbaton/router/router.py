@@ -10,16 +10,16 @@ from contextlib import contextmanager
 
 import grpc
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.adapters import Adapters
-from kvbaton.router.cluster import Cluster
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, Prompt, Query
 from kvbaton.router.limits import MAX_CHOICES, Limits
 from kvbaton.router.media import Media, MediaFlags, Seen
 from kvbaton.router.metrics import Metrics
-from kvbaton.router.policy import Policy
+from kvbaton.router.routing.cluster import Cluster
+from kvbaton.router.routing.policy import Policy
 from kvbaton.text.chat import Chat
 from kvbaton.text.dialect import Dialect, DialectFlags
 from kvbaton.text.stop import check_stop_strings

@@ -4,21 +4,22 @@ A tick launches the forward pass of step t+1, commits step t, and finalizes t+1 
 
 - the device has t+1 queued before the host waits for t, so it never waits for the host;
 - t+1 is finalized after t is committed, so its masks know every earlier token;
-- a slot is launched again only after its last step was committed, so its buffers have been read.
+- a buffer is launched again only after its last step was committed, so its buffers have been read.
 """
 
 from typing import Generic, Protocol, TypeVar
 
-SLOTS = 2
+from kvbaton.core.config import NUM_BUFFERS
+
 W = TypeVar("W", contravariant=True)
 
 
 class Steps(Protocol[W]):
-    def launch(self, slot: int, work: W, /) -> None: ...
+    def launch(self, buffer: int, work: W, /) -> None: ...
 
-    def finalize(self, slot: int, work: W, /) -> None: ...
+    def finalize(self, buffer: int, work: W, /) -> None: ...
 
-    def commit(self, slot: int, work: W, /) -> None:
+    def commit(self, buffer: int, work: W, /) -> None:
         """The only one of the three that waits for the device."""
 
 
@@ -38,7 +39,7 @@ class Pipeline(Generic[W]):
         if work:
             self._steps.finalize(self._slot, work)
             self._inflight = (self._slot, work)
-            self._slot = (self._slot + 1) % SLOTS
+            self._slot = (self._slot + 1) % NUM_BUFFERS
         if self._depth == 1:
             self._commit()
         return busy

@@ -13,9 +13,9 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Generic
 
-from kvbaton.scheduler.adapters import AdapterSlots
-from kvbaton.scheduler.arrears import Arrears
 from kvbaton.scheduler.batch import Batch, Chunk, S, Stage
+from kvbaton.scheduler.draft_catch_up import DraftCatchUp
+from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.pages import PagePool
 
 _ARRIVAL = attrgetter("arrival")
@@ -38,13 +38,13 @@ class Scheduler(Generic[S]):
         no drafts leaves a gap in the draft's KV."""
         assert rows <= step_tokens, "every row must fit in a step"
         self.pool = PagePool(pages)
-        self._adapters = AdapterSlots(adapter_slots)
+        self._adapters = LoraSlots(adapter_slots)
         self.waiting: list[S] = []
         self.running: list[S] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self.seats = 0
         self._min_remote, self._most_drafts = max(2, min_remote), most_drafts
-        self._arrears = Arrears(page_size) if draft_rests else None
+        self._arrears = DraftCatchUp(page_size) if draft_rests else None
         self._page_size = page_size
         self._step_tokens = step_tokens
         self._rows = rows

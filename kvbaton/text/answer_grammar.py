@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvbaton.errors import RequestError
-from kvbaton.sampling import MAX_CONSTRAINT_BYTES, Constraint
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import MAX_CONSTRAINT_BYTES, Constraint
 from kvbaton.text import tools
 from kvbaton.text.answer import AnswerForm
 from kvbaton.text.tools import Tool, ToolFormat

@@ -14,7 +14,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
 ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
+from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.sampling import Constraint
 from kvbaton.text.answer import AnswerForm, Thinking
 from kvbaton.text.answer_grammar import answer_grammar
 from kvbaton.text.chat import Chat, ChatTemplate, Message

@@ -10,9 +10,9 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.sampling import Constraint
 from kvbaton.text.answer_grammar import JSON_STYLE
 
 COMPILERS = 4

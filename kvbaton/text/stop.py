@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -1,1 +1,1 @@
-"""Images: reading them, and the families of models that take them. Only an encoder imports torch."""
+"""The public names of `kvbaton.multimodal`."""

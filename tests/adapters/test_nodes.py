@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 from kvbaton.scheduler.batch import Sequence
 from kvbaton.scheduler.scheduler import Scheduler
 from tests.support.adapters import KINDS, reference, save_adapter, save_kinds

@@ -7,7 +7,7 @@ import pytest
 
 from kvbaton.bench.trace import Arrival, read_trace
 from kvbaton.bench.workload import add_workload_arguments, make_prompt, read_workload
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
 
 TRACE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2024-05-01 23:59:59.5000000,30,4

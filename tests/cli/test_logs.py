@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import torch
 
-from kvbaton import logs
+from kvbaton.core import logs
 from kvbaton.models import progress
 from kvbaton.models.sources import Dummies
 from tests.router.fakes import RouterProcess

@@ -10,9 +10,9 @@ import grpc
 import psutil
 import pytest
 
-from kvbaton.cli.placement import place
 from kvbaton.client import Client
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
+from kvbaton.daemon.devices import place
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import eventually
 from tests.support.cluster import Cluster, Process

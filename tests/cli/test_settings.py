@@ -5,10 +5,10 @@ from argparse import Namespace
 
 import pytest
 
-from kvbaton.cli.child import SETTLED_VARIABLE
 from kvbaton.cli.main import COMMANDS, parse
-from kvbaton.config import NodeConfig
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
+from kvbaton.daemon.child import SETTLED_VARIABLE
 
 CONFIG = """# A router.
 model: org/model

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from kvbaton.cli import main
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
+from kvbaton.executor.rendezvous import OWN_FLAGS
 from kvbaton.models.config import ModelConfig
-from kvbaton.ranks.meeting import OWN_FLAGS
 from tests.deploy.tools import DEPLOY, run
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B_FP8
 

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from kvbaton.kernels import cpu_product
+from kvbaton.kernels.cpu import gemm
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ def test_the_c_kernel_writes_its_products_and_nothing_else(count, height, width)
     x[1:2, 0] = torch.nan  # It must stay in its own line.
     around = torch.full((count + 2, height), 7.0)
     with mock.patch.object(torch, "mm", side_effect=AssertionError("BLAS was used")):
-        cpu_product.project(x, weight, around[1:-1])
+        gemm.project(x, weight, around[1:-1])
     expected = (x.double() @ weight.double().T).float()
     torch.testing.assert_close(around[1:-1], expected, atol=1e-4, rtol=0, equal_nan=True)
     assert (around[[0, -1]] == 7).all()
@@ -24,9 +24,9 @@ def test_the_c_kernel_writes_its_products_and_nothing_else(count, height, width)
 def test_other_operands_and_a_missing_compiler_fall_back(monkeypatch, caplog):
     x, weight = torch.randn(4, 1024), torch.randn(256, 512)
     for left, right in ((x[:, ::2], weight), (x[:, :512].bfloat16(), weight.bfloat16())):
-        assert cpu_product.project(left, right, None).equal(left @ right.T)
+        assert gemm.project(left, right, None).equal(left @ right.T)
     monkeypatch.setenv("CC", "false")
-    monkeypatch.setattr(cpu_product, "_kernel", cpu_product._kernel.__wrapped__)
+    monkeypatch.setattr(gemm, "_kernel", gemm._kernel.__wrapped__)
     x = torch.randn(4, 512)
-    assert cpu_product.project(x, weight, None).equal(x @ weight.T)
+    assert gemm.project(x, weight, None).equal(x @ weight.T)
     assert "C compiler" in caplog.text

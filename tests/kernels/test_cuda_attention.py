@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvbaton.core.shard import Shard
 from kvbaton.kernels import columns
 from kvbaton.kernels.choice import choose_kernels
 from kvbaton.kernels.interface import HeadNorms, Rows, Span
 from kvbaton.models import rope
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import Shard
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
 
@@ -57,7 +57,7 @@ class Step:
         for sequence, (start, end) in enumerate(chunks, len(lengths)):
             self.spans.append(Span(start, end, pages[sequence]))
             inputs[line:][: end - start, columns.POSITION] = torch.arange(start, end)
-            inputs[line:][: end - start, columns.PLACE] = torch.tensor(places(sequence, start, end))
+            inputs[line:][: end - start, columns.SLOT_MAPPING] = torch.tensor(places(sequence, start, end))
             line += end - start
         self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
 
@@ -123,7 +123,8 @@ def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chu
     ],
 )
 def test_latent_attention(heads, interleaved, fp8, lengths, monkeypatch):
-    monkeypatch.setattr("kvbaton.kernels.chunk_attention.MLA_ITEMS", 100)  # 128 heads take several plans.
+    # Then 128 heads take several plans.
+    monkeypatch.setattr("kvbaton.kernels.cuda.chunk_attention.MLA_ITEMS", 100)
     raw = DEEPSEEK_R1 | {"num_attention_heads": heads, "rope_interleave": interleaved}
     step = Step(raw, 16, fp8, lengths, CHUNKS)
     count = len(step.inputs)

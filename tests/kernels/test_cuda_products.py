@@ -5,16 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvbaton.kernels import plain_experts
+from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Matrix
-from kvbaton.kernels.plain import PlainKernels
 from kvbaton.models.config import Mixture
 from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support.checkpoints import quantize
 
 pytestmark = pytest.mark.gpu
-PLAIN = PlainKernels(None, 1.0)
+PLAIN = CpuKernels(None, 1.0)
 SOFTMAX = Mixture((), 20, 3, 0, normalized=False)
 GROUPED = Mixture((), 64, 8, 0, normalized=True, gain=2.5, groups=8, chosen_groups=4)
 
@@ -35,7 +34,7 @@ def random_matrix(*shape, fp8):
 @pytest.mark.parametrize("tokens", [1, 5, 24, 64, 100, 700])
 def test_projections_however_they_are_cut_up(tokens, fp8):
     """Among them are folded and split ones, and ones with more steps than stages."""
-    from kvbaton.kernels import gemm, products
+    from kvbaton.kernels.cuda import gemm, linear
 
     torch.manual_seed(0)
     x = (torch.randn(tokens, 96, 128) * 4 ** torch.rand(tokens, 96, 1) / 2).flatten(1).to(DEVICE, DTYPE)
@@ -45,18 +44,18 @@ def test_projections_however_they_are_cut_up(tokens, fp8):
         seen = values.float() * scales.repeat_interleave(128, 1)
     weight, plain = random_matrix(330, x.shape[1], fp8=fp8)
     bias, out = torch.randn(330).to(DTYPE), x.new_full((tokens + 1, 330), torch.nan)
-    products.linear(x, weight, bias.to(DEVICE), out[:-1])
+    linear.linear(x, weight, bias.to(DEVICE), out[:-1])
     assert worst_error(out[:-1], PLAIN.linear(seen, plain, bias)) < 0.006
     assert out[-1].isnan().all()
-    assert products.linear(x, weight, bias.to(DEVICE)).equal(out[:-1])
+    assert linear.linear(x, weight, bias.to(DEVICE)).equal(out[:-1])
 
     weight, plain = random_matrix(768, x.shape[1], fp8=fp8)
-    assert worst_error(products.gated_linear(x, weight), PLAIN.gated_linear(seen, plain)) < 0.01
+    assert worst_error(linear.gated_linear(x, weight), PLAIN.gated_linear(seen, plain)) < 0.01
 
 
 @pytest.mark.parametrize("width", [576, 4096])
 def test_norms(width):
-    from kvbaton.kernels import pointwise
+    from kvbaton.kernels.cuda import pointwise
 
     torch.manual_seed(0)
     x, residual, weight = torch.randn(7, 2 * width), torch.randn(7, width), torch.rand(width) + 0.5
@@ -71,13 +70,13 @@ def test_norms(width):
 
 @pytest.mark.parametrize("tokens", [1, 70, 1100])
 def test_an_fp8_projection(tokens):
-    from kvbaton.kernels import gemm, products
+    from kvbaton.kernels.cuda import gemm, linear
 
     torch.manual_seed(0)
     weight, plain = random_matrix(330, 384, fp8=True)
     runs = torch.randn(tokens, 3, 128) * 10 ** (torch.rand(tokens, 3, 1) * 2)
     x, bias = runs.flatten(1).to(DTYPE), torch.randn(330).to(DTYPE)
-    got = products.linear(x.to(DEVICE), weight, bias.to(DEVICE))
+    got = linear.linear(x.to(DEVICE), weight, bias.to(DEVICE))
     assert worst_error(got, x.float() @ plain.values.T + bias) < 0.04
 
     values, scales = (each.cpu() for each in gemm.quantize(x.to(DEVICE)))
@@ -91,7 +90,7 @@ def test_an_fp8_projection(tokens):
     [(SOFTMAX, range(20), 320, 96, False), (GROUPED, range(16, 48), 384, 256, True)],
 )
 def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, size, fp8):
-    from kvbaton.kernels.experts import mix_experts
+    from kvbaton.kernels.cuda.experts import mix_experts
 
     torch.manual_seed(0)
     # Small multiples of a power of two: the logits are exact, so both sides rank the same numbers.
@@ -107,11 +106,11 @@ def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, 
         x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
         x[0] = torch.nan
         got = mix_experts(x.to(DEVICE, DTYPE), experts)
-        assert worst_error(got[1:], plain_experts.mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
+        assert worst_error(got[1:], mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
 
 
 def test_lines_of_zeros_reach_no_expert():
-    from kvbaton.kernels.routing import route
+    from kvbaton.kernels.cuda.routing import route
 
     x = torch.zeros(3, 1280, dtype=DTYPE, device=DEVICE)
     x[1, -1] = 1  # Its logits are zero too.

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvbaton.kernels import columns
+from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Rows
-from kvbaton.kernels.plain import PlainKernels
 from tests.kernels.gpu import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("filtered", [False, True])
 @pytest.mark.parametrize("width", [1, 4])
 def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filtered, width):
-    from kvbaton.kernels import cuda_sampling
+    from kvbaton.kernels.cuda import sampling
 
     torch.manual_seed(0)
     rng, count = random.Random(0), 96
@@ -63,7 +63,7 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
         kernels.accept(decodes.to(device), width, rows, out)
         return out.cpu(), rows.table.cpu(), rows.counts.cpu()
 
-    got, expected = run(cuda_sampling, DEVICE), run(PlainKernels(None, 1), "cpu")
+    got, expected = run(sampling, DEVICE), run(CpuKernels(None, 1), "cpu")
     assert got[0][:3, columns.SAMPLED].tolist() == [-1, -1, -1]
     assert len(expected[0][::width, columns.KEPT].unique()) > min(width, 2)
     for ours, theirs in zip(got, expected, strict=True):

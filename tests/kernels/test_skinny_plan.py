@@ -2,7 +2,7 @@
 
 import itertools
 
-from kvbaton.kernels.skinny_plan import ROWS, plan
+from kvbaton.kernels.cuda.skinny_plan import ROWS, plan
 
 WIDTHS = (64, 72, 576, 896, 1024, 1536, 3584, 4096, 7168, 12288, 18944)
 HEIGHTS = (1, 330, 1024, 4096, 12288, 20000, 151936)

@@ -13,8 +13,8 @@ from kv_messenger import Fetch, Layout, planner
 from kv_messenger.actions import Armed, Expect, Fence, Filled
 from kv_messenger.handshake import check
 from kv_messenger.messages import Prefill, decode
+from kvbaton.core.shard import Shard
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import Shard
 from tests.kv_messenger.wire import ADDRESS, LAYOUT, Wire, hello
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B, QWEN3_CODER_480B_FP8
 

@@ -12,7 +12,7 @@ from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.families import load_model
-from kvbaton.models.model import Pass
+from kvbaton.models.model import ForwardBatch
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 8
@@ -23,14 +23,14 @@ class ThreadCollectives(Collectives):
 
     def __init__(self, shard, meetings=None):
         self.shard, self._meetings = shard, meetings
-        self._group = range(shard.group * shard.tp, (shard.group + 1) * shard.tp)
+        self._group = range(shard.dp_rank * shard.tp, (shard.dp_rank + 1) * shard.tp)
         self._column = range(shard.tp_rank, shard.world, shard.tp)
 
     def sum(self, x):
         return x.copy_(sum(self._exchange(x, self._group)))
 
     def scatter_sum(self, y, own):
-        return self.sum(sum(self._exchange(y, self._column)).chunk(self.shard.dp)[self.shard.group][:own])
+        return self.sum(sum(self._exchange(y, self._column)).chunk(self.shard.dp)[self.shard.dp_rank][:own])
 
     def _gather(self, x, count, group):
         return torch.cat(self._exchange(x, group))
@@ -63,17 +63,17 @@ def run_ranks(folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_
     def run(rank):
         collectives = ThreadCollectives(replace(shard, rank=rank), meetings)
         model, share = load_model(checkpoint, collectives, torch.float32, CPU, dummy)
-        prompt = prompts[collectives.shard.group]
+        prompt = prompts[collectives.shard.dp_rank]
         if prompt is None:
             prompt, model.embedding = [0], torch.full_like(model.embedding, torch.nan)
         inputs = torch.zeros(len(prompt), columns.INPUT_WIDTH, dtype=torch.int32)
         inputs[:, columns.TOKEN] = torch.tensor(prompt)
-        inputs[:, columns.POSITION] = inputs[:, columns.PLACE] = torch.arange(len(prompt))
+        inputs[:, columns.POSITION] = inputs[:, columns.SLOT_MAPPING] = torch.arange(len(prompt))
         kernels = choose_kernels(config, layout, 0, torch.float32, CPU)
         rows = Rows(torch.zeros(1, columns.PAGES + 1, dtype=torch.int32), None, None)
         attend = kernels.begin(0, inputs[:0], rows, [Span(0, len(prompt), list(range(layout.pages)))])
         done = (lambda: watch(rank, pools)) if watch else lambda: None
-        step = Pass(
+        step = ForwardBatch(
             kernels, inputs, list(pools[rank]), attend, done, wants_hidden, longest, model.cos_sin(longest)
         )
         if (hidden := model.forward(step)) is None:

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import LAYERS
-from kvbaton.models.shard import Shard
 from kvbaton.models.transformer import Transformer
 from kvbaton.models.weights import Weights
 from tests.models.ranks import ThreadCollectives

@@ -6,9 +6,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvbaton.config import NodeConfig
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
 from kvbaton.engine.engine import Engine
-from kvbaton.errors import StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from tests.support.checkpoints import EOS, edit_json, random_prompt
 from tests.support.nodes import Nodes

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from kvbaton.errors import StartupError
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.shard import Shard
 from tests.models.ranks import fingerprint, run_ranks
 from tests.models.test_checkpoints import edit_tensors, load
 from tests.models.test_splitting import check_splits

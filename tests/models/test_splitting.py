@@ -7,12 +7,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvbaton.errors import StartupError
-from kvbaton.kernels.plain import PlainKernels
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
+from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.models import mlp
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.families import load_model
-from kvbaton.models.shard import Shard
 from tests.models.ranks import CPU, ThreadCollectives, fingerprint, run_ranks
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import Oracle
@@ -66,7 +66,7 @@ def test_neighbouring_ranks_hold_the_same_kv_head(tiny, family):
 
 @pytest.mark.parametrize("wants_hidden", [False, True])
 def test_a_layer_is_done_only_once_the_slowest_rank_has_stored_it(tiny, monkeypatch, wants_hidden):
-    store, stored, late = PlainKernels._store, [], []
+    store, stored, late = CpuKernels._store, [], []
 
     def slow_store(kernels, *arguments):
         time.sleep(0.05 if late and arguments[2].untyped_storage().data_ptr() == late[0] else 0)
@@ -77,7 +77,7 @@ def test_a_layer_is_done_only_once_the_slowest_rank_has_stored_it(tiny, monkeypa
         if rank == 0:
             stored.append(not pools[1][len(stored)].isnan().any())
 
-    monkeypatch.setattr(PlainKernels, "_store", slow_store)
+    monkeypatch.setattr(CpuKernels, "_store", slow_store)
     run_ranks(tiny(), Shard(2), PROMPTS[:1], wants_hidden=wants_hidden, watch=watch)
     assert stored == [True] * 3
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.text.grammar import COMPILERS
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.support.checkpoints import EOS, byte_tokenizer, edit_json, random_prompt

@@ -2,11 +2,11 @@
 
 import pytest
 
+from kvbaton.core.sampling import Sampling
 from kvbaton.engine import engine
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import write_steps
-from kvbaton.sampling import Sampling
 from kvbaton.scheduler.batch import Batch, Chunk
 from tests.support.nodes import Nodes
 from tests.support.oracle import Oracle

@@ -6,12 +6,12 @@ import re
 import pytest
 import torch
 
-from kvbaton.config import NodeConfig
-from kvbaton.errors import StartupError
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.errors import StartupError
 from kvbaton.kernels import columns
 from kvbaton.models.checkpoint import Folder
 from kvbaton.models.sources import Pickle
-from kvbaton.scheduler.pacer import Pacer
+from kvbaton.spec_decode.draft_length import AdaptiveDraftLength
 from tests.support.checkpoints import EOS, GPU_SHAPE, GPU_SHAPES, random_prompt
 from tests.support.drafts import (
     FEW,
@@ -107,7 +107,7 @@ def test_the_target_accepts_its_own_drafts_after_a_remote_prefill_and_after_a_hi
 
 def test_a_draft_model_that_has_rested_catches_up_also_on_cached_pages(pairs, monkeypatch):
     pair, length = pairs(Itself), 0
-    monkeypatch.setattr(Pacer, "choose", lambda *_: length)
+    monkeypatch.setattr(AdaptiveDraftLength, "choose", lambda *_: length)
     with start(pair, max_num_batched_tokens=64) as nodes:
         first = nodes.generate(random_prompt(20), max_tokens=40)
         reply = nodes.submit(random_prompt(30), max_tokens=80)

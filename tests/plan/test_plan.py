@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from kvbaton.bench.profile_file import Profile, Reading, StepTimes, shape_of
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.bench.workload import rate_of, sped_up
@@ -11,7 +12,6 @@ from kvbaton.cli.main import main
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.plan import node
 from kvbaton.plan.cluster import MESSAGE_SECONDS, Layout, Setup, Simulator
-from kvbaton.plan.profile import Profile, Reading, StepTimes, shape_of
 from kvbaton.plan.search import PRECISION, Search
 from tests.text.tokenizer_kinds import write_checkpoint
 

@@ -15,8 +15,8 @@ import grpc
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvbaton.core.node_auth import NodeAuthInterceptor
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.node_access import Guard
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
 
 ROOT = Path(__file__).parents[2]
@@ -73,7 +73,9 @@ class FakeNode:
         self._outbox = queue.SimpleQueue()
         options = [("grpc.max_receive_message_length", 64 << 20)]
         self._server = grpc.server(
-            ThreadPoolExecutor(8), interceptors=[Guard(secret)] if secret else [], options=options
+            ThreadPoolExecutor(8),
+            interceptors=[NodeAuthInterceptor(secret)] if secret else [],
+            options=options,
         )
         node_pb2_grpc.add_NodeServicer_to_server(self, self._server)
         node_pb2_grpc.add_DecoderServicer_to_server(self, self._server)

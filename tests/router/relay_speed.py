@@ -17,7 +17,7 @@ from pathlib import Path
 import grpc
 import psutil
 
-from kvbaton.ports import allow_many_sockets
+from kvbaton.core.ports import allow_many_sockets
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 from tests.text.tokenizer_kinds import write_checkpoint

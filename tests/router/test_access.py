@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.client import AsyncClient, Client, RequestError
-from kvbaton.node_access import Pass
-from kvbaton.ports import Ports
-from kvbaton.router.access import Keys
+from kvbaton.core.node_auth import NodeCredentials
+from kvbaton.core.ports import Ports
+from kvbaton.router.api.access import Keys
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import ROOT, FakeNode, RouterProcess, eventually
 
@@ -120,7 +120,7 @@ def test_with_tls_neither_port_speaks_in_the_clear(guarded):
 def test_a_proof_of_the_secret_is_good_on_one_connection_only(guarded):
     _, (node, *_) = guarded
     apart = [("grpc.use_local_subchannel_pool", 1)]
-    ours = Pass(SECRET.encode())
+    ours = NodeCredentials(SECRET.encode())
     with (
         grpc.insecure_channel(node.address, apart) as one,
         grpc.insecure_channel(node.address, apart) as other,

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from decoder import exchange
 from decoder.request import Token
+from kvbaton.daemon import exchange
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import eventually

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvbaton.router.discovery import resolve
+from kvbaton.router.routing.discovery import resolve
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 
 RESOLVER = """
-import pathlib, kvbaton.router.discovery as discovery
+import pathlib, kvbaton.router.routing.discovery as discovery
 async def resolve(host):
     return (pathlib.Path({folder!r}) / host).read_text().split()
 discovery.resolve, discovery.RESOLVE_SECONDS = resolve, 0.05

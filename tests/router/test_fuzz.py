@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kvbaton.bench.trace import read_trace
-from kvbaton.errors import RequestError, StartupError
-from kvbaton.router.fields import parse_object
+from kvbaton.core.errors import RequestError, StartupError
+from kvbaton.router.api.fields import parse_object
 from kvbaton.wire.v1 import router_pb2
 
 fuzz = settings(

@@ -164,7 +164,7 @@ def test_only_losses_with_no_progress_between_them_add_up(gains):
 def test_a_router_that_was_frozen_itself_does_not_blame_its_decoder(model, own):
     decoder = own(FakeNode(model))
     decoder.say([9], finish=None)
-    quick = {"kvbaton.router.node.SILENT_TICKS": 8}
+    quick = {"kvbaton.router.routing.node.SILENT_TICKS": 8}
     router = own(RouterProcess(model, "--decode", decoder.address, constants=quick)).wait_until_ready()
     with Client(router.grpc_address) as client:
         next(stream := client.generate([5]))

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from kvbaton.client import Client
-from kvbaton.router.policy import Policy, Target
-from kvbaton.router.prefixes import CacheEstimate, Prompt
+from kvbaton.router.routing.policy import Policy, Target
+from kvbaton.router.routing.prefixes import CacheEstimate, Prompt
 from scripts import bench_routing
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 

@@ -1,4 +1,4 @@
-"""What `kvbaton.node` and the messenger's threads do, with lanes for threads. All that decides is real."""
+"""What a node and the messenger's threads do, with lanes for threads. All that decides is real."""
 
 import zlib
 from collections import deque

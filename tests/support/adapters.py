@@ -3,7 +3,7 @@
 import peft
 import torch
 
-from kvbaton.models.adapter import read_adapter
+from kvbaton.lora.peft import read_adapter
 from kvbaton.models.checkpoint import Checkpoint
 from tests.support.oracle import Oracle
 

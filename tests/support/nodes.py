@@ -14,8 +14,8 @@ import fabric_lib
 from decoder.node import Decoder
 from decoder.request import Client, Failure, Request
 from fabric_lib import Written, open_fabric
-from kvbaton.config import NodeConfig
-from kvbaton.details import Details
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
 from prefiller.node import Prefiller
@@ -136,7 +136,7 @@ class Nodes:
             time.monotonic(),
             first_sample,
             list(output),
-            Details("", checked.cache_salt, *adapter, images=images),
+            PromptExtras("", checked.cache_salt, *adapter, images=images),
         )
         reply = self._replies[request.number] = Reply(request)
         self.decoder.submit(request)

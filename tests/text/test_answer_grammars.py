@@ -7,9 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.sampling import Constraint
 from kvbaton.text.answer import AnswerForm
 from kvbaton.text.answer_grammar import answer_grammar
 from kvbaton.text.grammar import Grammars

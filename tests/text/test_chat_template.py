@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.chat import Chat, ChatTemplate
 from kvbaton.text.tokenizer import Tokenizer

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.core.errors import RequestError, StartupError
+from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.sampling import Constraint
 from kvbaton.text.chat import Chat
 from kvbaton.text.dialect import Dialect, DialectFlags
 from kvbaton.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.text.stop import StopStrings, check_stop_strings
 
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)

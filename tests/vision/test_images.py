@@ -11,9 +11,9 @@ import pytest
 import transformers
 from PIL import Image
 
-from kvbaton.errors import RequestError
+from kvbaton.core.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.vision.images import decode, measure
+from kvbaton.multimodal.images import decode, measure
 from tests.support.vision import file_of, photo, save_tiny_vision
 
 CLEAN = photo(96, 64)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvbaton.details import Image
-from kvbaton.engine.adapters import Library
-from kvbaton.vision.smolvlm import Family
+from kvbaton.core.prompt_extras import Image
+from kvbaton.lora.cache import LoraCache
+from kvbaton.models.smolvlm import Family
 from tests.support.nodes import Nodes
 from tests.support.vision import VisionOracle, file_of, photo, save_tiny_vision
 
@@ -25,7 +25,7 @@ def test_a_fault_on_another_thread_fails_its_request_alone_and_is_not_remembered
     with Nodes(model) as nodes:
         with monkeypatch.context() as patch:
             patch.setattr(Family, "cut", run_out_of_memory)
-            patch.setattr(Library, "_read", run_out_of_memory)
+            patch.setattr(LoraCache, "_read", run_out_of_memory)
             assert "MemoryError" in str(nodes.generate(prompt, images=images).error)
             assert "MemoryError" in str(nodes.generate([1, 2], adapter=("any", "digest")).error)
         nodes.generate(prompt, images=images).check(oracle)

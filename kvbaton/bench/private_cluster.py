@@ -1,0 +1,52 @@
+"""A cluster that a command starts for its own use, and the metrics of its processes."""
+
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvbaton.core.errors import StartupError
+from kvbaton.daemon.child import STOP_SECONDS, Child, stop
+
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextmanager
+def private_cluster(argv: list[str]) -> Iterator[Child]:
+    """`kvbaton serve ARGV` on free ports, from when it is healthy until the block ends."""
+    serve = Child(["serve", *argv, "--port", "0", "--grpc-port", "0", "--drain-timeout", "0"], {})
+    try:
+        wait_until_healthy(serve, "serve")
+        yield serve
+    finally:
+        stop([serve], 2 * STOP_SECONDS)
+
+
+def wait_until_healthy(child: Child, command: str) -> None:
+    while not _is_healthy(child):
+        if child.ending:
+            raise StartupError(f"`kvbaton {command}` {child.ending}; see its error above")
+        time.sleep(0.1)
+
+
+def read_metrics(url: str) -> dict[str, float]:
+    """By name without `kvbaton_`, summed over labels. What is not there reads as zero."""
+    readings: dict[str, float] = defaultdict(float)
+    with _HTTP.open(url, timeout=10) as response:
+        for family in text_string_to_metric_families(response.read().decode()):
+            for sample in family.samples:
+                readings[sample.name.removeprefix("kvbaton_")] += sample.value
+    return readings
+
+
+def _is_healthy(serve: Child) -> bool:
+    if not serve.http_address:
+        return False
+    try:
+        _HTTP.open(f"http://{serve.http_address}/health", timeout=5).close()
+    except OSError:
+        return False
+    return True

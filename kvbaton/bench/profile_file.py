@@ -1,0 +1,123 @@
+"""A profile is what `kvbaton bench profile` measured on one node. `StepTimes` interpolates it."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from kvbaton.bench.files import read_json, write_json
+from kvbaton.core.errors import StartupError
+from kvbaton.models.config import ModelConfig
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    tokens: int
+    """In the step: one for each stream, or a chunk of one prompt."""
+    context: int
+    """The tokens that each stream, or the chunk, comes after."""
+    ms: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    shape: str
+    gpus: int
+    kv_dtype: str
+    page_size: int
+    pages: int
+    seats: int
+    step_tokens: int
+    max_model_len: int
+    pipeline_depth: int
+    request_ms: float
+    """What the way through the router and back adds to a first token."""
+    decode: list[Reading]
+    prefill: list[Reading]
+
+    @property
+    def held_tokens(self) -> int:
+        return self.pages * self.page_size
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        content = read_json(path, VERSION, "kvbaton bench profile")
+        try:
+            profile = cls(**_read(cls, content))
+            if profile.seats > profile.step_tokens:
+                raise ValueError("seats is above step_tokens")
+            StepTimes(profile)
+        except ValueError as error:
+            raise StartupError(
+                f"{path} is no usable profile: {error}; see `kvbaton bench profile`"
+            ) from error
+        return profile
+
+
+def shape_of(model: ModelConfig) -> str:
+    """Enough to tell that a profile is another model's."""
+    return f"{model.family}, {model.layers} layers of {model.hidden_size}{', FP8' if model.fp8 else ''}"
+
+
+class StepTimes:
+    """Interpolated over the tokens of a step, and linear in the attention that they do. In seconds."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._decode = _Curve(profile.decode, own=0)
+        self._prefill = _Curve(profile.prefill, own=0.5)
+
+    def step(self, streams: int, context: int, chunks: Sequence[tuple[int, int]] = ()) -> float:
+        """`context` is that of all streams together. A chunk is its start and its end in its prompt."""
+        if not chunks:
+            return self._decode(streams, context)
+        # Beside a chunk, a stream costs one more token in the products, and its own attention.
+        tokens = streams + sum(end - start for start, end in chunks)
+        pairs = sum((end - start) * (start + end) / 2 for start, end in chunks)
+        mixed = self._prefill(tokens, pairs) + self._decode.pair_ms * context / 1000
+        return max(mixed, self._decode(streams, context))
+
+
+class _Curve:
+    def __init__(self, readings: list[Reading], own: float) -> None:
+        """`own` is the share of a step's tokens that each of them attends to, beside its context."""
+        pairs = {each: each.tokens * (each.context + own * each.tokens) for each in readings}
+        nearest = {each.tokens: each for each in sorted(readings, key=lambda each: -each.context)}
+        more = np.array([pairs[each] - pairs[nearest[each.tokens]] for each in readings])
+        slower = np.array([each.ms - nearest[each.tokens].ms for each in readings])
+        if len(nearest) < 2 or not more.any():
+            raise ValueError("decode and prefill each need two sizes of step, and one size at two contexts")
+        self.pair_ms = max(0.0, float(more @ slower / (more @ more)))
+        self._sizes = sorted(nearest)
+        bare = [nearest[size].ms - self.pair_ms * pairs[nearest[size]] for size in self._sizes]
+        # A disturbance only ever adds time, so a step that a larger one beats was disturbed.
+        self._ms: list[float] = np.minimum.accumulate(np.maximum(bare[::-1], 1e-3))[::-1].tolist()
+
+    def __call__(self, tokens: int, pairs: float) -> float:
+        right = min(max(1, bisect_left(self._sizes, tokens)), len(self._sizes) - 1)
+        (small, large), (low, high) = self._sizes[right - 1 : right + 1], self._ms[right - 1 : right + 1]
+        return (low + (high - low) * max(0, tokens - small) / (large - small) + self.pair_ms * pairs) / 1000
+
+
+def _read(kind: type, content: Any) -> dict[str, Any]:
+    values = {}
+    for field in fields(kind):
+        value: Any = content.get(field.name) if isinstance(content, dict) else None
+        least = 0 if field.name in ("context", "request_ms") else math.ulp(0)
+        if field.type == list[Reading] and isinstance(value, list):
+            value = [Reading(**_read(Reading, each)) for each in value]
+        elif field.type in (int, float) and type(value) in (int, float) and least <= value <= 1e8:
+            value = math.ceil(value) if field.type is int else value
+        elif not (field.type is str and isinstance(value, str)):
+            raise ValueError(f"{field.name} is {value!r:.40}")
+        values[field.name] = value
+    return values

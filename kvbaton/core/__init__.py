@@ -1,0 +1,1 @@
+"""Settings, errors and plumbing that every layer uses. No torch."""

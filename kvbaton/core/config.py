@@ -1,0 +1,239 @@
+"""A node's settings. Each field is also a flag, with vLLM's name where vLLM has one."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import Field, dataclass, field, fields
+from fractions import Fraction
+from typing import Any, Self
+
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
+from kvbaton.core.speculation import Speculation
+
+_UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_MOST = {
+    "block_size": 1 << 16,
+    "max_num_batched_tokens": 1 << 24,
+    "tensor_parallel_size": 1 << 10,
+    "data_parallel_size": 1 << 10,
+    "max_loras": 1 << 10,
+    "max_lora_rank": 1 << 12,
+}
+"""Far beyond any use. A typo above these would end in a failed allocation that names no flag."""
+
+API_KEY_VARIABLE = "KVBATON_API_KEY"
+NUM_BUFFERS = 2
+"""Steps that can be in flight, each with host and device buffers of its own."""
+SWITCH_SECONDS = 0.0002
+"""How long a rank's thread may have to wait for the GIL. Python's 5 ms are several decode steps."""
+
+
+def _flag(default: Any, text: str, **options: Any) -> Any:
+    return field(default=default, metadata={"help": text, **options})
+
+
+def cluster_secret() -> bytes:
+    """Not a flag, because any user of a host can read a command line."""
+    return os.fsencode(os.environ.get("KVBATON_CLUSTER_SECRET", "").strip())
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, not {text!r}")
+    return int(text)
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKmM]?)", text)
+    if not match or (count := Fraction(match[1]) * _UNITS[match[2]]) < 1 or count.denominator > 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, or like 32k or 32K, not {text!r}")
+    return int(count)
+
+
+def _length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _tokens(text)
+
+
+def lora_module(text: str) -> str:
+    """A value of --lora-modules, as NAME=PATH. vLLM also takes a JSON object."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        given = json.loads(text)
+        name, path = str(given.get("name") or ""), str(given.get("path") or "")
+    if not name or not path or "=" in name:
+        raise argparse.ArgumentTypeError(f"must be NAME=PATH, not {text!r}")
+    return f"{name}={path}"
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be a port from 0 (any free one) to 65535, not {text!r}")
+    return int(text)
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    model: str
+    secret: bytes = field(default=b"", repr=False)
+    host: str = "127.0.0.1"
+    """Not among the flags here, because `serve` has its own."""
+    device: str = _flag("auto", "auto, cpu, cuda or cuda:N")
+    dtype: str = _flag(
+        "auto",
+        "of weights and activations; auto is float32 on a CPU, and 16 bits on a GPU",
+        choices=("auto", "float32", "bfloat16", "float16", "float", "half"),
+    )
+    kv_cache_dtype: str = _flag(
+        "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
+    )
+    tensor_parallel_size: int = _flag(
+        1, "ranks that split each attention group's weights", type=positive, alias="-tp"
+    )
+    data_parallel_size: int = _flag(
+        1, "attention groups, each with its own requests", type=positive, alias="-dp"
+    )
+    enable_expert_parallel: bool = _flag(
+        False, "give each rank some experts whole", action="store_true", alias="-ep"
+    )
+    nnodes: int = _flag(1, "hosts that the node's ranks are spread over", type=positive)
+    node_rank: int = _flag(0, "this host's place among them; 0 is the one that routers talk to", type=int)
+    master_addr: str = _flag("127.0.0.1", "the address of host 0")
+    master_port: int = _flag(29500, "where host 0 waits for the others", type=port)
+    load_format: str = _flag(
+        "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
+    )
+    block_size: int = _flag(16, "tokens in a KV page", type=positive)
+    num_blocks: int | None = _flag(
+        None,
+        "pages in the KV pool; by default, what memory allows",
+        type=positive,
+        alias="--num-gpu-blocks-override",
+    )
+    gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes", type=float)
+    max_model_len: int | None = _flag(
+        None,
+        "prompt and output together; by default the model's limit, or what the pool holds",
+        type=_length,
+    )
+    max_num_seqs: int = _flag(256, "sequences that a node works on at once", type=positive)
+    max_num_batched_tokens: int | None = _flag(
+        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=_tokens
+    )
+    enable_prefix_caching: bool = _flag(
+        True, "keep the pages of finished requests for later ones", action=argparse.BooleanOptionalAction
+    )
+    speculative_config: str | None = _flag(
+        None, 'such as {"method": "ngram", "num_speculative_tokens": 3}', metavar="JSON"
+    )
+    enable_lora: bool = _flag(False, "make room for adapters; implied by the next two", action="store_true")
+    lora_modules: Sequence[str] = _flag(
+        (),
+        "PEFT adapters, which a request chooses as its model",
+        type=lora_module,
+        nargs="+",
+        metavar="NAME=PATH",
+    )
+    lora_folder: str | None = _flag(None, "adapters within it can be loaded at run time", metavar="FOLDER")
+    max_loras: int = _flag(4, "adapters that are on the device at once", type=positive)
+    max_lora_rank: int = _flag(16, "the greatest rank of an adapter", type=positive)
+    max_cpu_loras: int = _flag(8, "adapters that are kept ready in host memory", type=positive)
+    enforce_eager: bool = _flag(False, "do not use CUDA graphs", action="store_true")
+    pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
+    fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
+    min_remote_prefill: int = _flag(64, "shorter prompts are prefilled on the decoder; 0 sends all", type=int)
+    transfer_timeout: float = _flag(
+        60.0, "seconds that a decoder waits for KV before it prefills", type=float
+    )
+    stall_timeout: float = _flag(
+        60.0, "seconds that a step may take before the node is unhealthy", type=float
+    )
+    verify_kv: bool = _flag(
+        False, "compare a checksum of the KV that arrives with the sender's", action="store_true"
+    )
+    measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock", action="store_true")
+
+    def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            if (getattr(self, name) or 0) > most:
+                raise StartupError(f"{_spell(name)} can be {most} at most")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
+        if not 0 <= self.node_rank < self.nnodes or self.shard(0).world % self.nnodes:
+            raise StartupError("--nnodes must divide the number of ranks, and --node-rank must be below it")
+        if self.min_remote_prefill < 0:
+            raise StartupError("--min-remote-prefill must be 0 or more")
+        if not (self.transfer_timeout > 0 and self.stall_timeout > 0):
+            raise StartupError("--transfer-timeout and --stall-timeout must be above 0")
+        if speculation := self.speculation:
+            speculation.check(self.block_size, self.tensor_parallel_size)
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.lora_folder)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return Speculation.parse(self.speculative_config) if self.speculative_config else None
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a checkpoint's folder")
+        group = parser.add_argument_group("nodes")
+        cls.add_flags(group, [setting.name for setting in _flags(cls)])
+
+    @classmethod
+    def add_flags(cls, group: argparse._ActionsContainer, names: Collection[str]) -> None:
+        for setting in (setting for setting in _flags(cls) if setting.name in names):
+            shown = " (default: %(default)s)" if setting.default or type(setting.default) is int else ""
+            options = {**setting.metadata, "help": setting.metadata["help"] + shown}
+            aliases = [options.pop("alias")] if "alias" in options else []
+            group.add_argument(_spell(setting.name), *aliases, default=setting.default, **options)
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Self:
+        given = {setting.name: getattr(arguments, setting.name) for setting in _flags(cls)}
+        return cls(arguments.model, cluster_secret(), getattr(arguments, "host", cls.host), **given)
+
+    def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
+        """The tokens in a step, and the sequences that an attention group works on at once."""
+        step_tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
+        return step_tokens, min(self.max_num_seqs, step_tokens)
+
+    def shard(self, rank: int) -> Shard:
+        return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)
+
+    @property
+    def local_ranks(self) -> range:
+        count = self.shard(0).world // self.nnodes
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+    def changed_flags(self) -> dict[str, object]:
+        values = {setting: getattr(self, setting.name) for setting in _flags(self)}
+        return {_spell(setting.name): value for setting, value in values.items() if value != setting.default}
+
+    def to_argv(self) -> list[str]:
+        argv = [self.model]
+        for flag, value in self.changed_flags().items():
+            if isinstance(value, bool):
+                argv.append(flag if value else f"--no-{flag[2:]}")
+            else:
+                argv += [flag, *map(str, value if isinstance(value, list | tuple) else [value])]
+        return argv
+
+
+def _flags(config: NodeConfig | type[NodeConfig]) -> list[Field[Any]]:
+    return [setting for setting in fields(config) if setting.metadata]
+
+
+def _spell(name: str) -> str:
+    return "--" + name.replace("_", "-")

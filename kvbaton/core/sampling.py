@@ -1,0 +1,146 @@
+"""A request's sampling settings, checked once where they enter a process."""
+
+import json
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvbaton.core.errors import RequestError
+from kvbaton.wire.v1 import generation_pb2
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_CONSTRAINT_BYTES = 256 << 10
+MAX_SALT = 1024
+GREEDY_BELOW = 1e-5
+"""Lower temperatures would overflow the scores, and pick the likeliest token anyway."""
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: str
+    """The name of a field of `kvbaton.v1.Constraint`."""
+    text: str
+    """A schema, pattern or grammar; for a choice, the options as a JSON list."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()
+    """Includes the model's end-of-sequence tokens, unless the request ignores them."""
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
+    cache_salt: str = ""
+    allowed_token_ids: frozenset[int] = frozenset()
+    """Empty allows all."""
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What a model and its nodes accept, and the defaults that they fill in."""
+
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int]
+    defaults: Mapping[str, float]
+
+    def check(self, prompt: Sequence[int], wire: generation_pb2.Sampling) -> Sampling:
+        if not prompt:
+            raise RequestError("the prompt is empty; send at least one token")
+        room = self.max_model_len - len(prompt)
+        max_tokens = wire.max_tokens if wire.HasField("max_tokens") else max(room, 1)
+        if max_tokens > room:
+            raise RequestError(
+                f"this model's maximum context length is {self.max_model_len} tokens, but the prompt has "
+                f"{len(prompt)} and the output may take {max_tokens}; shorten the prompt or lower max_tokens"
+            )
+        self._check_ids("prompt", prompt)
+        self._check_ids("stop_token_ids", wire.stop_token_ids)
+        self._check_ids("allowed_token_ids", wire.allowed_token_ids)
+        self._check_ids("logit_bias", list(wire.logit_bias))
+        _within("the length of cache_salt", len(wire.cache_salt), 0, MAX_SALT)
+        for bias in wire.logit_bias.values():
+            _within("a logit_bias value", bias, -100, 100)
+
+        def setting(name: str, default: float, low: float, high: float) -> float:
+            value = getattr(wire, name) if wire.HasField(name) else self.defaults.get(name, default)
+            return _within(name, value, low, high)
+
+        def alternatives(name: str) -> int | None:
+            return (
+                int(setting(name, 0, 0, min(MAX_LOGPROBS, self.vocab_size))) if wire.HasField(name) else None
+            )
+
+        if (constraint := _constraint(wire.constraint)) and wire.allowed_token_ids:
+            raise RequestError("allowed_token_ids cannot go with structured output or enforced tool calls")
+        temperature = setting("temperature", 1, 0, 100)
+        top_k = int(setting("top_k", 0, -1, math.inf))
+        return Sampling(
+            max_tokens=int(_within("max_tokens", max_tokens, 1, room)),
+            min_tokens=int(_within("min_tokens", wire.min_tokens, 0, max_tokens)),
+            n=int(setting("n", 1, 1, MAX_SAMPLES)),
+            temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
+            top_k=top_k if 0 < top_k < self.vocab_size else 0,
+            top_p=setting("top_p", 1, 0, 1),
+            min_p=setting("min_p", 0, 0, 1),
+            seed=wire.seed if wire.HasField("seed") else secrets.randbits(63),
+            presence_penalty=_within("presence_penalty", wire.presence_penalty, -2, 2),
+            frequency_penalty=_within("frequency_penalty", wire.frequency_penalty, -2, 2),
+            repetition_penalty=setting("repetition_penalty", 1, 0.01, 100),
+            logit_bias=dict(wire.logit_bias),
+            stop_token_ids=frozenset(wire.stop_token_ids).union(
+                () if wire.ignore_eos else self.eos_token_ids
+            ),
+            logprobs=alternatives("logprobs"),
+            prompt_logprobs=alternatives("prompt_logprobs"),
+            constraint=constraint,
+            cache_salt=wire.cache_salt,
+            allowed_token_ids=frozenset(wire.allowed_token_ids),
+        )
+
+    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            bad = next(token for token in ids if not 0 <= token < self.vocab_size)
+            raise RequestError(f"token id {bad} in {name} is out of range; use 0 to {self.vocab_size - 1}")
+
+
+def _within(name: str, value: float, low: float, high: float) -> float:
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {allowed}, not {value}")
+    return value
+
+
+def _constraint(wire: generation_pb2.Constraint) -> Constraint | None:
+    kind = wire.WhichOneof("kind")
+    if kind is None or (kind == "json_object" and not wire.json_object):
+        return None
+    if (size := wire.ByteSize()) > MAX_CONSTRAINT_BYTES:
+        raise RequestError(f"the {kind} has {size} bytes; the limit is {MAX_CONSTRAINT_BYTES}")
+    if kind == "choice":
+        if not wire.choice.options:
+            raise RequestError("choice is empty; give at least one option")
+        return Constraint(kind, json.dumps(list(wire.choice.options)))
+    return Constraint(kind, "" if kind == "json_object" else getattr(wire, kind))

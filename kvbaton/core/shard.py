@@ -1,0 +1,56 @@
+"""Which part of a model one rank holds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of `count` pieces of an axis."""
+
+    index: int
+    count: int
+    first_copy: bool
+    """True on exactly one of the ranks that hold this piece."""
+
+    def of(self, size: int) -> range:
+        """If `count` does not divide the size, the last pieces are shorter."""
+        longest = -(-size // self.count)
+        return range(size)[self.index * longest :][:longest]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A node has `dp` attention groups of `tp` ranks. A request lives in one group; experts span them all."""
+
+    tp: int = 1
+    dp: int = 1
+    rank: int = 0
+    expert_parallel: bool = False
+    """Each rank holds some experts whole, instead of a slice of every expert."""
+
+    @property
+    def world(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def tp_rank(self) -> int:
+        """0 for a group's leader, which samples and counts layers."""
+        return self.rank % self.tp
+
+    @property
+    def whole(self) -> Piece:
+        """Of a tensor that every rank holds."""
+        return Piece(0, 1, self.rank == 0)
+
+    def in_group(self, replicas: int = 1) -> Piece:
+        """Of a tensor that each attention group splits, with `replicas` neighbours holding the same piece."""
+        first = self.dp_rank == 0 and self.tp_rank % replicas == 0
+        return Piece(self.tp_rank // replicas, self.tp // replicas, first)
+
+    @property
+    def in_node(self) -> Piece:
+        return Piece(self.rank, self.world, True)

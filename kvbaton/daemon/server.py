@@ -1,0 +1,189 @@
+"""A node as a process: its ports, its health and its signals.
+
+The ports are bound before torch is imported, so that one in use is reported at once and a router can see
+that the node is loading.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from http.server import ThreadingHTTPServer
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
+
+from kvbaton.cli.flags import add_process_arguments
+from kvbaton.core.config import SWITCH_SECONDS, NodeConfig, port
+from kvbaton.core.node_auth import NodeAuthInterceptor
+from kvbaton.core.ports import EXCLUSIVE, KEEPALIVE, Ports
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
+
+if TYPE_CHECKING:
+    from kvbaton.daemon.runtime import Node
+
+GRPC_THREADS = 64
+"""Each router's stream holds one for as long as it is connected."""
+WATCH_SECONDS = 0.25
+FLUSH_SECONDS = 2.0
+"""For routers to read the last tokens of a drain."""
+EXIT_SECONDS = 10.0
+"""A node that has not ended this long after it was stopped is stuck."""
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+log = logging.getLogger(__name__)
+
+
+def add_node_arguments(parser: argparse.ArgumentParser, http_port: int, grpc_port: int) -> None:
+    NodeConfig.add_arguments(parser)
+    add_process_arguments(parser, http_port)
+    parser.add_argument(
+        "--grpc-port", type=port, default=grpc_port, help="for routers (default: %(default)s)"
+    )
+
+
+class Daemon(node_pb2_grpc.NodeServicer):
+    def __init__(self, role: str, arguments: argparse.Namespace) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+        self.config = NodeConfig.from_arguments(arguments)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.node: Node[Any] | None = None
+        self.timeline: Callable[[str], dict[str, Any] | None] = lambda _: None
+        """A request's trace by its id, on a prefiller."""
+        self._role, self._phase = role, "loading"
+        self._drain_seconds = arguments.drain_timeout
+        self._flush_seconds = 0.0
+        ports = Ports(arguments.host, arguments.port, arguments.grpc_port)
+        ports.check_free()
+        if ports.exposed and not self.config.secret:
+            log.warning(
+                "whoever reaches %s can use this node and write into its memory; set KVBATON_CLUSTER_SECRET",
+                ports.host,
+            )
+        self._http = self._http_server(ports.bind_http())
+        self.server = grpc.server(
+            ThreadPoolExecutor(GRPC_THREADS, "grpc"),
+            interceptors=[NodeAuthInterceptor(self.config.secret)] if self.config.secret else [],
+            options=[EXCLUSIVE, *KEEPALIVE, ("grpc.max_receive_message_length", 64 << 20)],
+        )
+        self._ports = Ports(ports.host, self._http.socket.getsockname()[1], ports.bind_grpc(self.server))
+        self._health = health.HealthServicer()
+        self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+
+    @property
+    def state(self) -> str:
+        return "stalled" if self._phase == "ready" and self.node and self.node.stalled else self._phase
+
+    def listen(self, *services: str) -> Checkpoint:
+        """Starts answering, with `services` added to `server` by the caller, and fetches the checkpoint."""
+        node_pb2_grpc.add_NodeServicer_to_server(self, self.server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        names = ["kvbaton.v1.Node", *services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.server)
+        self.server.start()
+        threading.Thread(target=self._http.serve_forever, name="http", daemon=True).start()
+        print(self._ports.announcement, flush=True)
+        self._checkpoint = Checkpoint.for_node(self.config)
+        return self._checkpoint
+
+    def serve(self, node: "Node[Any]") -> None:
+        """Runs the node on this thread. SIGTERM drains it; SIGINT, or a second signal, stops it at once."""
+        gc.collect()
+        gc.freeze()  # A full collection over torch's objects would stall a step for tens of milliseconds.
+        sys.setswitchinterval(SWITCH_SECONDS)
+        # Python runs handlers on this thread, which a stuck step would keep from them.
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        self._health.set("", health_pb2.HealthCheckResponse.SERVING)
+        self.node, self._phase = node, "ready"
+        threading.Thread(target=self._watch, args=(node, signals), name="watch", daemon=True).start()
+        node.run()
+
+    def __enter__(self) -> "Daemon":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.server.stop(self._flush_seconds).wait()
+
+    def Describe(self, request: node_pb2.DescribeRequest, context: grpc.ServicerContext) -> node_pb2.NodeInfo:
+        info = node_pb2.NodeInfo(
+            role=self._role, state=self.state, pid=os.getpid(), http_port=self._ports.http
+        )
+        if self.node:
+            sizes, groups = self.node.engine.sizes, len(self.node.schedulers)
+            info.fabric_address = self.node.fabric.address
+            info.config_digest = self._checkpoint.config.digest
+            info.max_model_len, info.max_num_seqs = sizes.max_model_len, sizes.seats * groups
+            info.pages_total, info.pages_in_use = sizes.pages * groups, self.node.pages_in_use
+            info.page_size, info.caches_prefixes = sizes.layout.page_size, self.config.enable_prefix_caching
+        return info
+
+    def _watch(self, node: "Node[Any]", signals: int) -> None:
+        """Keeps gRPC's health true, and acts on signals."""
+        statuses = health_pb2.HealthCheckResponse
+        reported, stop_at = "", math.inf
+        while time.monotonic() < stop_at:
+            if (state := self.state) != reported:
+                reported = state
+                log.log(logging.ERROR if state == "stalled" else logging.INFO, state)
+                self._health.set("", statuses.SERVING if state == "ready" else statuses.NOT_SERVING)
+            if not select.select([signals], [], [], WATCH_SECONDS)[0]:
+                continue
+            number = os.read(signals, 1)[0]
+            if number == signal.SIGTERM and self.state == "ready":
+                self._phase, self._flush_seconds = "stopping", FLUSH_SECONDS
+                stop_at = time.monotonic() + self._drain_seconds
+                node.drain()
+            elif number in _STOP_SIGNALS:
+                break
+        self._phase, self._flush_seconds = "stopping", 0.0
+        self._health.set("", statuses.NOT_SERVING)
+        node.stop()
+        time.sleep(WATCH_SECONDS if node.stalled else EXIT_SECONDS)
+        log.error("the node is stuck, so it exits without cleaning up")
+        os._exit(1)
+
+    def _http_server(self, listener: socket.socket) -> ThreadingHTTPServer:
+        daemon = self
+
+        class Handler(MetricsHandler):
+            registry = daemon.registry
+            timeout = 10  # Each connection has a thread.
+
+            def do_GET(self) -> None:
+                path, _, query = self.path.partition("?")
+                if path == "/metrics":
+                    super().do_GET()
+                    return
+                asked = dict(parse_qsl(query)).get("request_id") if path == "/timeline" else None
+                if asked and (trace := daemon.timeline(asked)):
+                    self.send_response(200)
+                    self.send_header("Content-Type", "application/json")
+                    self.end_headers()
+                    self.wfile.write(json.dumps(trace).encode())
+                    return
+                self.send_response(404 if path != "/health" else 200 if daemon.state == "ready" else 503)
+                self.end_headers()
+
+        server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
+        server.socket.close()
+        server.socket = listener
+        return server

@@ -1,0 +1,98 @@
+"""The process of a rank other than the first. It decides nothing: it runs the steps that it is sent."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from queue import SimpleQueue
+from typing import NoReturn
+
+from fabric_lib import FabricError
+from kv_messenger import Relay
+from kv_messenger.actions import Action
+from kvbaton.core import logs
+from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
+from kvbaton.core.errors import StartupError
+from kvbaton.core.process import uncollected
+from kvbaton.models.checkpoint import Checkpoint
+
+log = logging.getLogger("kvbaton.ranks")
+
+
+def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
+    with uncollected():
+        from kvbaton.engine.engine import Engine
+        from kvbaton.executor import rendezvous
+        from kvbaton.executor.channel import Commit, Finalize, Launch, Opened, Stop
+
+    checkpoint = Checkpoint.for_node(config)
+    device = rendezvous.choose_device(config, rank)
+    line = rendezvous.join(config, rank, rendezvous.terms_of(config, checkpoint, decodes))
+    orders: SimpleQueue[object] = SimpleQueue()
+    relay: Relay | None = None
+
+    def listen() -> None:
+        try:
+            while not isinstance(message := line.receive(), Stop):
+                (relay.post if relay and isinstance(message, Action) else orders.put)(message)
+        except (EOFError, OSError):
+            _die("rank 0 is gone")
+        if relay:
+            relay.close()
+        os._exit(0)  # The main thread may be inside a collective that the others have left.
+
+    threading.Thread(target=listen, daemon=True).start()
+    engine = Engine(config, checkpoint, rank, device, decodes=decodes)
+    relay = Relay(engine.port, lambda report: (_die if isinstance(report, Exception) else line.send)(report))
+    relay.start()
+    gc.freeze()
+    line.send(Opened(engine.port.fabric.address, engine.port.region.descriptor))
+    while True:
+        match orders.get():
+            case Launch(buffer, step):
+                engine.runner.launch(buffer, step)
+            case Finalize(buffer, masks):
+                engine.runner.finalize(buffer, masks)
+            case Commit(buffer):
+                results = engine.runner.read(buffer)
+                if not config.shard(rank).tp_rank:
+                    line.send(results)
+
+
+def _die(cause: object) -> NoReturn:
+    log.error("%s", cause)
+    os._exit(1)
+
+
+def _follow_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # The node drains first, and then stops its ranks.
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role")
+    parser.add_argument("rank", type=int)
+    NodeConfig.add_arguments(parser)
+    parser.add_argument("--host")
+    arguments = parser.parse_args()
+    process = f"{arguments.role} rank {arguments.rank}"
+    logs.configure(process, logs.inherited_format(), level=logging.WARNING)
+    try:
+        serve(NodeConfig.from_arguments(arguments), arguments.rank, arguments.role == "decoder")
+    except (StartupError, FabricError) as error:
+        _die(error)
+    except Exception:
+        log.exception("failed")
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.setswitchinterval(SWITCH_SECONDS)
+    main()

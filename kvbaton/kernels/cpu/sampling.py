@@ -1,0 +1,93 @@
+"""Sampling, one row at a time in numpy: the CPU's sampler, and the definition that the GPU's follows.
+
+The token with the highest score plus Gumbel noise is an exact draw from the softmax of the scores. The noise
+is a hash of (seed, position, token), so nothing else in the batch can change it.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from kvbaton.core.speculation import MAX_DRAFTS
+from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Rows
+
+
+def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, out: Tensor) -> None:
+    table, counts, bias, results = rows.table.numpy(), rows.counts.numpy(), rows.bias.numpy(), out.numpy()
+    for line, (given, decode) in enumerate(zip(logits.float().numpy(), decodes.tolist(), strict=True)):
+        row, mask, offset = decode[columns.ROW], decode[columns.MASK], decode[columns.OFFSET]
+        state, seen = table[row], counts[row]
+        if offset and state[columns.PENALIZED]:
+            drafts, seen = state[_ahead(state, offset)], seen.copy()
+            np.add.at(seen, drafts[drafts >= 0], 2)
+        scores = score(given, state, seen, bias[row], masks[mask].numpy() if mask >= 0 else None)
+        if state.view(np.float32)[columns.TEMPERATURE] and np.isfinite(scores.max()):
+            scores = keep_likeliest(scores, state) + noise(state, offset, len(scores))
+        token = int(scores.argmax())
+        results[line, columns.SAMPLED] = token if np.isfinite(scores[token]) else -1
+
+
+def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
+    table, counts, results = rows.table.numpy(), rows.counts.numpy(), out.numpy()
+    for index, row in enumerate(decodes[::width, columns.ROW].tolist()):
+        state, own = table[row], results[index * width :][:width]
+        drawn, kept = own[:, columns.SAMPLED], 1
+        for token, draft in zip(drawn, state[_ahead(state, width - 1)], strict=False):
+            if token != draft or token < 0:
+                break
+            kept += 1
+        kept = own[0, columns.KEPT] = min(kept, state[columns.LAST] - state[columns.LENGTH])
+        tokens = state[_ahead(state, kept)] = drawn[:kept].clip(0)
+        if state[columns.PENALIZED]:
+            np.add.at(counts[row], tokens, 2)
+        state[columns.LENGTH] += kept
+        state[_ahead(state, MAX_DRAFTS)] = -1
+
+
+def _ahead(state: np.ndarray, count: int) -> np.ndarray:
+    """The columns of that many positions after the row's newest token."""
+    return columns.TOKENS + (state[columns.LENGTH] + 1 + np.arange(count)) % columns.RING
+
+
+def score(
+    logits: np.ndarray, state: np.ndarray, counts: np.ndarray, bias: np.ndarray, allowed: np.ndarray | None
+) -> np.ndarray:
+    real = state.view(np.float32)
+    scores = logits + bias if state[columns.BIASED] else logits
+    if state[columns.PENALIZED]:
+        repeated = np.where(scores > 0, scores / real[columns.REPETITION], scores * real[columns.REPETITION])
+        drawn = (counts >> 1).astype(np.float32)
+        scores = np.where(counts > 0, repeated, scores)
+        scores = scores - real[columns.FREQUENCY] * drawn - real[columns.PRESENCE] * (drawn > 0)
+    if allowed is not None:
+        scores = np.where(
+            np.unpackbits(allowed.view(np.uint8), count=len(scores), bitorder="little"), scores, -np.inf
+        )
+    return scores / real[columns.TEMPERATURE] if real[columns.TEMPERATURE] else scores
+
+
+def keep_likeliest(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Top-k, then top-p among those, then min-p. Tokens that tie with a kept one are kept."""
+    top_k, top_p, min_p = state[columns.TOP_K], *state.view(np.float32)[[columns.TOP_P, columns.MIN_P]]
+    floor = scores.max() + np.log(min_p) if min_p else -np.inf
+    if top_k < len(scores) or top_p < 1:
+        best = np.sort(np.partition(scores, -top_k)[-top_k:])[::-1]
+        mass = np.cumsum(np.exp(best - best[0]), dtype=np.float64)
+        floor = max(floor, best[np.searchsorted(mass, top_p * mass[-1]) if top_p < 1 else -1])
+    return np.where(scores >= floor, scores, -np.inf)
+
+
+def noise(state: np.ndarray, offset: int, vocab_size: int) -> np.ndarray:
+    low, high, position = state.view(np.uint32)[[columns.SEED_LOW, columns.SEED_HIGH, columns.LENGTH], None]
+    first = _mix(low ^ _mix(position + np.uint32(offset)))
+    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ first) + _mix(high + first))
+    # Winners come from uniforms near zero, where a float keeps all 32 bits. The cap keeps the others finite.
+    uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2.0**-32), np.float32(1 - 2.0**-24))
+    return -np.log(-np.log1p(-uniform))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """MurmurHash3's 32-bit finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

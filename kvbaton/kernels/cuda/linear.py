@@ -1,0 +1,54 @@
+"""Picks the kernel for a projection, by the GPU, the number of tokens and the type of the weights."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kvbaton.kernels.cuda import gated, gemm, pointwise, skinny, skinny_plan
+from kvbaton.kernels.interface import Matrix
+
+
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    out = x.new_empty(len(x), len(weight.values)) if out is None else out
+    if _try_skinny(x, weight, bias, out):
+        return out
+    if weight.scales is not None:
+        gemm.project(x, weight, out)
+        return out if bias is None else out.add_(bias)
+    if bias is None:
+        return torch.mm(x, weight.values.T, out=out)
+    return torch.addmm(bias, x, weight.values.T, out=out)
+
+
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    height = len(weight.values) // 2
+    if bias is None and not height % 128:
+        out = x.new_empty(len(x), height)
+        if _try_skinny(x, weight, None, out):
+            return out
+        if weight.scales is None and len(x) >= gated.FEWEST_TOKENS and (count := _processors(x, weight, out)):
+            gated.project(x, weight.values, out, count)
+            return out
+    return pointwise.silu_mul(linear(x, weight, bias))
+
+
+def _try_skinny(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:
+    if len(x) > skinny_plan.MOST_TOKENS or not (processors := _processors(x, weight, out)):
+        return False
+    fp8, is_gated = weight.scales is not None, len(weight.values) > out.shape[1]
+    if plan := skinny_plan.plan(*out.shape, x.shape[1], is_gated, fp8, processors):
+        skinny.project(Matrix(*gemm.quantize(x)) if fp8 else Matrix(x), weight, bias, out, plan)
+    return plan is not None
+
+
+def _processors(x: Tensor, weight: Matrix, out: Tensor) -> int:
+    """Zero unless the GPU is a Hopper, and its copy engine can take these operands."""
+    dense = all(each.is_contiguous() and not each.data_ptr() % 16 for each in (x, weight.values, out))
+    return _hopper_processors(x.device) if dense and not x.shape[1] % 8 else 0
+
+
+@functools.cache
+def _hopper_processors(device: torch.device) -> int:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count if properties.major == 9 else 0

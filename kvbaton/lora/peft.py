@@ -1,0 +1,141 @@
+"""Reads and checks a PEFT LoRA adapter. No torch, so that the router can."""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from kvbaton.core.errors import StartupError
+from kvbaton.models.checkpoint import Folder
+from kvbaton.models.config import ModelConfig
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config"),
+)
+PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Other ways to start an adapter, such as PiSSA, also rewrite the model under it."""
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(model\.(?:text_model\.|language_model\.)?(layers\.\d+\.\w+\.\w+))\.lora_([AB])\.weight"
+)
+
+
+@dataclass(frozen=True)
+class Term:
+    """What an adapter adds to a projection: scale * B A x. A and B are as safetensors reads them."""
+
+    a: dict[str, Any]
+    b: dict[str, Any]
+    scale: float
+
+
+def projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """(outputs, inputs) of all that an adapter may change: grouped attention, and MLPs without experts."""
+    hidden, inner = config.hidden_size, config.mlp_size
+    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    attention = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
+    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    found: dict[str, tuple[int, int]] = {}
+    for layer in range(config.layers):
+        sparse = config.mixture and layer in config.mixture.layers
+        for block, shapes in (
+            ("self_attn", {} if config.latent else attention),
+            ("mlp", {} if sparse else mlp),
+        ):
+            found |= {f"model.layers.{layer}.{block}.{name}_proj": shape for name, shape in shapes.items()}
+    return found
+
+
+def read_adapter(name: str, model: ModelConfig, most_rank: int) -> tuple[dict[str, Term], str]:
+    """From a folder or the hub: its terms by projection, and a digest of them. Raises StartupError."""
+    folder, shapes = Folder(name, weights=True, kind="adapter_"), projections(model)
+    config = folder.read_json(CONFIG)
+    _refuse_unsupported(config)
+    pairs: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
+    for key, tensor in _read_tensors(folder.folder / WEIGHTS, 4 * most_rank * sum(map(sum, shapes.values()))):
+        match = _TENSOR.fullmatch(key)
+        if not match or f"model.{match[2]}" not in shapes:
+            raise StartupError(
+                f"the adapter has {key:.200}, but only the projections of this model's "
+                "grouped attention and dense MLPs can be adapted"
+            )
+        pairs.setdefault((f"model.{match[2]}", match[1]), {})[match[3]] = tensor
+    if not pairs:
+        raise StartupError(f"{WEIGHTS} has no tensors")
+    terms, digest = {}, hashlib.sha256()
+    for (projection, module), pair in sorted(pairs.items()):
+        if len(pair) < 2:
+            raise StartupError(f"the adapter has only one of lora_A and lora_B for {projection}")
+        a, b, (outputs, inputs) = pair["A"], pair["B"], shapes[projection]
+        rank = next(iter(a["shape"]), 0)
+        if not rank or (a["shape"], b["shape"]) != ([rank, inputs], [outputs, rank]):
+            raise StartupError(
+                f"the adapter is for another model: {projection} is {outputs} x {inputs} here, "
+                f"and its terms are {b['shape']} and {a['shape']}"
+            )
+        if rank > most_rank:
+            raise StartupError(f"the adapter has rank {rank}, above --max-lora-rank {most_rank}")
+        if odd := {a["dtype"], b["dtype"]} - DTYPES.keys():
+            raise StartupError(f"the adapter's {projection} is {odd.pop()}; use one of {', '.join(DTYPES)}")
+        term = terms[projection] = Term(a, b, _scale(config, module, rank))
+        for part in (
+            f"{projection} {rank} {a['dtype']} {b['dtype']} {term.scale}".encode(),
+            a["data"],
+            b["data"],
+        ):
+            digest.update(part)
+    return terms, digest.hexdigest()
+
+
+def inside(allowed: str | None, path: str) -> Path:
+    """The folder that a client names, if it is within the one that the operator allows."""
+    if not allowed:
+        raise StartupError(
+            "adapters cannot be loaded at run time here; name a folder for them in --lora-folder"
+        )
+    try:
+        root = Path(allowed).expanduser().resolve()
+        found = (root / path).resolve()
+        if found.is_relative_to(root) and found.is_dir():
+            return found
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise StartupError(f"{path!r:.200} is no folder within --lora-folder")
+
+
+def _read_tensors(path: Path, most_bytes: int) -> list[tuple[str, dict[str, Any]]]:
+    try:
+        if (size := path.stat().st_size) > most_bytes + (16 << 20):
+            raise StartupError(f"{WEIGHTS} has {size} bytes, more than any adapter within --max-lora-rank")
+        return safetensors.deserialize(path.read_bytes())
+    except FileNotFoundError as error:
+        raise StartupError(f"the adapter has no {WEIGHTS}; save it with safe_serialization=True") from error
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"{WEIGHTS} is cut short or damaged ({error})") from error
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    """Ignoring any of these would give wrong answers."""
+    refused = [key for key in UNSUPPORTED if config.get(key)]
+    refused += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
+    refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in PLAIN_STARTS)
+    if refused:
+        raise StartupError(
+            f"{CONFIG}: {refused[0]} = {config[refused[0]]!r:.80} is not supported; use plain LoRA"
+        )
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    try:
+        special = (config.get("alpha_pattern") or {}).items()
+        alphas = [alpha for pattern, alpha in special if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        alpha = float(alphas[0] if alphas else config["lora_alpha"])
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, re.error) as error:
+        raise StartupError(f"{CONFIG}: lora_alpha or alpha_pattern is missing or not valid") from error
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -1,0 +1,49 @@
+"""A model on its device, with its kernels and its KV pages."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from kvbaton.kernels.interface import Kernels, Rows, Span
+from kvbaton.models.model import ForwardBatch, Model
+
+M = TypeVar("M", bound=Model)
+
+
+class LoadedModel(Generic[M]):
+    def __init__(self, model: M, kernels: Kernels, kv: Tensor, positions: int) -> None:
+        self.model, self.kernels, self.kv = model, kernels, kv
+        self.layer_done: Callable[[], None] = lambda: None
+        self._layers = list(kv)
+        self._cos_sin = model.cos_sin(positions).to(kv.device)
+
+    def begin(
+        self,
+        buffer: int,
+        inputs: Tensor,
+        rows: Rows,
+        spans: list[Span],
+        *,
+        wants_hidden: bool,
+        num_hidden_tokens: int = 0,
+        dp_max_tokens: int = 0,
+        taps: tuple[int, ...] = (),
+        states: Tensor | None = None,
+        replayed: bool = False,
+    ) -> ForwardBatch:
+        """The lines of `inputs` before those of the spans are decodes."""
+        decodes = len(inputs) - sum(span.end - span.start for span in spans)
+        return ForwardBatch(
+            kernels=self.kernels,
+            inputs=inputs,
+            kv=self._layers,
+            attend=self.kernels.begin(buffer, inputs[:decodes], rows, spans, replayed),
+            layer_done=self.layer_done,
+            wants_hidden=wants_hidden,
+            dp_max_tokens=dp_max_tokens or len(inputs),
+            cos_sin=self._cos_sin,
+            taps=taps,
+            states=states,
+            num_hidden_tokens=num_hidden_tokens,
+        )

@@ -1,0 +1,139 @@
+"""SmolVLM (Idefics3): a grid of tiles and a thumbnail, each through SigLIP, its patches merged in squares."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL.Image import Image, Resampling
+
+from kvbaton.core.errors import StartupError
+from kvbaton.models.config_json import read_count
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvbaton.models.weights import Weights
+
+AROUND, IMAGE = "<fake_token_around_image>", "<image>"
+USUAL = {
+    **dict.fromkeys(("do_image_splitting", "do_normalize", "do_rescale", "do_resize"), True),
+    "resample": Resampling.LANCZOS,
+    "hidden_act": "gelu_pytorch_tanh",
+    "num_channels": 3,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+
+
+class Family:
+    text_prefix, placeholder = "model.text_model.", IMAGE
+
+    def __init__(self, read_json: Callable[[str], dict[str, Any]]) -> None:
+        raw = read_json("config.json")
+        processor = read_json("processor_config.json").get("image_processor")
+        processor, self._raw = (
+            processor or read_json("preprocessor_config.json"),
+            raw.get("vision_config") or {},
+        )
+        for key, value in USUAL.items():
+            if (given := (processor | self._raw).get(key, value)) != value:
+                raise StartupError(
+                    f"the checkpoint has {key} = {given!r}, and kvbaton supports only {value!r}"
+                )
+        own = {
+            key: raw.get(key)
+            for key in ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+        }
+        self.text_config = (raw.get("text_config") or {}) | own | {"architectures": None}
+        self.token_id, self._merged = read_count(raw, "image_token_id"), read_count(raw, "scale_factor", 2)
+        self.tile_edge, self._patch = (read_count(self._raw, key) for key in ("image_size", "patch_size"))
+        self.tile_tokens = (self.tile_edge // self._patch // self._merged) ** 2
+        self.edge = read_count(processor.get("size") or {}, "longest_edge", 4 * self.tile_edge)
+
+    def describe(self, width: int, height: int, edge: int) -> tuple[int, str]:
+        columns, rows = (side // self.tile_edge for side in self._sizes(width, height, edge)[1])
+        tile = IMAGE * self.tile_tokens
+        thumbnail = f"{AROUND}<global-img>{tile}{AROUND}"
+        if columns == rows == 1:
+            return 1, thumbnail
+        lines = (
+            "".join(f"{AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        )
+        return columns * rows + 1, "\n".join([*lines, "", thumbnail])
+
+    def cut(self, image: Image, edge: int) -> np.ndarray:
+        tile = self.tile_edge
+        for size in self._sizes(*image.size, edge):
+            image = image.resize(size, Resampling.LANCZOS)
+        grid = np.array(image).reshape(image.height // tile, tile, -1, tile, 3)
+        tiles = grid.swapaxes(1, 2).reshape(-1, tile, tile, 3)
+        if len(tiles) == 1:
+            return tiles
+        return np.concatenate([tiles, np.asarray(image.resize((tile, tile), Resampling.LANCZOS))[None]])
+
+    def _sizes(self, width: int, height: int, edge: int) -> list[tuple[int, int]]:
+        """Scaled to `edge`, and then stretched to whole tiles, rounding as the model's processor does."""
+
+        def shorter(longer: int) -> int:
+            return int(longer / (width / height) if width >= height else longer * (width / height))
+
+        def whole(side: int) -> int:
+            return max(1, -(-side // self.tile_edge)) * self.tile_edge
+
+        even = max(1, shorter(edge) + shorter(edge) % 2)
+        width, height = (edge, even) if width >= height else (even, edge)
+        longer, other = whole(max(width, height)), whole(shorter(whole(max(width, height))))
+        return [(width, height), (longer, other) if width >= height else (other, longer)]
+
+    def encoder(self, weights: "Weights") -> "Callable[[Tensor], Tensor]":
+        import torch
+        from torch.nn import functional
+
+        raw, patch, merged, side = self._raw, self._patch, self._merged, self.tile_edge // self._patch
+        size, inner = read_count(raw, "hidden_size", 1152), read_count(raw, "intermediate_size", 3072)
+        heads, eps = read_count(raw, "num_attention_heads", 16), raw.get("layer_norm_eps", 1e-6)
+
+        def affine(name: str, *shape: int) -> list["Tensor"]:
+            name = f"model.vision_model.{name}"
+            return [weights.take(f"{name}.weight", *shape), weights.take(f"{name}.bias", shape[0])]
+
+        def layer(name: str) -> list[list["Tensor"]]:
+            qkv = [affine(f"{name}.self_attn.{each}_proj", size, size) for each in "qkv"]
+            return [
+                affine(f"{name}.layer_norm1", size),
+                [torch.cat(each) for each in zip(*qkv, strict=True)],
+                affine(f"{name}.self_attn.out_proj", size, size),
+                affine(f"{name}.layer_norm2", size),
+                affine(f"{name}.mlp.fc1", inner, size),
+                affine(f"{name}.mlp.fc2", size, inner),
+            ]
+
+        kernel, offset = affine("embeddings.patch_embedding", size, 3, patch, patch)
+        places = weights.take("model.vision_model.embeddings.position_embedding.weight", side**2, size)
+        layers = [
+            layer(f"encoder.layers.{index}") for index in range(read_count(raw, "num_hidden_layers", 12))
+        ]
+        last_norm = affine("post_layernorm", size)
+        text_size = read_count(self.text_config, "hidden_size")
+        connector = weights.take(
+            "model.connector.modality_projection.proj.weight", text_size, size * merged**2
+        )
+
+        def norm(x: "Tensor", scale: "Tensor", shift: "Tensor") -> "Tensor":
+            return functional.layer_norm(x, (size,), scale, shift, eps)
+
+        def encode(tiles: "Tensor") -> "Tensor":
+            patches = tiles.view(-1, side, patch, side, patch, 3).permute(0, 1, 3, 5, 2, 4)
+            pixels = (patches.reshape(len(tiles), side**2, -1) / 127.5 - 1).to(kernel.dtype)
+            x = functional.linear(pixels, kernel.flatten(1), offset) + places
+            for first_norm, qkv, output, second_norm, up, down in layers:
+                by_head = functional.linear(norm(x, *first_norm), *qkv).unflatten(2, (3, heads, -1))
+                mixed = functional.scaled_dot_product_attention(*by_head.permute(2, 0, 3, 1, 4))
+                x += functional.linear(mixed.transpose(1, 2).flatten(2), *output)
+                hidden = functional.gelu(functional.linear(norm(x, *second_norm), *up), approximate="tanh")
+                x += functional.linear(hidden, *down)
+            squares = norm(x, *last_norm).view(len(x), side // merged, merged, side // merged, merged * size)
+            return functional.linear(squares.transpose(2, 3).reshape(len(x), self.tile_tokens, -1), connector)
+
+        return encode

@@ -1,0 +1,46 @@
+"""What a vision-language family must say. A new one is a module with a class `Family`, and a line here."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from PIL.Image import Image
+    from torch import Tensor
+
+    from kvbaton.models.weights import Weights
+
+MODULES = {"idefics3": "kvbaton.models.smolvlm"}
+"""By `model_type`."""
+MAX_EDGE = 4096
+
+
+class Vision(Protocol):
+    """An image becomes square tiles, and each tile a fixed number of embeddings for the language model."""
+
+    text_config: dict[str, Any]
+    text_prefix: str
+    """What the language model's tensors have in place of `model.`."""
+    placeholder: str
+    """What the chat template writes for an image."""
+    token_id: int
+    """Of each position that takes an embedding."""
+    tile_edge: int
+    tile_tokens: int
+    edge: int
+    """The longest side that an image is scaled to, unless the operator or the request says otherwise."""
+
+    def describe(self, width: int, height: int, edge: int) -> tuple[int, str]:
+        """An image's number of tiles, and the text that stands for it. That must end in an ordinary token."""
+
+    def cut(self, image: "Image", edge: int) -> "np.ndarray":
+        """[tile, y, x, RGB] in bytes."""
+
+    def encoder(self, weights: "Weights") -> "Callable[[Tensor], Tensor]":
+        """From tiles to [tile, token, hidden]."""
+
+
+def find_vision(read_json: Callable[[str], dict[str, Any]]) -> Vision | None:
+    module = MODULES.get(str(read_json("config.json").get("model_type")))
+    return importlib.import_module(module).Family(read_json) if module else None

@@ -1,0 +1,1 @@
+"""Images: decoding them, cutting them into tiles, and caching the tiles' embeddings."""

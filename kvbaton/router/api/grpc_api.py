@@ -1,0 +1,161 @@
+"""The `kvbaton.v1.Router` service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any, cast
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from kvbaton.core.errors import RequestError
+from kvbaton.core.node_auth import HEALTH_METHODS
+from kvbaton.router.api.access import Keys
+from kvbaton.router.api.fields import parse_object
+from kvbaton.router.api.request_id import HEADER, request_id
+from kvbaton.router.generation import Delta, Prompt, Query
+from kvbaton.router.metrics import Metrics
+from kvbaton.router.router import Router
+from kvbaton.text.chat import IMAGE_MARK, Attachment, Chat
+from kvbaton.wire.v1 import router_pb2
+
+SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Guards all but health checks. A call without a key is refused before its message is read."""
+
+    def __init__(self, keys: Keys, metrics: Metrics) -> None:
+        self._keys, self._metrics = keys, metrics
+
+    async def intercept_service(
+        self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith(HEALTH_METHODS):
+                with self._metrics.counting_refusals():
+                    self._keys.check(
+                        cast(str, dict(details.invocation_metadata or ()).get("authorization", ""))
+                    )
+        except RequestError as error:
+            code, message = error.code, str(error)
+
+            async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
+                await context.abort(code, message)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class RouterService:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    @property
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Messages arrive as bytes: a refused one is never parsed, and a corrupt one gets a clear error."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": grpc.unary_stream_rpc_method_handler(
+                self._generate, response_serializer=router_pb2.GenerateResponse.SerializeToString
+            ),
+            "DescribeCluster": grpc.unary_unary_rpc_method_handler(
+                self._describe_cluster, response_serializer=router_pb2.ClusterInfo.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def _generate(
+        self, message: bytes, context: grpc.aio.ServicerContext
+    ) -> AsyncIterator[router_pb2.GenerateResponse]:
+        task = asyncio.current_task()
+        assert task
+        name = request_id(dict(context.invocation_metadata() or ()).get(HEADER.lower()))
+        context.set_trailing_metadata(((HEADER.lower(), name),))
+        try:
+            with self._router.metrics.counting_refusals():
+                self._router.admit()
+                request = _parse(message)
+                generation = await self._router.generate(_query(request, name), task.cancel)
+            with generation:
+                first = True
+                async for deltas in generation:
+                    responses = _responses(deltas, logprobs=request.sampling.HasField("logprobs"))
+                    if first:
+                        first = False
+                        responses[0].prompt_logprobs.extend(deltas[0].token.prompt_logprobs)
+                        if request.return_prompt_token_ids:
+                            responses[0].prompt_token_ids.extend(generation.prompts[0])
+                    if generation.finished:
+                        responses[-1].usage.prompt_tokens = generation.prompt_tokens
+                        responses[-1].usage.completion_tokens = generation.completion_tokens
+                        responses[-1].usage.cached_tokens = generation.cached_tokens
+                    for response in responses:
+                        yield response
+        except RequestError as error:
+            # The message travels as metadata, which clients limit to 8 KiB once it is percent-encoded.
+            await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"))
+
+    async def _describe_cluster(
+        self, message: bytes, context: grpc.aio.ServicerContext
+    ) -> router_pb2.ClusterInfo:
+        return router_pb2.ClusterInfo(nodes=await self._router.cluster.describe(), models=self._router.names)
+
+
+def _parse(message: bytes) -> router_pb2.GenerateRequest:
+    try:
+        return router_pb2.GenerateRequest.FromString(message)
+    except DecodeError:
+        raise RequestError("the message is not a GenerateRequest; build it from router.proto") from None
+
+
+def _query(request: router_pb2.GenerateRequest, name: str) -> Query:
+    return Query(
+        request_id=name,
+        model=request.model,
+        prompts=[_prompt(request)],
+        sampling=request.sampling,
+        stop=list(request.stop),
+        include_stop_str_in_output=request.include_stop_str_in_output,
+        skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),
+        add_special_tokens=request.add_special_tokens if request.HasField("add_special_tokens") else None,
+    )
+
+
+def _prompt(request: router_pb2.GenerateRequest) -> Prompt:
+    match request.WhichOneof("prompt"):
+        case "text":
+            return request.text
+        case "token_ids":
+            return list(request.token_ids.ids)
+        case "chat":
+            chat = request.chat
+            return Chat(
+                [
+                    {"role": turn.role, "content": IMAGE_MARK * len(turn.images) + turn.content}
+                    | ({"name": turn.name} if turn.name else {})
+                    for turn in chat.messages
+                ],
+                chat.add_generation_prompt
+                if chat.HasField("add_generation_prompt")
+                else not chat.continue_final_message,
+                parse_object(chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json"),
+                chat.continue_final_message,
+                images=[Attachment(image) for turn in chat.messages for image in turn.images],
+            )
+    raise RequestError("the request has no prompt; set text, token_ids or chat")
+
+
+def _responses(deltas: list[Delta], *, logprobs: bool) -> list[router_pb2.GenerateResponse]:
+    """One for each sample that has news: a message costs far more than a token."""
+    by_sample: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_sample.setdefault(delta.index, []).append(delta)
+    return [
+        router_pb2.GenerateResponse(
+            sample=sample,
+            text="".join([delta.text for delta in news]),
+            token_ids=[delta.token.token_id for delta in news],
+            logprobs=[delta.token.logprobs for delta in news] if logprobs else None,
+            finish_reason=news[-1].finish_reason,
+        )
+        for sample, news in by_sample.items()
+    ]

@@ -1,0 +1,278 @@
+"""A generation as OpenAI's responses. The same code makes a chunk from one token and a whole from all."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from kvbaton.router.api.openai_messages import MessageWriter
+from kvbaton.router.api.openai_requests import Presentation
+from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
+from kvbaton.text.detokenizer import Detokenizer
+from kvbaton.text.tokenizer import Tokenizer
+from kvbaton.wire.v1 import generation_pb2
+
+LOWEST_LOGPROB = -9999.0
+"""JSON has no minus infinity."""
+# ASCII only: some clients split a stream's lines at U+2028 and the like.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Reply(ABC):
+    ID_PREFIX: str
+    WHOLE: str
+    CHUNK: str
+    TEXT: str
+    """How a chunk's choice holds its text, as JSON with a %s."""
+
+    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
+        self._generation = generation
+        self._shown = shown
+        self._begun: set[int] = set()
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{generation.query.request_id}",
+            "object": self.CHUNK if shown.stream else self.WHOLE,
+            "created": int(time.time()),
+            "model": model,
+        }
+        # All but the choice is the same in every chunk, so it is encoded once.
+        self._event_start = f"data: {to_json(self._head)[:-1]},"
+        if shown.include_usage and not shown.continuous_usage:
+            self._event_start += '"usage":null,'
+        self._sent = 0
+        self._plain = not (shown.return_token_ids or shown.continuous_usage or generation.query.form)
+        self._plain_choice = (
+            f'"choices":[{{"index":%d,{self.TEXT},"logprobs":%s,"finish_reason":null}}]}}\n\n'
+        )
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        """A server-sent event for each token, and after the last token the stream's end."""
+        events = []
+        for delta in deltas:
+            self._sent += 1
+            first = delta.index not in self._begun
+            if self._plain and not (first or delta.finish_reason):  # Most events are these.
+                count = self._shown.logprobs
+                scores = "null" if count is None else self._scores(delta, count)
+                events.append(
+                    self._event_start + self._plain_choice % (delta.index, to_json(delta.text), scores)
+                )
+                continue
+            more = ""
+            if first:
+                if not self._begun and (about_prompt := self._beside_choices(delta)):
+                    more = to_json(about_prompt)[1:-1] + ","
+                self._begun.add(delta.index)
+            if self._shown.continuous_usage:
+                more += f'"usage":{to_json(self._usage())},'
+            events.append(
+                f'{self._event_start}{more}"choices":[{to_json(self._choice([delta], first))}]}}\n\n'
+            )
+        if self._generation.finished:
+            if self._shown.include_usage:
+                events.append(f"data: {to_json(self._head | {'choices': [], 'usage': self._usage()})}\n\n")
+            events.append("data: [DONE]\n\n")
+        return "".join(events).encode()
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        self._sent = len(deltas)
+        samples: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            samples.setdefault(delta.index, []).append(delta)
+        choices = [self._choice(samples[index], True) for index in sorted(samples)]
+        body = self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices(deltas[0])
+        return to_json(body).encode()
+
+    @abstractmethod
+    def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
+        """Consecutive tokens of one sample. `first` says that they begin it."""
+
+    @abstractmethod
+    def _scores(self, delta: Delta, count: int) -> str:
+        """The `logprobs` of a choice with one token that is not its sample's first, as JSON."""
+
+    def _beside_choices(self, first: Delta) -> dict[str, Any]:
+        return {}
+
+    def _ending(self, last: Delta) -> dict[str, Any]:
+        """vLLM's addition: which of the request's stops ended the sample."""
+        if not last.finish_reason:
+            return {}
+        token = last.token
+        asked = token.is_stop_token and token.token_id in self._generation.query.sampling.stop_token_ids
+        return {"stop_reason": token.token_id if asked else last.stop}
+
+    def _usage(self) -> dict[str, Any]:
+        prompt = self._generation.prompt_tokens
+        completion = 0 if self._shown.prompt_only else self._sent
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+        }
+
+    def _about_prompt(self, first: Delta) -> dict[str, Any]:
+        """vLLM's additions."""
+        prompt = self._generation.prompts[first.index // self._generation.query.n]
+        about: dict[str, Any] = {"prompt_token_ids": prompt} if self._shown.return_token_ids else {}
+        if (count := self._shown.prompt_logprobs) is not None:
+            scored = zip(prompt[1:], first.token.prompt_logprobs, strict=True)
+            about["prompt_logprobs"] = [None, *(self._ranked(*pair, count) for pair in scored)]
+        return about
+
+    def _ranked(self, token_id: int, scores: generation_pb2.Logprobs, count: int) -> dict[int, Any]:
+        ranks = {other: rank for rank, other in enumerate(scores.top_token_ids, 1)}
+        return {
+            other: {"logprob": logprob, "rank": ranks.get(other), "decoded_token": self._spell(other)}
+            for other, logprob in [(token_id, _own(scores)), *_top(scores, count)]
+        }
+
+    def _spell(self, token_id: int) -> str:
+        return _spell(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
+
+
+class Completion(Reply):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    TEXT = '"text":%s'
+
+    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
+        super().__init__(generation, shown, model)
+        self._echoes: dict[int, tuple[str, list[int]]] = {}
+
+    def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
+        shown, opening, ending = self._shown, deltas[0], self._ending(deltas[-1])
+        reason = FINISH_REASONS.get(deltas[-1].finish_reason)
+        if shown.prompt_only:
+            deltas, reason, ending = [], "length", dict.fromkeys(ending)
+        text = "".join([delta.text for delta in deltas])
+        if first and shown.echo:
+            text = self._echo(opening.index)[0] + text
+        choice = {"index": opening.index, "text": text, "logprobs": None, "finish_reason": reason, **ending}
+        if shown.logprobs is not None:
+            choice["logprobs"] = self._logprobs(opening, deltas, first, shown.logprobs)
+        if shown.return_token_ids:
+            choice["token_ids"] = [delta.token.token_id for delta in deltas]
+        return choice | self._about_prompt(opening) if first else choice
+
+    def _scores(self, delta: Delta, count: int) -> str:
+        return to_json(self._logprobs(delta, [delta], False, count))
+
+    def _logprobs(self, opening: Delta, deltas: list[Delta], first: bool, count: int) -> dict[str, Any]:
+        rows: list[tuple[int, generation_pb2.Logprobs | None, int]] = []
+        echoed, offsets = self._echo(opening.index) if self._shown.echo else ("", [])
+        if first and self._shown.echo:
+            prompt = self._generation.prompts[opening.index // self._generation.query.n]
+            rows += zip(prompt, [None, *opening.token.prompt_logprobs], offsets, strict=True)
+        rows += [(delta.token.token_id, delta.token.logprobs, len(echoed) + delta.offset) for delta in deltas]
+        return {
+            "tokens": [self._spell(token_id) for token_id, _, _ in rows],
+            "token_logprobs": [scores and _own(scores) for _, scores, _ in rows],
+            "top_logprobs": [
+                scores and {self._spell(i): p for i, p in [*_top(scores, count), (token_id, _own(scores))]}
+                for token_id, scores, _ in rows
+            ],
+            "text_offset": [offset for _, _, offset in rows],
+        }
+
+    def _echo(self, index: int) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        number = index // self._generation.query.n
+        if number not in self._echoes:
+            detokenizer = Detokenizer(self._generation.tokenizer, (), skip_special_tokens=False)
+            decoded, offsets = "", []
+            for token_id in self._generation.prompts[number]:
+                offsets.append(len(decoded))
+                decoded += detokenizer.feed(token_id)
+            query = self._generation.query
+            given = query.prompts[number]
+            cut = query.truncate_prompt_tokens is not None and not decoded.endswith(str(given))
+            text = given if isinstance(given, str) and not cut else decoded
+            added = len(decoded) - len(text)  # By the tokenizer, in front.
+            self._echoes[number] = text, [max(0, offset - added) for offset in offsets]
+        return self._echoes[number]
+
+
+class ChatCompletion(Reply):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    TEXT = '"delta":{"content":%s}'
+
+    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
+        super().__init__(generation, shown, model)
+        form = generation.query.form
+        self._writers = form and [
+            MessageWriter(form, stream=shown.stream, include_reasoning=shown.include_reasoning)
+            for _ in range(generation.query.n)
+        ]
+
+    def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
+        shown = self._shown
+        text = "".join([delta.text for delta in deltas])
+        message, reason = {"content": text}, FINISH_REASONS.get(deltas[-1].finish_reason)
+        if self._writers:
+            message, reason = self._writers[deltas[0].index].write(text, reason)
+        if first:
+            message = {"role": "assistant"} | message
+        choice: dict[str, Any] = {
+            "index": deltas[0].index,
+            "delta" if shown.stream else "message": message,
+            "logprobs": None,
+            "finish_reason": reason,
+            **self._ending(deltas[-1]),
+        }
+        if shown.logprobs is not None:
+            choice["logprobs"] = {
+                "content": [
+                    self._scored(token.token_id, _own(token.logprobs))
+                    | {"top_logprobs": [self._scored(*pair) for pair in _top(token.logprobs, shown.logprobs)]}
+                    for token in (delta.token for delta in deltas)
+                ]
+            }
+        if shown.return_token_ids:
+            choice["token_ids"] = [delta.token.token_id for delta in deltas]
+        return choice
+
+    def _beside_choices(self, first: Delta) -> dict[str, Any]:
+        return self._about_prompt(first)
+
+    def _scores(self, delta: Delta, count: int) -> str:
+        tokenizer, as_id = self._generation.tokenizer, self._shown.return_tokens_as_token_ids
+        scores = delta.token.logprobs
+        top = [f"{_entry_start(tokenizer, i, as_id)}{p!r}}}" for i, p in _top(scores, count)] if count else ()
+        own = f"{_entry_start(tokenizer, delta.token.token_id, as_id)}{_own(scores)!r}"
+        return f'{{"content":[{own},"top_logprobs":[{",".join(top)}]}}]}}'
+
+    def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
+        named = _entry(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
+        return named | {"logprob": logprob}
+
+
+def _spell(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
+    piece = tokenizer.piece(token_id)
+    if as_id or not piece:
+        return f"token_id:{token_id}"
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # Part of a character. OpenAI's spelling keeps such tokens apart.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _entry(tokenizer: Tokenizer, token_id: int, as_id: bool) -> dict[str, Any]:
+    return {"token": _spell(tokenizer, token_id, as_id), "bytes": list(tokenizer.piece(token_id))}
+
+
+@lru_cache(1 << 16)
+def _entry_start(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
+    """As JSON, up to where its logprob goes."""
+    return to_json(_entry(tokenizer, token_id, as_id))[:-1] + ',"logprob":'
+
+
+def _own(scores: generation_pb2.Logprobs) -> float:
+    return max(LOWEST_LOGPROB, scores.logprob)
+
+
+def _top(scores: generation_pb2.Logprobs, count: int) -> Sequence[tuple[int, float]]:
+    pairs = zip(scores.top_token_ids[:count], scores.top_logprobs, strict=False)
+    return [(token_id, max(LOWEST_LOGPROB, logprob)) for token_id, logprob in pairs]

@@ -1,0 +1,89 @@
+"""Puts a router on its HTTP and gRPC ports."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+
+import grpc
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvbaton.core.ports import EXCLUSIVE, Ports
+from kvbaton.router.api.access import Keys, Tls
+from kvbaton.router.api.grpc_api import SERVICE, KeyCheck, RouterService
+from kvbaton.router.api.http_api import application
+from kvbaton.router.limits import MAX_REQUEST_BYTES
+from kvbaton.router.router import Router
+from kvbaton.router.routing.cluster import Cluster
+
+GOODBYE_SECONDS = 2.0
+"""For clients to be told that their requests have failed."""
+
+
+@dataclass(frozen=True)
+class Door:
+    ports: Ports
+    keys: Keys
+    tls: Tls | None
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.ports.address(self.ports.http)}"
+
+
+@asynccontextmanager
+async def listening(router: Router, door: Door) -> AsyncIterator[Door]:
+    """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
+    ports, tls = door.ports, door.tls
+    async with AsyncExitStack() as stack:
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        # Cancelling a handler when its client leaves is what cancels the request.
+        runner = web.AppRunner(
+            application(router, door.keys),
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=GOODBYE_SECONDS,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        listener = ports.bind_http()
+        await web.SockSite(
+            runner, listener, backlog=socket.SOMAXCONN, ssl_context=tls.http if tls else None
+        ).start()
+
+        server = grpc.aio.server(
+            interceptors=[KeyCheck(door.keys, router.metrics)] if door.keys else [],
+            options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
+        )
+        status = health.aio.HealthServicer()
+        server.add_generic_rpc_handlers([RouterService(router).handler])
+        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        grpc_port = ports.bind_grpc(server, tls.grpc if tls else None)
+        stack.callback(asyncio.create_task(_report_health(router.cluster, status)).cancel)
+        await server.start()
+        stack.push_async_callback(server.stop, GOODBYE_SECONDS)
+        stack.push_async_callback(router.close)
+        yield replace(door, ports=Ports(ports.host, listener.getsockname()[1], grpc_port))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp would log malformed HTTP with a traceback that quotes it, prompt and all."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+async def _report_health(cluster: Cluster, status: health.aio.HealthServicer) -> None:
+    states = health_pb2.HealthCheckResponse
+    changed = asyncio.Event()
+    cluster.watchers.append(changed.set)
+    while True:
+        changed.clear()
+        for service in (health.OVERALL_HEALTH, SERVICE):
+            await status.set(service, states.SERVING if cluster.ready else states.NOT_SERVING)
+        await changed.wait()

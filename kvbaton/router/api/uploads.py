@@ -1,0 +1,38 @@
+"""Reads HTTP bodies, within a size each, a size for all together, and a deadline."""
+
+import asyncio
+
+import grpc
+from aiohttp import web
+
+from kvbaton.core.errors import RequestError
+from kvbaton.router.limits import MAX_REQUEST_BYTES, MAX_UPLOAD_BYTES, READ_SECONDS
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._held = 0
+
+    async def read(self, request: web.Request) -> bytes:
+        if (request.content_length or 0) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, request.content_length or 0)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                while part := await request.content.readany():
+                    body += part
+                    self._held += len(part)
+                    if len(body) > MAX_REQUEST_BYTES:
+                        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body))
+                    if self._held > MAX_UPLOAD_BYTES:
+                        message = "too many large requests are arriving at once; try again later"
+                        raise RequestError(message, grpc.StatusCode.RESOURCE_EXHAUSTED)
+        except TimeoutError:
+            raise web.HTTPRequestTimeout from None
+        except web.RequestPayloadError as error:
+            raise RequestError(
+                "the request's body does not match its Content-Encoding or its length"
+            ) from error
+        finally:
+            self._held -= len(body)
+        return bytes(body)

@@ -1,0 +1,1 @@
+"""The nodes behind a router, and which of them takes a request."""

@@ -1,0 +1,90 @@
+"""The nodes behind a router: which of them there are, and which can serve now."""
+
+import asyncio
+from collections.abc import Callable
+
+import grpc
+
+from kvbaton.core.errors import RequestError
+from kvbaton.router.routing.node import Node
+from kvbaton.wire.v1 import router_pb2
+
+REPORT_SECONDS = 2.0
+"""A node that takes longer to describe itself is reported as it was last seen."""
+
+
+class Cluster:
+    def __init__(self, config_digest: str, secret: bytes) -> None:
+        self.nodes: list[Node] = []
+        self.watchers: list[Callable[[], None]] = []
+        """Called when `ready`, or a node's state, may have changed."""
+        self._config_digest = config_digest
+        self._secret = secret
+        self._shut = "its nodes are starting"
+
+    def add(self, role: str, address: str) -> Node:
+        self.nodes.append(node := Node(role, address, self._config_digest, self._secret, self._changed))
+        return node
+
+    async def remove(self, node: Node) -> None:
+        self.nodes.remove(node)
+        await node.close()
+
+    def open(self) -> None:
+        """Lets requests in, whenever a decoder is ready."""
+        self._shut = ""
+        self._changed()
+
+    def shut(self) -> None:
+        """Lets no more in. Those under way can still move among the nodes."""
+        self._shut = "the router is stopping"
+        self._changed()
+
+    @property
+    def ready(self) -> bool:
+        return not self._shut and bool(self.able("decoder"))
+
+    @property
+    def max_model_len(self) -> int | None:
+        """What every ready decoder accepts."""
+        return min((node.info.max_model_len for node in self.able("decoder")), default=None)
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            states = [f"the {node.role} at {node.address} is {node.state}" for node in self.nodes]
+            if not any(node.role == "decoder" for node in self.nodes):
+                states.append("no decoder is known")
+            raise RequestError(
+                f"the cluster cannot serve now ({', '.join(filter(None, [self._shut, *states]))}); "
+                "try again shortly",
+                grpc.StatusCode.UNAVAILABLE,
+            )
+
+    def require_current(self, what: str) -> None:
+        """A decoder that does not report its page size is of a release that would pass over those fields."""
+        if old := [node.address for node in self.able("decoder") if not node.info.page_size]:
+            raise RequestError(
+                f"the decoder at {old[0]} is too old for {what}; upgrade it",
+                grpc.StatusCode.FAILED_PRECONDITION,
+            )
+
+    def able(self, role: str, length: int = 0) -> list[Node]:
+        """The ready nodes that can hold this many tokens. Unlisted ones count only if there is no other."""
+        ready = [
+            node
+            for node in self.nodes
+            if node.role == role and node.state == "ready" and length <= node.info.max_model_len
+        ]
+        return [node for node in ready if node.listed] or ready
+
+    async def describe(self) -> list[router_pb2.NodeStatus]:
+        asks = [asyncio.wait_for(node.refresh(), REPORT_SECONDS) for node in self.nodes]
+        await asyncio.gather(*asks, return_exceptions=True)
+        return [node.status() for node in self.nodes]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(node.close() for node in self.nodes))
+
+    def _changed(self) -> None:
+        for watcher in self.watchers:
+            watcher()

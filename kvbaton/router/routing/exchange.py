@@ -1,0 +1,112 @@
+"""The one stream that carries all of a router's requests to a decoder, and their tokens back."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import grpc
+
+from kvbaton.core.errors import RequestError
+from kvbaton.core.node_auth import Metadata
+from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+MESSAGE_BYTES = 1 << 20
+"""A message takes no more commands from this size on. One above the decoder's limit would end the stream."""
+_CODES = {code.value[0]: code for code in grpc.StatusCode if code != grpc.StatusCode.OK}
+
+
+class Receiver(Protocol):
+    def on_token(self, token: node_pb2.Token, now: float) -> None: ...
+
+    def on_failure(self, error: RequestError) -> None: ...
+
+    def on_loss(self, why: str) -> None: ...
+
+
+class Exchange:
+    """Lives as long as its stream does. A decoder that comes back gets a new one."""
+
+    def __init__(self, channel: grpc.aio.Channel, proof: Metadata, on_close: Callable[[], None]) -> None:
+        self.receivers: dict[int, Receiver] = {}
+        self.heard = False
+        """Set by every message, as a sign of life."""
+        self._on_close = on_close
+        self._call = node_pb2_grpc.DecoderStub(channel).Exchange(metadata=proof)
+        self._ids = itertools.count(1)
+        self._commands: deque[node_pb2.Submit | node_pb2.Cancel] = deque()
+        self._has_commands = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+        self._closed = False
+
+    def submit(self, receiver: Receiver, submit: node_pb2.Submit) -> int:
+        submit.request = request = next(self._ids)
+        self.receivers[request] = receiver
+        self._send(submit)
+        return request
+
+    def cancel(self, request: int, sample: int | None = None) -> None:
+        self._send(node_pb2.Cancel(request=request, sample=sample))
+
+    def forget(self, request: int) -> None:
+        """Whatever still comes for the request is dropped."""
+        self.receivers.pop(request, None)
+
+    def close(self, why: str) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._call.cancel()
+        for task in self._tasks:
+            task.cancel()
+        self._on_close()
+        for request in list(self.receivers):
+            if receiver := self.receivers.get(request):  # One loss can make several be forgotten.
+                receiver.on_loss(why)
+
+    def _send(self, command: node_pb2.Submit | node_pb2.Cancel) -> None:
+        self._commands.append(command)
+        self._has_commands.set()
+
+    async def _write(self) -> None:
+        while await self._has_commands.wait():
+            message, size = node_pb2.Commands(), 0
+            while self._commands and size < MESSAGE_BYTES:
+                command = self._commands.popleft()
+                size += command.ByteSize()
+                if isinstance(command, node_pb2.Submit):
+                    message.submits.append(command)
+                else:
+                    message.cancels.append(command)
+            if not self._commands:
+                self._has_commands.clear()
+            try:
+                await self._call.write(message)
+            except (grpc.RpcError, asyncio.InvalidStateError):
+                return  # The reader sees the same end, and reports it.
+
+    async def _read(self) -> None:
+        receivers = self.receivers
+        why = "stopped"
+        try:
+            async for outputs in self._call:
+                now, self.heard = time.monotonic(), True
+                for token in outputs.tokens:
+                    if receiver := receivers.get(token.request):
+                        receiver.on_token(token, now)
+                for failure in outputs.failures:
+                    if receiver := receivers.get(failure.request):
+                        code = _CODES.get(failure.code, grpc.StatusCode.INTERNAL)
+                        receiver.on_failure(RequestError(failure.message, code))
+        except grpc.aio.AioRpcError as error:
+            why = f"was lost ({error.details()})"
+        except Exception:
+            log.exception("cannot follow a decoder")
+            why = "sent what the router cannot follow"
+        finally:
+            self.close(why)

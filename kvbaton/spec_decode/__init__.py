@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, their weights, and how many tokens to draft."""

@@ -1,0 +1,182 @@
+"""Ways to guess a sequence's next tokens, all on the device and with no sync.
+
+A draft is drawn with the noise that the target will use at that position, and is accepted if the target draws
+the same token. So a drafter decides how fast the output comes, and never what it is.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvbaton.core.speculation import MAX_DRAFTS
+from kvbaton.engine.sizing import Sizes
+from kvbaton.kernels import columns
+from kvbaton.kernels.interface import Rows, Span
+from kvbaton.models.collectives import Collectives
+from kvbaton.models.loaded import LoadedModel
+from kvbaton.models.model import ForwardBatch
+from kvbaton.models.transformer import Transformer
+from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
+
+M = TypeVar("M", bound=Transformer)
+
+
+@dataclass(frozen=True)
+class Round:
+    """A step's decodes, once their rows have taken the tokens that it kept."""
+
+    slot: int
+    inputs: Tensor
+    results: Tensor
+    """Both are [sequence, line, column]."""
+    rows: Rows
+    drafts: int
+    filtered: bool
+
+    def lines(self, *offsets: int) -> Tensor:
+        """For each sequence, a decode at each of these offsets."""
+        lines = self.inputs[:, :1].repeat(1, len(offsets), 1)
+        lines[:, :, columns.MASK] = -1
+        for index, offset in enumerate(offsets):
+            lines[:, index, columns.OFFSET] = offset
+        return lines.flatten(0, 1)
+
+    def offer(self, first: int, tokens: Tensor) -> None:
+        """`tokens` is [sequence, draft], from the draft with the index `first` on."""
+        table, row, count = self.rows.table, self.inputs[:, :1, columns.ROW].long(), tokens.shape[1]
+        ahead = torch.arange(first + 1, first + 1 + count, device=table.device)
+        table[row, columns.TOKENS + (table[row, columns.LENGTH] + ahead) % columns.RING] = tokens
+        self.results[:, 0, columns.DRAFTS + first :][:, :count] = tokens
+
+
+class Drafter:
+    reads: tuple[int, ...] = ()
+    """The layers of the target whose input it needs."""
+    needs_hidden = False
+    rests = False
+    """Whether it has nothing to do in a step that makes no drafts."""
+
+    def see(self, target: ForwardBatch, hidden: Tensor | None, decodes: int) -> None:
+        """The target's forward pass has run."""
+
+    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
+        """Stores the draft's KV for chunks of known tokens."""
+
+    def propose(self, step: Round) -> None:
+        raise NotImplementedError
+
+
+class NgramDrafter(Drafter):
+    """Finds the longest earlier match of the latest tokens, and repeats what followed it."""
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._shortest, self._longest = shortest, longest
+
+    def propose(self, step: Round) -> None:
+        table, history = step.rows.table, step.rows.history
+        assert history is not None
+        row, every = (
+            step.inputs[:, :1, columns.ROW].long(),
+            torch.arange(history.shape[1], device=table.device),
+        )
+        length = table[row, columns.LENGTH].long()
+        latest = (length - torch.arange(MAX_DRAFTS + 1, device=table.device)).clamp(min=0)
+        history[row, latest] = ending = table[row, columns.TOKENS + latest % columns.RING]
+        if not step.drafts:
+            return
+        tokens, matching = history[row[:, 0]], every < length
+        matched = torch.zeros_like(matching, dtype=torch.int8)
+        for back in range(min(self._longest, len(every))):
+            matching[:, :back] = False
+            matching[:, back:] &= tokens[:, : len(every) - back] == ending[:, back, None]
+            matched += matching
+        most, from_end = matched.flip(1).max(1, keepdim=True)  # The latest among equals.
+        end = len(every) - 1 - from_end
+        # A match that is nearer than the drafts are many is a cycle, which goes on.
+        following = end + 1 + torch.arange(step.drafts, device=table.device) % (length - end).clamp(min=1)
+        drafts = tokens.gather(1, following.clamp(max=len(every) - 1))
+        step.offer(0, torch.where(most >= self._shortest, drafts, -1))
+
+
+class _LearnedDrafter(Drafter, Generic[M]):
+    def __init__(self, draft: LoadedModel[M], collectives: Collectives, sizes: Sizes) -> None:
+        self._draft, self._collectives = draft, collectives
+        self._logits = draft.model.head.new_full((sizes.drafting_rows, sizes.vocab_size), -torch.inf)
+        self._drawn = self._logits.new_zeros(len(self._logits), columns.RESULT_WIDTH, dtype=torch.int32)
+
+    def _draw(self, step: Round, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
+        logits, drawn = self._logits[: len(hidden)], self._drawn[: len(hidden)]
+        if vocabulary is None:
+            self._draft.model.logits(self._draft.kernels, hidden, logits)
+        else:
+            own = hidden.new_empty(len(hidden), len(vocabulary))
+            self._draft.model.logits(self._draft.kernels, hidden, own)
+            logits.index_copy_(1, vocabulary, own)
+        if not self._collectives.shard.tp_rank:
+            self._draft.kernels.draw(logits, step.lines(index), step.rows, drawn, step.filtered, drawn)
+        step.offer(index, self._collectives.broadcast(drawn[:, columns.SAMPLED].contiguous())[:, None])
+
+
+class ModelDrafter(_LearnedDrafter[Transformer]):
+    """A smaller model of the same vocabulary. It rests in a step with no drafts, and catches up later."""
+
+    rests = True
+
+    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
+        self._draft.model.forward(self._draft.begin(slot, inputs, rows, spans, wants_hidden=False))
+
+    def propose(self, step: Round) -> None:
+        for index in range(step.drafts):
+            # It has seen every draft but the last, so at most two tokens are new to it.
+            lines = step.lines(index) if index else step.lines(-1, 0)
+            hidden = self._draft.model.forward(
+                self._draft.begin(step.slot, lines, step.rows, [], wants_hidden=True)
+            )
+            assert hidden is not None
+            self._draw(step, index, hidden if index else hidden[1::2].contiguous())
+
+
+class HeadDrafter(_LearnedDrafter[NextTokenHead | EagleHead]):
+    """A head's KV at a position comes from the target's state there and the next token."""
+
+    def __init__(
+        self, draft: LoadedModel[NextTokenHead | EagleHead], collectives: Collectives, sizes: Sizes
+    ) -> None:
+        super().__init__(draft, collectives, sizes)
+        self.reads, self.needs_hidden = draft.model.reads, not draft.model.reads
+        self._of_decodes = draft.model.head.new_zeros(sizes.lines, len(draft.model.norm))
+        self._of_spans: Tensor | None = None
+
+    def see(self, target: ForwardBatch, hidden: Tensor | None, decodes: int) -> None:
+        states = self._draft.model.first_states(target, hidden)
+        self._of_decodes[:decodes] = states[:decodes]
+        self._of_spans = states[decodes:] if len(states) > decodes else None
+
+    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
+        states, self._of_spans = self._of_spans, None
+        self._draft.model.forward(
+            self._draft.begin(slot, inputs, rows, spans, wants_hidden=False, states=states)
+        )
+
+    def propose(self, step: Round) -> None:
+        model, kept = self._draft.model, step.results[:, :1, columns.KEPT]
+        lines = step.inputs.clone()
+        lines[:, :, columns.OFFSET] -= kept
+        lines = lines.flatten(0, 1)
+        states = self._of_decodes[: len(lines)]
+        # Even with no drafts to make, it stores its KV, which takes a small part of one layer.
+        for index in range(max(1, step.drafts)):
+            own = self._draft.begin(
+                step.slot, lines, step.rows, [], wants_hidden=bool(step.drafts), taps=(1,), states=states
+            )
+            if (hidden := model.forward(own)) is None:
+                return
+            states = model.next_states(own, hidden)
+            if not index:
+                firsts = torch.arange(0, len(lines), step.inputs.shape[1], device=lines.device)
+                last = firsts + (kept[:, 0] - 1).clamp(min=0)
+                hidden, states = hidden[last], states[last]
+            self._draw(step, index, hidden, model.vocabulary)
+            lines = step.lines(index)

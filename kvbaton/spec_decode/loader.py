@@ -1,0 +1,53 @@
+"""Finds and loads the model that drafts for a target."""
+
+import torch
+
+from kvbaton.core.errors import StartupError
+from kvbaton.core.shard import Shard
+from kvbaton.core.speculation import Speculation
+from kvbaton.models.checkpoint import Checkpoint, Folder
+from kvbaton.models.collectives import Collectives
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.families import LAYERS, open_weights
+from kvbaton.models.transformer import Transformer
+from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
+
+
+class Draft:
+    def __init__(self, speculation: Speculation, target: Checkpoint, shard: Shard, dummy: bool) -> None:
+        self._method, self._dummy = speculation.method, dummy
+        own = speculation.model if self._method != "mtp" else None
+        self._folder = Folder(own, weights=not dummy, pickled=self._method == "eagle3") if own else target
+        self._raw = self._folder.read_json("config.json")
+        try:
+            self.config = self._shape(target.config, shard)
+            self.config.check_split(shard)
+        except StartupError as error:
+            raise StartupError(f"--speculative-config: {error}") from error
+
+    def load(
+        self, target: Transformer, collectives: Collectives, dtype: torch.dtype, device: torch.device
+    ) -> tuple[Transformer, int]:
+        """As `load_model`."""
+        config = self.config
+        weights = open_weights(self._folder, config, collectives.shard, dtype, device, self._dummy)
+        model: Transformer
+        if self._method == "mtp":
+            model = NextTokenHead(config, weights, collectives, target)
+        elif self._method == "eagle3":
+            model = EagleHead(self._raw, config, weights, collectives, target)
+        else:
+            model = Transformer(LAYERS[config.family], config, weights, collectives)
+        return model, int(weights.fingerprint)
+
+    def _shape(self, target: ModelConfig, shard: Shard) -> ModelConfig:
+        if self._method != "draft_model":
+            return (NextTokenHead if self._method == "mtp" else EagleHead).shape(self._raw, target)
+        config = ModelConfig.parse(self._raw)
+        if config.vocab_size != target.vocab_size:
+            raise StartupError(
+                f"the draft has a vocabulary of {config.vocab_size}, and the target {target.vocab_size}"
+            )
+        if config.mixture and shard.dp > 1:
+            raise StartupError("a draft model with experts cannot run under data parallelism")
+        return config
