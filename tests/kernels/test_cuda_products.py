@@ -106,7 +106,7 @@ def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, 
         x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
         x[0] = torch.nan
         got = mix_experts(x.to(DEVICE, DTYPE), experts)
-        assert worst_error(got[1:], mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
+        assert worst_error(got[1:], reference.mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
 
 
 def test_lines_of_zeros_reach_no_expert():
