@@ -63,6 +63,7 @@ class ChunkGraphs:
             wants_hidden=bool(most_decodes),
             num_hidden_tokens=most_decodes,
             replayed=True,
+            counts_layers=True,
         )
         return length
 

@@ -16,8 +16,8 @@ from kvbaton.engine.loading import RankWeights
 from kvbaton.engine.runner import Runner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
-from kvbaton.engine.stream import CpuStream, CudaStream, Stream
 from kvbaton.kernels.choice import choose_kernels
+from kvbaton.kernels.stream import CpuStream, CudaStream, Stream
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
@@ -60,6 +60,7 @@ class Engine:
                 choose_kernels(each, layout, max(1, sizes.lines), dtype, device),
                 kv,
                 sizes.max_model_len,
+                lambda: None,
             )
             for model, each, layout, kv in zip(loaded.models, loaded.shapes, layouts, self.pools, strict=True)
         ]

@@ -8,9 +8,9 @@ import xxhash
 from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.engine.sample import Sample
 from kvbaton.engine.sizing import Sizes
-from kvbaton.engine.stream import Stream
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.stream import Stream
 
 SMALLEST_TOP_P = 1e-6
 """Top-p of zero means the likeliest token alone."""

@@ -12,8 +12,8 @@ from kvbaton.engine.row import Load
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.stages import Chunks, Stages
 from kvbaton.engine.step import Step, padding_inputs
-from kvbaton.engine.stream import Stream
 from kvbaton.kernels.interface import Span
+from kvbaton.kernels.stream import Stream
 from kvbaton.lora.cache import DeviceLoras
 from kvbaton.multimodal.encoder_cache import EncoderCache
 

@@ -12,9 +12,9 @@ from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.sizing import Sizes
-from kvbaton.engine.stream import Mirror
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows, Span
+from kvbaton.kernels.stream import Mirror
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import Model
@@ -140,6 +140,7 @@ class Stages:
             num_hidden_tokens=0 if chunks.scored or self.drafter else decodes,
             dp_max_tokens=chunks.dp_max_tokens,
             taps=drafter.reads,
+            counts_layers=True,
         )
         hidden = self.target.model.forward(step)
         if self.drafter:

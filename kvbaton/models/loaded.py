@@ -12,9 +12,11 @@ M = TypeVar("M", bound=Model)
 
 
 class LoadedModel(Generic[M]):
-    def __init__(self, model: M, kernels: Kernels, kv: Tensor, positions: int) -> None:
+    def __init__(
+        self, model: M, kernels: Kernels, kv: Tensor, positions: int, layer_done: Callable[[], None]
+    ) -> None:
         self.model, self.kernels, self.kv = model, kernels, kv
-        self.layer_done: Callable[[], None] = lambda: None
+        self.layer_done = layer_done
         self._layers = list(kv)
         self._cos_sin = model.cos_sin(positions).to(kv.device)
 
@@ -31,15 +33,17 @@ class LoadedModel(Generic[M]):
         taps: tuple[int, ...] = (),
         states: Tensor | None = None,
         replayed: bool = False,
+        counts_layers: bool = False,
     ) -> ForwardBatch:
-        """The lines of `inputs` before those of the spans are decodes."""
+        """The lines of `inputs` before those of the spans are decodes. `counts_layers`: a peer waits for
+        this KV, so `layer_done` is called after each layer."""
         decodes = len(inputs) - sum(span.end - span.start for span in spans)
         return ForwardBatch(
             kernels=self.kernels,
             inputs=inputs,
             kv=self._layers,
             attend=self.kernels.begin(buffer, inputs[:decodes], rows, spans, replayed),
-            layer_done=self.layer_done,
+            layer_done=self.layer_done if counts_layers else lambda: None,
             wants_hidden=wants_hidden,
             dp_max_tokens=dp_max_tokens or len(inputs),
             cos_sin=self._cos_sin,

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from kvbaton.engine.sizing import Sizes
 from kvbaton.engine.step import S, Step
-from kvbaton.engine.stream import Stream
 from kvbaton.kernels import columns
+from kvbaton.kernels.stream import Stream
 from kvbaton.models.vision import Vision
 from kvbaton.scheduler.batch import Chunk
 

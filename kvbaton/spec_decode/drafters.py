@@ -125,7 +125,9 @@ class ModelDrafter(_LearnedDrafter[Transformer]):
     rests = True
 
     def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
-        self._draft.model.forward(self._draft.begin(slot, inputs, rows, spans, wants_hidden=False))
+        self._draft.model.forward(
+            self._draft.begin(slot, inputs, rows, spans, wants_hidden=False, counts_layers=True)
+        )
 
     def propose(self, step: Round) -> None:
         for index in range(step.drafts):
@@ -157,7 +159,9 @@ class HeadDrafter(_LearnedDrafter[NextTokenHead | EagleHead]):
     def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
         states, self._of_spans = self._of_spans, None
         self._draft.model.forward(
-            self._draft.begin(slot, inputs, rows, spans, wants_hidden=False, states=states)
+            self._draft.begin(
+                slot, inputs, rows, spans, wants_hidden=False, counts_layers=True, states=states
+            )
         )
 
     def propose(self, step: Round) -> None:

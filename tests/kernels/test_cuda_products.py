@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvbaton.kernels.cpu import experts as reference
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Matrix
 from kvbaton.models.config import Mixture

@@ -13,9 +13,9 @@ from torch import Tensor
 class Mirror:
     """A fixed int32 table on the device, and its pinned twin on the host."""
 
-    def __init__(self, lines: int, width: int, device: torch.device) -> None:
-        self.host = torch.zeros(lines, width, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self.device = torch.zeros(lines, width, dtype=torch.int32, device=device)
+    def __init__(self, num_rows: int, width: int, device: torch.device) -> None:
+        self.host = torch.zeros(num_rows, width, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self.device = torch.zeros(num_rows, width, dtype=torch.int32, device=device)
         self.array = self.host.numpy()
 
 
@@ -27,10 +27,10 @@ class Stream(Protocol):
         """A one-off copy, such as a new sequence's row. Pinned values must last until the step is read."""
 
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
-        """Fills the first lines for work queued after this. No earlier work may still use the mirror."""
+        """Fills the first rows for work queued after this. No earlier work may still use the mirror."""
 
-    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
-        """Returns a function that waits for the lines, and for all work queued so far."""
+    def download(self, mirror: Mirror, num_rows: int) -> Callable[[], object]:
+        """Returns a function that waits for the rows, and for all work queued so far."""
 
 
 class CudaStream:
@@ -54,17 +54,17 @@ class CudaStream:
         target.copy_(staged, non_blocking=True)
 
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
-        lines = len(values)
-        mirror.array[:lines] = values
-        self._copy(self._in, mirror.device[:lines], mirror.host[:lines], self._uploaded)
+        num_rows = len(values)
+        mirror.array[:num_rows] = values
+        self._copy(self._in, mirror.device[:num_rows], mirror.host[:num_rows], self._uploaded)
         self._compute.wait_event(self._uploaded)
 
-    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
+    def download(self, mirror: Mirror, num_rows: int) -> Callable[[], object]:
         if mirror not in self._downloaded:
             self._downloaded[mirror] = torch.cuda.Event()
         self._computed.record(self._compute)
         self._out.wait_event(self._computed)
-        self._copy(self._out, mirror.host[:lines], mirror.device[:lines], self._downloaded[mirror])
+        self._copy(self._out, mirror.host[:num_rows], mirror.device[:num_rows], self._downloaded[mirror])
         return self._downloaded[mirror].synchronize
 
     def _copy(
@@ -92,7 +92,7 @@ class CpuStream:
     def upload(self, mirror: Mirror, values: np.ndarray) -> None:
         mirror.device.numpy()[: len(values)] = values
 
-    def download(self, mirror: Mirror, lines: int) -> Callable[[], object]:
-        self.run(partial(mirror.host[:lines].copy_, mirror.device[:lines]))
+    def download(self, mirror: Mirror, num_rows: int) -> Callable[[], object]:
+        self.run(partial(mirror.host[:num_rows].copy_, mirror.device[:num_rows]))
         queued, self._queued = self._queued, []
         return lambda: [work.result() for work in queued]
