@@ -1,8 +1,9 @@
-"""Moves a prompt's KV pages from a sender's pool into a receiver's, layer by layer. No torch."""
+"""Moves a range of a sequence's KV from one node's pool into another's, layer by layer. No torch."""
 
+from kv_messenger.duplex import Duplex
 from kv_messenger.layout import Layout
-from kv_messenger.messages import Hello
 from kv_messenger.messenger import Messenger, Relay
+from kv_messenger.peers import Hello
 from kv_messenger.port import Port
 from kv_messenger.receiver import Abandon, Fetch, Fetched, Receiver
 from kv_messenger.sender import Announce, Cached, Progress, Refuse, Requested, Sender, Sent
@@ -11,6 +12,7 @@ __all__ = [
     "Abandon",
     "Announce",
     "Cached",
+    "Duplex",
     "Fetch",
     "Fetched",
     "Hello",

@@ -1,19 +1,26 @@
-"""What the sender and the receiver ask of a rank's port, and what ports tell them."""
+"""What the sender and the receiver ask of a rank's port, and what ports report to them."""
 
-from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from msgspec import Struct
+
+from fabric_lib import Event
 from kv_messenger.planner import PagedWrite
 
+E = TypeVar("E", bound=Event, covariant=True)
 
-@dataclass(frozen=True)
-class Link:
+
+class _Record(Struct, frozen=True, array_like=True):
+    """It may travel between the ranks of a node."""
+
+
+class Link(_Record, frozen=True):
     rank: int
     """Ours."""
     number: int
 
 
-@dataclass(frozen=True)
-class OnLink:
+class OnLink(_Record, frozen=True):
     link: Link
 
     @property
@@ -21,23 +28,20 @@ class OnLink:
         return self.link.rank
 
 
-@dataclass(frozen=True)
-class Connect:
+class Connect(_Record, frozen=True):
     """Answered by `Connected`."""
 
     rank: int
     address: str
-    token: int
+    attempt: int
 
 
-@dataclass(frozen=True)
-class Send(OnLink):
+class Send(OnLink, frozen=True):
     payload: bytes
 
 
-@dataclass(frozen=True)
-class Write(OnLink):
-    """Answered by `Landed`, unless the link closes first."""
+class Write(OnLink, frozen=True):
+    """Answered by `JobWritten`, unless the link closes first."""
 
     job: int
     write: PagedWrite
@@ -45,105 +49,78 @@ class Write(OnLink):
     tag: int
 
 
-@dataclass(frozen=True)
-class Expect(OnLink):
-    """Answered by `Armed`, and later by `Filled`."""
+class Expect(OnLink, frozen=True):
+    """Answered by `Armed`, and later by the fabric's `Arrived`."""
 
     tag: int
     count: int
 
 
-@dataclass(frozen=True)
-class Forget(OnLink):
+class Forget(OnLink, frozen=True):
     tag: int
 
 
-@dataclass(frozen=True)
-class Fence(OnLink):
-    """Answered by `Cut`, unless that has come already."""
+class Fence(OnLink, frozen=True):
+    """Answered by the fabric's `Closed`, unless that has come already."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(_Record, frozen=True):
+    """Answered by the fabric's `Advanced`, as the rank's layer counter rises."""
+
     rank: int
     until: int
 
 
-@dataclass(frozen=True)
-class Digest:
-    """A checksum of some heads of some pages, in all layers. Answered by `Digested`."""
+class Digest(_Record, frozen=True):
+    """A checksum of some heads of some pages, in all layers of the first KV group. Answered by `Digested`."""
 
     rank: int
+    sending: bool
     owner: int
+    """A job when `sending`, and otherwise a transfer. The two are numbered apart."""
     route: int
     pages: list[int]
-    head: int
-    heads: int
+    first_head: int
+    num_heads: int
 
 
-Action = Connect | Send | Write | Expect | Forget | Fence | Watch | Digest
+Action = Write | Watch | Connect | Send | Expect | Forget | Fence | Digest
 
 
-@dataclass(frozen=True)
-class Connected:
-    token: int
-    link: Link
+class Polled(_Record, Generic[E], frozen=True):
+    """An event of the fabric, and the rank at which it happened."""
+
+    rank: int
+    event: E
 
 
-@dataclass(frozen=True)
-class Called:
-    link: Link
+class JobWritten(_Record, frozen=True):
+    """The fabric's `Written`, for one of this job's writes."""
 
-
-@dataclass(frozen=True)
-class Heard:
-    link: Link
-    payload: bytes
-
-
-@dataclass(frozen=True)
-class Landed:
     job: int
 
 
-@dataclass(frozen=True)
-class Armed:
+class Connected(_Record, frozen=True):
+    attempt: int
+    link: Link
+
+
+class Armed(_Record, frozen=True):
     link: Link
     tag: int
 
 
-@dataclass(frozen=True)
-class Filled:
-    link: Link
-    tag: int
-
-
-@dataclass(frozen=True)
-class Cut:
-    link: Link
-    reason: str
-
-
-@dataclass(frozen=True)
-class Counted:
-    """The value of a rank's layer counter."""
-
-    rank: int
-    layers: int
-
-
-@dataclass(frozen=True)
-class Digested:
+class Digested(_Record, frozen=True):
+    sending: bool
     owner: int
     route: int
     value: int
 
 
-Report = Connected | Called | Heard | Landed | Armed | Filled | Cut | Counted | Digested
+Report = JobWritten | Polled | Connected | Armed | Digested
 
 
-@dataclass(frozen=True)
 class Tick:
     """Time to look at deadlines."""

@@ -21,7 +21,8 @@ class Piece(NamedTuple):
 class History:
     def __init__(self) -> None:
         # Arrays, because the garbage collector does not walk them.
-        self._posts, self._landings = array("d"), array("d")
+        self._posts = array("d")
+        self._landings = array("d")
 
     def __len__(self) -> int:
         return len(self._posts) + len(self._landings)

@@ -7,7 +7,7 @@ ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 @dataclass(frozen=True)
 class Layout:
-    """A rank's pool is `[layer, page, head, K or V, token, dim]`: a range of a page's heads is one write."""
+    """One KV group. On a rank it is `[layer, page, head, K or V, token, dim]`, so a page's heads adjoin."""
 
     layers: int
     pages: int
@@ -20,9 +20,9 @@ class Layout:
     """A key and a value, or MLA's one latent."""
     tp: int = 1
     dp: int = 1
-    """Attention groups, each of `tp` ranks. A sequence has the same page numbers throughout its group."""
+    """Each dp_rank is `tp` ranks, and a sequence has the same page numbers on all of them."""
     replicas: int = 1
-    """How many neighbouring ranks of a group hold the same heads."""
+    """How many neighbouring ranks hold the same heads."""
 
     @property
     def shape(self) -> tuple[int, ...]:

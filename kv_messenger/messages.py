@@ -1,132 +1,136 @@
 """What a receiver and a sender say to each other. There is no "done": the receiver counts."""
 
-from dataclasses import astuple, dataclass, fields, is_dataclass
-from types import UnionType
-from typing import Any, get_args, get_origin
+import msgspec
 
-import msgpack
-
+from kv_messenger import planner
 from kv_messenger.layout import Layout
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class ProtocolError(Exception):
     """A peer said something that cannot be acted on."""
 
 
-@dataclass(frozen=True)
-class Knock:
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Knock(_Message, frozen=True):
     nonce: bytes
 
 
-@dataclass(frozen=True)
-class Challenge:
+class Challenge(_Message, frozen=True):
     nonce: bytes
     proof: bytes
 
 
-@dataclass(frozen=True)
-class Hello:
+class Terms(_Message, frozen=True):
+    """What one side of a node tells its peers about itself."""
+
     fingerprint: str
     """Of the model's config and weights."""
-    layout: Layout
+    kv_groups: list[Layout]
+    """They follow one another in the pool, and a sequence has the same page numbers in all of them."""
     ranks: list[bytes]
     """For each rank: a sender's fabric address, or the descriptor of a receiver's pool."""
     proof: bytes = b""
-    draft: Layout | None = None
-    """Of a draft's KV, which has the same page numbers and follows the model's in the pool."""
 
     @property
-    def layouts(self) -> list[Layout]:
-        return [self.layout, self.draft] if self.draft else [self.layout]
+    def paging(self) -> Layout:
+        """For what all KV groups have in common: `pages`, `page_size`, `tp` and `dp`."""
+        return self.kv_groups[0]
 
 
-@dataclass(frozen=True)
-class Join:
+class Join(_Message, frozen=True):
     """The one message on a link between other ranks than the two first."""
 
     ticket: bytes
     rank: int
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(_Message, frozen=True):
     """Every link has joined."""
 
 
-@dataclass(frozen=True)
-class Beat:
+class Beat(_Message, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Goodbye:
+class Goodbye(_Message, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True)
-class Prefill:
+class RangeRequest(_Message, frozen=True):
+    """Asks for the KV of the positions from the end of the `held` pages up to `end`, to go into `pages`."""
+
     transfer: int
     tag: int
     tokens: list[int]
+    """From the first position, and one beyond the range: a draft head's KV depends on the next token."""
     pages: list[int]
-    source_group: int
-    target_group: int
+    source_dp_rank: int
+    target_dp_rank: int
     seed: int
     verify: bool
     held: int = 0
-    """Pages that the receiver has already. `pages` are for those after them."""
     details: bytes = b""
 
+    @property
+    def end(self) -> int:
+        return len(self.tokens) - 1
 
-@dataclass(frozen=True)
-class Checksums:
-    """Of what was sent on each route, if the receiver asked."""
+    def routes(self, sender: Terms, receiver: Terms) -> list[list[planner.Route]]:
+        """For each KV group."""
+        return [
+            planner.routes(source, target, self.source_dp_rank, self.target_dp_rank, self.seed)
+            for source, target in zip(sender.kv_groups, receiver.kv_groups, strict=True)
+        ]
+
+
+class Checksums(_Message, frozen=True):
+    """Of what was sent on each route of the first KV group, if the receiver asked."""
 
     transfer: int
     values: list[int]
 
 
-@dataclass(frozen=True)
-class Cancel:
+class Cancel(_Message, frozen=True):
     transfer: int
 
 
-@dataclass(frozen=True)
-class Drained:
+class Drained(_Message, frozen=True):
     """The sender gave up a transfer or was told to, and none of its writes can still land."""
 
     transfer: int
     reason: str
 
 
-Message = Knock | Challenge | Hello | Join | Ready | Beat | Goodbye | Prefill | Checksums | Cancel | Drained
-_KINDS: dict[str, type] = {kind.__name__: kind for kind in get_args(Message)}
+Message = (
+    Knock | Challenge | Terms | Join | Ready | Beat | Goodbye | RangeRequest | Checksums | Cancel | Drained
+)
+
+
+class _Envelope(msgspec.Struct, array_like=True):
+    """Every version of the protocol sends an array that begins with its number."""
+
+    protocol: int
+    message: msgspec.Raw = msgspec.Raw()
 
 
 def encode(message: Message) -> bytes:
-    return msgpack.packb([PROTOCOL, type(message).__name__, list(vars(message).values())], default=astuple)
+    return msgspec.msgpack.encode((PROTOCOL, message))
 
 
 def decode(payload: bytes) -> Message:
     try:
-        protocol, *rest = msgpack.unpackb(payload)
-        if _build(int, protocol) != PROTOCOL:
-            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {protocol} there")
-        kind, values = rest
-        return _build(_KINDS[kind], values)
-    except (ValueError, TypeError, KeyError) as error:
-        raise ProtocolError(f"malformed message ({type(error).__name__})") from error
+        envelope = _ENVELOPES.decode(payload)
+        if envelope.protocol != PROTOCOL:
+            raise ProtocolError(f"protocol version differs: {PROTOCOL} here, {envelope.protocol} there")
+        return _MESSAGES.decode(envelope.message)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {error!s:.200}") from error
 
 
-def _build(kind: Any, value: Any) -> Any:
-    if isinstance(kind, UnionType):
-        return None if value is None else _build(get_args(kind)[0], value)
-    if is_dataclass(kind) and isinstance(kind, type) and type(value) is list:
-        return kind(*(_build(field.type, item) for field, item in zip(fields(kind), value, strict=True)))
-    if type(value) is not (get_origin(kind) or kind):
-        raise TypeError(f"expected {kind}")
-    if type(value) is list and set(map(type, value)) - set(get_args(kind)):
-        raise TypeError(f"expected {kind}")
-    return value
+_ENVELOPES = msgspec.msgpack.Decoder(_Envelope)
+_MESSAGES = msgspec.msgpack.Decoder(Message)

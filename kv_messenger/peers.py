@@ -2,14 +2,16 @@
 
 A peer is another node. Messages go over one link between the first ranks, and writes over a link for each
 pair of ranks that a route can join. When one link fails all are fenced, and the peer is lost once the last
-is cut. Links are never reused, so nothing from a peer's earlier life counts for a later one.
+is closed. Links are never reused, so nothing from a peer's earlier life counts for a later one.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from kv_messenger.actions import Cut, Fence, Heard, Link, Send, Tick
-from kv_messenger.messages import Beat, Goodbye, Hello, Message, ProtocolError, decode, encode
+from fabric_lib import Closed, Received
+from kv_messenger.actions import Fence, Link, Polled, Send, Tick
+from kv_messenger.layout import Layout
+from kv_messenger.messages import Beat, Goodbye, Message, ProtocolError, Terms, decode, encode
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
@@ -18,32 +20,50 @@ HANDSHAKE_SECONDS = 20.0
 CONTROL = (0, 0)
 
 
+@dataclass(frozen=True)
+class Hello:
+    """A way to describe one or two KV groups to a `Sender` or a `Receiver`. See `Terms` for the fields."""
+
+    fingerprint: str
+    layout: Layout
+    ranks: list[bytes]
+    proof: bytes = b""
+    draft: Layout | None = None
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.layout, self.draft] if self.draft else [self.layout]
+
+
 @dataclass(eq=False)
 class Peer:
-    heard_at: float
+    met_at: float
+    received_at: float
     links: dict[tuple[int, int], Link] = field(default_factory=dict)
     """By (the sender's rank, the receiver's rank)."""
-    uncut: int = 0
+    num_open: int = 0
     """Links that are open or being opened."""
     nonces: bytes = b""
-    hello: Hello | None = None
+    accepted: Terms | None = None
+    """Its terms, once they have passed the handshake's check."""
     ready: bool = False
     fenced: str | None = None
 
-    def __post_init__(self) -> None:
-        self.met_at = self.heard_at
-
     @property
-    def terms(self) -> Hello:
-        assert self.hello
-        return self.hello
+    def terms(self) -> Terms:
+        assert self.accepted
+        return self.accepted
 
 
 class Side(ABC):
     """A state machine with no I/O and no clock: events in, actions and notices out."""
 
-    def __init__(self, hello: Hello, timeout: float, secret: bytes) -> None:
-        self._hello, self._timeout, self._secret = hello, timeout, secret
+    def __init__(self, hello: Terms | Hello, timeout: float, secret: bytes) -> None:
+        self._terms = (
+            hello if isinstance(hello, Terms) else Terms(hello.fingerprint, hello.layouts, hello.ranks)
+        )
+        self._timeout = timeout
+        self._secret = secret
         self._by_link: dict[Link, Peer] = {}
         self._out: list[object] = []
         self._now = self._beat_at = 0.0
@@ -51,15 +71,10 @@ class Side(ABC):
     def handle(self, event: object, now: float) -> list[object]:
         self._now = now
         match event:
-            case Heard(link, payload):
-                if (peer := self._by_link.get(link)) and peer.fenced is None:
-                    self._hear(peer, link, payload)
-            case Cut(link, reason):
-                if peer := self._by_link.pop(link, None):
-                    self._fence(peer, reason)
-                    peer.uncut -= 1
-                    if not peer.uncut:
-                        self._lose(peer, peer.fenced or reason)
+            case Polled(rank, Received(number, payload)):
+                self._receive(Link(rank, number), payload)
+            case Polled(rank, Closed(number, reason)):
+                self._close(Link(rank, number), reason)
             case Tick():
                 self._check_pulses()
                 self._expire()
@@ -94,13 +109,23 @@ class Side(ABC):
             peer.fenced = reason
             self._out += [Fence(link, reason) for link, owner in self._by_link.items() if owner is peer]
 
-    def _hear(self, peer: Peer, link: Link, payload: bytes) -> None:
-        peer.heard_at = self._now
+    def _close(self, link: Link, reason: str) -> None:
+        if peer := self._by_link.pop(link, None):
+            self._fence(peer, reason)
+            peer.num_open -= 1
+            if not peer.num_open:
+                self._lose(peer, peer.fenced or reason)
+
+    def _receive(self, link: Link, payload: bytes) -> None:
+        peer = self._by_link.get(link)
+        if peer is None or peer.fenced is not None:
+            return
+        peer.received_at = self._now
         try:
             match decode(payload):
                 case Goodbye(reason):
                     self._fence(peer, f"the peer says: {reason:.500}")
-                case Beat() if peer.hello:
+                case Beat() if peer.accepted:
                     pass
                 case message if peer.ready:
                     self._read(peer, message)
@@ -115,9 +140,9 @@ class Side(ABC):
         if beat:
             self._beat_at = self._now
         for peer in dict.fromkeys(self._by_link.values()):
-            if self._now > peer.heard_at + SILENCE_SECONDS:
+            if self._now > peer.received_at + SILENCE_SECONDS:
                 self._fence(peer, f"the peer has been silent for {SILENCE_SECONDS:g} s")
             elif not peer.ready and self._now > peer.met_at + HANDSHAKE_SECONDS:
                 self._fence(peer, f"not every rank was linked within {HANDSHAKE_SECONDS:g} s")
-            elif beat and peer.hello:
+            elif beat and peer.accepted:
                 self._send(peer, Beat())

@@ -1,4 +1,4 @@
-"""The decoder's side of a transfer.
+"""The side of a transfer that asks for KV.
 
 Every `Fetch` gets exactly one `Fetched`, and only when nothing more can land in its pages: every count is
 reached, the sender confirmed that it drained, or the peer is lost. A deadline alone frees nothing.
@@ -8,12 +8,12 @@ import itertools
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from fabric_lib import TAG_LIMIT
+from fabric_lib import TAG_LIMIT, Arrived
 from kv_messenger import planner
-from kv_messenger.actions import Armed, Digest, Digested, Expect, Filled, Forget, Link
+from kv_messenger.actions import Armed, Digest, Digested, Expect, Forget, Link, Polled
 from kv_messenger.handshake import Caller
-from kv_messenger.messages import Cancel, Checksums, Drained, Hello, Message, Prefill, ProtocolError
-from kv_messenger.peers import Peer
+from kv_messenger.messages import Cancel, Checksums, Drained, Message, ProtocolError, RangeRequest, Terms
+from kv_messenger.peers import Hello, Peer
 
 DRAIN_SECONDS = 2.0
 """How long a sender has to confirm a cancel before it is fenced."""
@@ -24,7 +24,7 @@ OPENINGS = 1 << 14
 
 @dataclass(frozen=True)
 class Fetch:
-    """Have the sender at `address` write the KV of all of `tokens` but the last into `pages`."""
+    """Have the sender at `address` write the KV of `tokens`, from the `held` pages to `end`, into `pages`."""
 
     transfer: int
     """Never used before on this receiver."""
@@ -32,10 +32,16 @@ class Fetch:
     tokens: list[int]
     pages: list[int]
     group: int = 0
+    """The dp_rank whose pages they are."""
     held: int = 0
     """How many of the first pages have their KV already."""
     details: bytes = b""
     """Whatever else the sender's node needs to know about the prompt."""
+    end: int | None = None
+    """The position at which the range stops: that of the last token at most, and by default.
+
+    Whole pages are written, so the rest of the range's last page is overwritten too.
+    """
 
 
 @dataclass(frozen=True)
@@ -52,13 +58,15 @@ class Fetched:
 @dataclass(eq=False)
 class _Transfer:
     fetch: Fetch
+    end: int
     peer: Peer
     tag: int
     deadline: float
-    request: Prefill | None = None
-    routes: list[planner.Route] = field(default_factory=list)
+    request: RangeRequest | None = None
+    checked_routes: list[planner.Route] = field(default_factory=list)
+    """Those of the first KV group, which is all that a port's checksum covers."""
     unarmed: set[Link] = field(default_factory=set)
-    unfilled: set[Link] = field(default_factory=set)
+    awaited: set[Link] = field(default_factory=set)
     asked: bool = False
     cancelled: str | None = None
     sent_sums: list[int] | None = None
@@ -66,7 +74,9 @@ class _Transfer:
 
 
 class Receiver(Caller):
-    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"", verify: bool = False) -> None:
+    def __init__(
+        self, hello: Terms | Hello, timeout: float, secret: bytes = b"", verify: bool = False
+    ) -> None:
         super().__init__(hello, timeout, secret)
         self._verify = verify
         self._transfers: dict[int, _Transfer] = {}
@@ -74,42 +84,46 @@ class Receiver(Caller):
         self._tags = (number % TAG_LIMIT for number in itertools.count())
         self._peers: dict[str, Peer] = {}
         self._openings: OrderedDict[int, int] = OrderedDict()
-        """The sender's group that each recent prompt went to."""
+        """The sender's dp_rank that each recent prompt went to."""
         self._resting: dict[str, tuple[float, str]] = {}
 
     def _on(self, event: object) -> None:
         match event:
             case Fetch():
                 self._fetch(event)
-            case Armed(link, tag) if (transfer := self._by_tag.get(tag)) and link in transfer.unarmed:
-                transfer.unarmed.remove(link)
-                if not transfer.unarmed and transfer.request:  # Not sooner: a write would find no counter.
-                    transfer.asked = True
-                    self._send(transfer.peer, transfer.request)
-            case Filled(link, tag) if (transfer := self._by_tag.get(tag)) and link in transfer.unfilled:
-                transfer.unfilled.remove(link)
-                if not transfer.unfilled:
-                    self._arrive(transfer)
-            case Digested(number, route, value) if transfer := self._transfers.get(number):
+            case Armed(link, tag):
+                self._count_armed(link, tag)
+            case Polled(rank, Arrived(number, tag)):
+                self._count_arrived(Link(rank, number), tag)
+            case Digested(owner=number, route=route, value=value) if number in self._transfers:
+                transfer = self._transfers[number]
                 transfer.own_sums[route] = value
                 self._compare(transfer)
-            case Abandon(number) if transfer := self._transfers.get(number):
-                self._cancel(transfer, "cancelled")
+            case Abandon(number) if number in self._transfers:
+                self._cancel(self._transfers[number], "cancelled")
             case _:
                 super()._on(event)
 
     def _fetch(self, fetch: Fetch) -> None:
-        # Nothing to send, and a sender would drop the peer that asked for it.
-        if planner.pages_sent(self._hello.layout, len(fetch.tokens)) <= fetch.held:
+        last = len(fetch.tokens) - 1
+        if fetch.end is not None and not 0 <= fetch.end <= last:
+            error = f"a range of {len(fetch.tokens)} tokens cannot end at position {fetch.end}"
+            self._out.append(Fetched(fetch.transfer, error))
+            return
+        end = last if fetch.end is None else fetch.end
+        # There is nothing to send, and a sender would drop the peer that asked for it.
+        if self._terms.paging.pages_for(end) <= fetch.held:
             self._out.append(Fetched(fetch.transfer))
             return
         until, reason = self._resting.get(fetch.address, (self._now, ""))
         if self._now < until:
             self._out.append(Fetched(fetch.transfer, reason))
             return
-        peer = self._peers[fetch.address] = self._peers.get(fetch.address) or self._call(fetch.address)
+        if fetch.address not in self._peers:
+            self._peers[fetch.address] = self._call(fetch.address)
+        peer = self._peers[fetch.address]
         tag = next(tag for tag in self._tags if tag not in self._by_tag)
-        transfer = _Transfer(fetch, peer, tag, self._now + self._timeout)
+        transfer = _Transfer(fetch, end, peer, tag, deadline=self._now + self._timeout)
         self._transfers[fetch.transfer] = self._by_tag[tag] = transfer
         if peer.ready:
             self._arm(transfer)
@@ -119,65 +133,90 @@ class Receiver(Caller):
             self._arm(transfer)
 
     def _arm(self, transfer: _Transfer) -> None:
-        fetch, peer, ours = transfer.fetch, transfer.peer, self._hello.layout
-        theirs = peer.terms.layout
-        # Scrambled, so that the choice of replicas cannot fall into step with that of groups.
+        fetch = transfer.fetch
+        peer = transfer.peer
+        tokens = fetch.tokens[: transfer.end + 1]
+        # Scrambled, so that the choice of replicas cannot fall into step with that of dp_ranks.
         seed = fetch.transfer * 0x9E3779B1 % 2**32 >> 12
-        group = self._choose_group(peer, fetch, seed)
-        pages = fetch.pages[fetch.held : planner.pages_sent(ours, len(fetch.tokens))]
-        transfer.request = Prefill(
-            fetch.transfer,
-            transfer.tag,
-            fetch.tokens,
-            pages,
-            group,
-            fetch.group,
-            seed,
-            self._verify,
-            fetch.held,
-            fetch.details,
+        request = transfer.request = RangeRequest(
+            transfer=fetch.transfer,
+            tag=transfer.tag,
+            tokens=tokens,
+            pages=fetch.pages[fetch.held : self._terms.paging.pages_for(transfer.end)],
+            source_dp_rank=self._choose_dp_rank(peer, fetch.address, tokens, seed),
+            target_dp_rank=fetch.group,
+            seed=seed,
+            verify=self._verify,
+            held=fetch.held,
+            details=fetch.details,
         )
-        transfer.routes = planner.routes(theirs, ours, group, fetch.group, seed)
+        routes = request.routes(peer.terms, self._terms)
+        transfer.checked_routes = routes[0]
         counts: Counter[Link] = Counter()
-        for source, target in zip(peer.terms.layouts, self._hello.layouts, strict=True):
-            for route in planner.routes(source, target, group, fetch.group, seed):
+        for layout, group_routes in zip(self._terms.kv_groups, routes, strict=True):
+            for route in group_routes:
                 link = peer.links[route.source_rank, route.target_rank]
-                counts[link] += planner.expected_count(target, len(fetch.tokens), fetch.held)
-        transfer.unarmed, transfer.unfilled = set(counts), set(counts)
+                counts[link] += layout.layers * len(request.pages)
+        transfer.unarmed = set(counts)
+        transfer.awaited = set(counts)
         self._out += [Expect(link, transfer.tag, count) for link, count in counts.items()]
 
-    def _choose_group(self, peer: Peer, fetch: Fetch, seed: int) -> int:
+    def _choose_dp_rank(self, peer: Peer, address: str, tokens: list[int], seed: int) -> int:
         """The receiver chooses, because it arms its counters before the sender hears of the transfer. It
-        takes the least loaded, but counts in its favour what a group should have cached."""
-        if (groups := peer.terms.layout.dp) == 1:
+        takes the least loaded, but counts in its favour what a dp_rank should have cached."""
+        dp = peer.terms.paging.dp
+        if dp == 1:
             return 0
-        loads = dict.fromkeys([(seed // 1024 + offset) % groups for offset in range(groups)], 0)
+        loads = dict.fromkeys([(seed // 1024 + offset) % dp for offset in range(dp)], 0)
         for other in self._of(peer):
             if other.request:
-                loads[other.request.source_group] += len(other.request.tokens)
+                loads[other.request.source_dp_rank] += len(other.request.tokens)
         # A prompt is known by its longest opening whose length is a power of two.
-        longest = 1 << len(fetch.tokens).bit_length() - 1
-        keys = {length: hash((fetch.address, *fetch.tokens[:length])) for length in (longest, longest // 2)}
+        longest = 1 << len(tokens).bit_length() - 1
+        keys = {length: hash((address, *tokens[:length])) for length in (longest, longest // 2)}
         for length, key in keys.items():
             if (known := self._openings.get(key, -1)) in loads:
                 loads[known] -= length
                 break
         self._openings.pop(keys[longest], None)
-        group = self._openings[keys[longest]] = min(loads, key=loads.__getitem__)
+        dp_rank = self._openings[keys[longest]] = min(loads, key=loads.__getitem__)
         if len(self._openings) > OPENINGS:
             self._openings.popitem(last=False)
-        return group
+        return dp_rank
+
+    def _count_armed(self, link: Link, tag: int) -> None:
+        transfer = self._by_tag.get(tag)
+        if transfer and link in transfer.unarmed:
+            transfer.unarmed.remove(link)
+            if not transfer.unarmed and transfer.request:  # Not sooner: a write would find no counter.
+                transfer.asked = True
+                self._send(transfer.peer, transfer.request)
+
+    def _count_arrived(self, link: Link, tag: int) -> None:
+        transfer = self._by_tag.get(tag)
+        if transfer and link in transfer.awaited:
+            transfer.awaited.remove(link)
+            if not transfer.awaited:
+                self._arrive(transfer)
 
     def _arrive(self, transfer: _Transfer) -> None:
         if not (transfer.request and transfer.request.verify):
             self._end(transfer, None)
             return
-        number, pages = transfer.fetch.transfer, transfer.request.pages
-        for index, route in enumerate(transfer.routes):
-            self._out.append(Digest(route.target_rank, number, index, pages, route.target_head, route.heads))
+        for index, route in enumerate(transfer.checked_routes):
+            digest = Digest(
+                rank=route.target_rank,
+                sending=False,
+                owner=transfer.fetch.transfer,
+                route=index,
+                pages=transfer.request.pages,
+                first_head=route.target_head,
+                num_heads=route.heads,
+            )
+            self._out.append(digest)
 
     def _compare(self, transfer: _Transfer) -> None:
-        if transfer.sent_sums is not None and len(transfer.own_sums) == len(transfer.routes):
+        if transfer.sent_sums is not None and len(transfer.own_sums) == len(transfer.checked_routes):
             same = dict(enumerate(transfer.sent_sums)) == transfer.own_sums
             self._end(transfer, None if same else "the checksum of the KV that arrived is not the sender's")
 
@@ -197,7 +236,8 @@ class Receiver(Caller):
         if not transfer.asked:
             self._end(transfer, reason)
         elif not transfer.cancelled:
-            transfer.cancelled, transfer.deadline = reason, self._now + DRAIN_SECONDS
+            transfer.cancelled = reason
+            transfer.deadline = self._now + DRAIN_SECONDS
             self._send(transfer.peer, Cancel(transfer.fetch.transfer))
 
     def _expire(self) -> None:
@@ -220,7 +260,5 @@ class Receiver(Caller):
 
     def _end(self, transfer: _Transfer, error: str | None) -> None:
         del self._transfers[transfer.fetch.transfer], self._by_tag[transfer.tag]
-        self._out += [
-            *(Forget(link, transfer.tag) for link in transfer.unfilled),
-            Fetched(transfer.fetch.transfer, error),
-        ]
+        self._out += [Forget(link, transfer.tag) for link in transfer.awaited]
+        self._out.append(Fetched(transfer.fetch.transfer, error))

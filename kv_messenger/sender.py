@@ -1,8 +1,8 @@
-"""The prefiller's side of a transfer.
+"""The side of a transfer that writes KV into a peer's pool.
 
-The node announces each batch before it runs. A group's layer counter rises by one for each layer of each of
-its batches, so its value says which layer of which batch is ready to go. Every `Requested` job gets exactly
-one `Sent`, and only when none of its writes is still reading its pages.
+The node announces a step before it runs, if the step holds a chunk that a peer asked for. A dp_rank's layer
+counter rises by one for each layer of each announced step, so its value says which layer of which step is
+ready to go. Every `Requested` job gets exactly one `Sent`, and only when no write is still reading its pages.
 """
 
 import itertools
@@ -10,18 +10,18 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from fabric_lib import TAG_LIMIT
+from fabric_lib import TAG_LIMIT, Advanced
 from kv_messenger import planner
-from kv_messenger.actions import Counted, Digest, Digested, Landed, Watch, Write
+from kv_messenger.actions import Digest, Digested, JobWritten, Polled, Watch, Write
 from kv_messenger.handshake import Callee
 from kv_messenger.history import History
-from kv_messenger.messages import Cancel, Checksums, Drained, Hello, Message, Prefill, ProtocolError
-from kv_messenger.peers import Peer
+from kv_messenger.messages import Cancel, Checksums, Drained, Message, ProtocolError, RangeRequest, Terms
+from kv_messenger.peers import Hello, Peer
 
 
 @dataclass(frozen=True)
 class Requested:
-    """A receiver wants the KV of all of `tokens` but the last, from the attention group `group`."""
+    """A receiver wants the KV of all of `tokens` but the last, from the dp_rank `group`."""
 
     job: int
     tokens: list[int]
@@ -39,7 +39,7 @@ class Cached:
 
 @dataclass(frozen=True)
 class Progress:
-    """After a batch, the first `computed` tokens of a job will have their KV in `pages`."""
+    """After a step, the first `computed` tokens of a job will have their KV in `pages`."""
 
     job: int
     computed: int
@@ -48,7 +48,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Announce:
-    """One for each batch of each group, in order, even if it holds no job that is wanted."""
+    """One for each step in which the layer counter of the dp_rank `group` rises, in order, even if empty."""
 
     chunks: list[Progress]
     group: int = 0
@@ -73,14 +73,15 @@ class Sent:
 class _Job:
     number: int
     peer: Peer
-    request: Prefill
+    request: RangeRequest
     routes: list[list[planner.Route]]
-    """The model's, and then the draft's."""
-    unposted: int
+    target_offsets: list[int]
+    """These two are by KV group."""
+    num_unposted: int
     """Pages, counted once for each layer."""
     pages: list[int] = field(default_factory=list)
-    """Those to send that are cached, or that announced batches complete."""
-    reading: int = 0
+    """Those to send that are cached, or that announced steps complete."""
+    num_reads: int = 0
     """Writes and checksums under way."""
     sums: dict[int, int] = field(default_factory=dict)
     bytes: int = 0
@@ -90,14 +91,22 @@ class _Job:
     history: History = field(default_factory=History)
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """The pages of a job that one chunk completes, here and at the receiver."""
+
+    job: _Job
+    source_pages: list[int]
+    target_pages: list[int]
+
+
 @dataclass
-class _Group:
-    batches: deque[list[tuple[_Job, list[int], list[int]]]] = field(default_factory=deque)
-    """For each chunk: its job, and the source and target pages that it completes."""
-    announced: int = 0
-    counted: int = 0
-    posted: int = 0
-    """These three are in layers."""
+class _DpRank:
+    steps: deque[list[_Claim]] = field(default_factory=deque)
+    num_announced: int = 0
+    num_computed: int = 0
+    num_posted: int = 0
+    """These three count layers."""
     began_at: float = 0.0
     """When the device could start on the next layer."""
     finished: deque[tuple[float, float]] = field(default_factory=deque)
@@ -106,53 +115,60 @@ class _Group:
 
 
 class Sender(Callee):
-    def __init__(self, hello: Hello, timeout: float, secret: bytes = b"", gather_seconds: float = 0) -> None:
-        """A layer that ends within `gather_seconds` of the last post waits for a later one of its batch."""
+    def __init__(
+        self, hello: Terms | Hello, timeout: float, secret: bytes = b"", gather_seconds: float = 0
+    ) -> None:
+        """A layer that ends within `gather_seconds` of the last post waits for a later one of its step."""
         super().__init__(hello, timeout, secret)
         self.gather_seconds = gather_seconds
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count()
-        self._layers = sum(layout.layers for layout in hello.layouts)
-        self._groups = [_Group() for _ in range(hello.layout.dp)]
+        kv_groups = self._terms.kv_groups
+        self._layers = [
+            (group, layer) for group, each in enumerate(kv_groups) for layer in range(each.layers)
+        ]
+        """In the order in which a step computes them: the KV group, and the layer within it."""
+        self._offsets = planner.offsets(kv_groups)
+        self._paging = self._terms.paging
+        self._dp_ranks = [_DpRank() for _ in range(self._paging.dp)]
 
     def _on(self, event: object) -> None:
-        layout = self._hello.layout
         match event:
-            case Counted(rank, layers):
-                group = self._groups[rank // layout.tp]
-                group.counted = layers
-                self._post(group)
-            case Landed(number) if job := self._jobs.get(number):
+            case JobWritten(number) if number in self._jobs:
+                job = self._jobs[number]
                 job.history.landed(self._now)
-                self._finish_reading(job)
-            case Digested(number, route, value) if job := self._jobs.get(number):
+                self._finish_read(job)
+            case Polled(rank, Advanced(new=num_layers)):
+                dp_rank = self._dp_ranks[rank // self._paging.tp]
+                dp_rank.num_computed = num_layers
+                self._post(dp_rank)
+            case Digested(owner=number, route=route, value=value) if number in self._jobs:
+                job = self._jobs[number]
                 job.sums[route] = value
                 if len(job.sums) == len(job.routes[0]):
-                    self._send(
-                        job.peer,
-                        Checksums(job.request.transfer, [job.sums[each] for each in sorted(job.sums)]),
-                    )
-                self._finish_reading(job)
+                    values = [job.sums[each] for each in sorted(job.sums)]
+                    self._send(job.peer, Checksums(job.request.transfer, values))
+                self._finish_read(job)
             case Announce(chunks, index):
-                group = self._groups[index]
-                if not group.batches:
-                    group.began_at = self._now
-                group.batches.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
-                group.announced += self._layers
-                self._out.append(Watch(index * layout.tp, group.announced))
-                self._post(group)
+                dp_rank = self._dp_ranks[index]
+                if not dp_rank.steps:
+                    dp_rank.began_at = self._now
+                dp_rank.steps.append([self._claim(chunk) for chunk in chunks if chunk.job in self._jobs])
+                dp_rank.num_announced += len(self._layers)
+                self._out.append(Watch(rank=index * self._paging.tp, until=dp_rank.num_announced))
+                self._post(dp_rank)
             case Cached(number, pages) if number in self._jobs:
-                job, source, target = self._claim(Progress(number, len(pages) * layout.page_size, pages))
-                for layer in range(self._layers if source and job.stopped is None else 0):
-                    self._write(job, layer, source, target, (None, self._now))
-            case Refuse(number, reason) if job := self._jobs.get(number):
-                self._stop(job, reason)
+                claim = self._claim(Progress(number, len(pages) * self._paging.page_size, pages))
+                for layer in range(len(self._layers)):
+                    self._write(claim, layer, began_at=None, ended_at=self._now)
+            case Refuse(number, reason) if number in self._jobs:
+                self._stop(self._jobs[number], reason)
             case _:
                 super()._on(event)
 
     def _read(self, peer: Peer, message: Message) -> None:
         match message:
-            case Prefill():
+            case RangeRequest():
                 self._accept(peer, message)
             case Cancel(transfer):
                 for job in self._jobs.values():
@@ -163,75 +179,103 @@ class Sender(Callee):
             case _:
                 raise ProtocolError(f"a receiver may not send {type(message).__name__}")
 
-    def _accept(self, peer: Peer, request: Prefill) -> None:
-        ours, theirs, pages = self._hello.layout, peer.terms.layout, request.pages
-        if not pages or not 0 <= request.held == planner.pages_sent(ours, len(request.tokens)) - len(pages):
+    def _accept(self, peer: Peer, request: RangeRequest) -> None:
+        pages = request.pages
+        if not pages or request.held < 0 or request.held + len(pages) != self._paging.pages_for(request.end):
             raise ProtocolError(f"{len(pages)} pages do not fit a prompt of {len(request.tokens)} tokens")
-        groups = 0 <= request.source_group < ours.dp and 0 <= request.target_group < theirs.dp
-        if min(pages) < 0 or max(pages) >= theirs.pages or not 0 <= request.tag < TAG_LIMIT or not groups:
-            raise ProtocolError("a page, group or tag is out of range")
-        routes = [
-            planner.routes(*layouts, request.source_group, request.target_group, request.seed)
-            for layouts in zip(self._hello.layouts, peer.terms.layouts, strict=True)
-        ]
-        job = _Job(next(self._numbers), peer, request, routes, self._layers * len(pages))
+        if not (
+            0 <= min(pages) <= max(pages) < peer.terms.paging.pages
+            and 0 <= request.source_dp_rank < self._paging.dp
+            and 0 <= request.target_dp_rank < peer.terms.paging.dp
+            and 0 <= request.tag < TAG_LIMIT
+        ):
+            raise ProtocolError("a page, dp_rank or tag is out of range")
+        job = _Job(
+            number=next(self._numbers),
+            peer=peer,
+            request=request,
+            routes=request.routes(self._terms, peer.terms),
+            target_offsets=planner.offsets(peer.terms.kv_groups),
+            num_unposted=len(self._layers) * len(pages),
+        )
         self._jobs[job.number] = job
-        self._out.append(Requested(job.number, request.tokens, request.source_group, request.details))
+        self._out.append(Requested(job.number, request.tokens, request.source_dp_rank, request.details))
 
-    def _claim(self, chunk: Progress) -> tuple[_Job, list[int], list[int]]:
+    def _claim(self, chunk: Progress) -> _Claim:
         job = self._jobs[chunk.job]
-        request, done = job.request, len(job.pages)
-        ready = planner.pages_ready(self._hello.layout, len(request.tokens), chunk.computed)
-        source = chunk.pages[request.held + done : ready]
-        job.pages += source
-        return job, source, request.pages[done : len(job.pages)]
+        num_claimed = len(job.pages)
+        num_ready = planner.pages_ready(self._paging, job.request.end, chunk.computed)
+        source_pages = chunk.pages[job.request.held + num_claimed : num_ready]
+        job.pages += source_pages
+        return _Claim(job, source_pages, target_pages=job.request.pages[num_claimed : len(job.pages)])
 
-    def _post(self, group: _Group) -> None:
-        layers, done = self._layers, min(group.counted, group.announced)
-        while group.posted + len(group.finished) < done:
-            group.finished.append((group.began_at, self._now))
-            group.began_at = self._now
-        if self._now < group.posted_at + self.gather_seconds:
-            done -= done % layers
-        while group.posted < done:
-            times = group.finished.popleft()
-            for job, source, target in group.batches[0]:
-                if source and job.stopped is None:
-                    self._write(job, group.posted % layers, source, target, times)
-            group.posted, group.posted_at = group.posted + 1, self._now
-            if not group.posted % layers:
-                group.batches.popleft()
+    def _post(self, dp_rank: _DpRank) -> None:
+        num_layers = len(self._layers)
+        num_done = min(dp_rank.num_computed, dp_rank.num_announced)
+        while dp_rank.num_posted + len(dp_rank.finished) < num_done:
+            dp_rank.finished.append((dp_rank.began_at, self._now))
+            dp_rank.began_at = self._now
+        if self._now < dp_rank.posted_at + self.gather_seconds:
+            num_done -= num_done % num_layers
+        while dp_rank.num_posted < num_done:
+            began_at, ended_at = dp_rank.finished.popleft()
+            for claim in dp_rank.steps[0]:
+                self._write(claim, dp_rank.num_posted % num_layers, began_at, ended_at)
+            dp_rank.num_posted += 1
+            dp_rank.posted_at = self._now
+            if not dp_rank.num_posted % num_layers:
+                dp_rank.steps.popleft()
 
-    def _write(
-        self, job: _Job, layer: int, source: list[int], target: list[int], times: tuple[float | None, float]
-    ) -> None:
-        peer, ours, theirs = job.peer, self._hello, job.peer.terms
-        part, starts, index, before = 0, (0, 0), layer, job.bytes
-        if layer >= ours.layout.layers:
-            part, starts, index = 1, (ours.layout.bytes, theirs.layout.bytes), layer - ours.layout.layers
-        if not job.reading:
+    def _write(self, claim: _Claim, layer: int, began_at: float | None, ended_at: float) -> None:
+        job = claim.job
+        if not claim.source_pages or job.stopped is not None:
+            return
+        if not job.num_reads:
             job.moved_at = self._now
-        for route in job.routes[part]:
+        group, layer_in_group = self._layers[layer]
+        theirs = job.peer.terms
+        num_bytes = 0
+        for route in job.routes[group]:
             write = planner.plan_layer(
-                ours.layouts[part], theirs.layouts[part], route, index, source, target, starts
+                source=self._terms.kv_groups[group],
+                target=theirs.kv_groups[group],
+                route=route,
+                layer=layer_in_group,
+                source_pages=claim.source_pages,
+                target_pages=claim.target_pages,
+                source_offset=self._offsets[group],
+                target_offset=job.target_offsets[group],
             )
-            link = peer.links[route.source_rank, route.target_rank]
+            link = job.peer.links[route.source_rank, route.target_rank]
             self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
-            job.bytes += write.length * len(source)
-            job.reading += 1
-        job.history.posted(layer, job.bytes - before, len(job.routes[part]), *times)
-        job.unposted -= len(source)
-        if not job.unposted:
+            num_bytes += write.length * len(claim.source_pages)
+            job.num_reads += 1
+        job.bytes += num_bytes
+        job.history.posted(layer, num_bytes, len(job.routes[group]), began_at, ended_at)
+        job.num_unposted -= len(claim.source_pages)
+        if not job.num_unposted:
             job.computed_at = self._now
-            # The draft's KV has no checksum: it cannot change an answer.
-            for index, route in enumerate(job.routes[0] if job.request.verify else ()):
-                self._out.append(
-                    Digest(route.source_rank, job.number, index, job.pages, route.source_head, route.heads)
-                )
-                job.reading += 1
+            if job.request.verify:
+                self._digest(job)
 
-    def _finish_reading(self, job: _Job) -> None:
-        job.reading, job.moved_at = job.reading - 1, self._now
+    def _digest(self, job: _Job) -> None:
+        """A port's checksum covers only the first KV group. A draft's KV cannot change the output."""
+        for index, route in enumerate(job.routes[0]):
+            digest = Digest(
+                rank=route.source_rank,
+                sending=True,
+                owner=job.number,
+                route=index,
+                pages=job.pages,
+                first_head=route.source_head,
+                num_heads=route.heads,
+            )
+            self._out.append(digest)
+            job.num_reads += 1
+
+    def _finish_read(self, job: _Job) -> None:
+        job.num_reads -= 1
+        job.moved_at = self._now
         self._settle(job)
 
     def _stop(self, job: _Job, reason: str) -> None:
@@ -239,21 +283,20 @@ class Sender(Callee):
         self._settle(job)
 
     def _settle(self, job: _Job) -> None:
-        if job.reading or (job.unposted and job.stopped is None):
+        if job.num_reads or (job.num_unposted and job.stopped is None):
             return
         if job.stopped is not None:
             self._send(job.peer, Drained(job.request.transfer, job.stopped))
         del self._jobs[job.number]
-        self._out.append(
-            Sent(job.number, job.bytes, job.computed_at if job.stopped is None else None, job.history)
-        )
+        computed_at = job.computed_at if job.stopped is None else None
+        self._out.append(Sent(job.number, job.bytes, computed_at, job.history))
 
     def _lose(self, peer: Peer, reason: str) -> None:
         for job in [job for job in self._jobs.values() if job.peer is peer]:
-            job.reading = 0
+            job.num_reads = 0
             self._stop(job, reason)
 
     def _expire(self) -> None:
         for job in self._jobs.values():
-            if job.reading and self._now > job.moved_at + self._timeout:
+            if job.num_reads and self._now > job.moved_at + self._timeout:
                 self._fence(job.peer, f"no write landed within {self._timeout:g} s")

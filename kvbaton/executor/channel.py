@@ -3,84 +3,88 @@
 import contextlib
 import socket
 import threading
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, get_args
 
-import msgpack
+import msgspec
 import numpy as np
 
-from fabric_lib import Pages
-from kv_messenger.actions import Action, Link, Report
-from kv_messenger.planner import PagedWrite
-from kvbaton.engine.row import Load
+from fabric_lib import Event
+from kv_messenger.actions import Action, Polled, Report
 from kvbaton.engine.step import Step
-from kvbaton.kernels.interface import Span
 
 
-@dataclass(frozen=True)
-class Present:
+class Present(msgspec.Struct, frozen=True):
     rank: int
     terms: dict[str, str]
     """What all ranks must agree on."""
 
 
-@dataclass(frozen=True)
-class Welcome:
+class Welcome(msgspec.Struct, frozen=True):
     store_port: int
     backend: str
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(msgspec.Struct, frozen=True):
     """The rank is loaded."""
 
     address: str
     descriptor: bytes
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(msgspec.Struct, frozen=True):
     buffer: int
     step: Step
 
 
-@dataclass(frozen=True)
-class Finalize:
+class Finalize(msgspec.Struct, frozen=True):
     buffer: int
     masks: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class Commit:
-    """A group's leader answers with the step's results."""
+class Commit(msgspec.Struct, frozen=True):
+    """The first rank of each dp_rank answers with the step's results."""
 
     buffer: int
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(msgspec.Struct, frozen=True):
     pass
 
 
-_KINDS: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        *(Present, Welcome, Opened, Launch, Finalize, Commit, Stop, Step, Span, Load),
-        *(*get_args(Action), *get_args(Report), Link, PagedWrite, Pages),
-    )
-}
+def _encode_array(array: np.ndarray) -> tuple[tuple[int, ...], memoryview]:
+    return array.shape, np.ascontiguousarray(array).data
+
+
+def _decode_array(_: type, encoded: tuple[list[int], bytes]) -> np.ndarray:
+    shape, data = encoded
+    return np.frombuffer(bytearray(data), np.int32).reshape(shape)
+
+
+# A message travels behind the name of its class, and an event of the fabric behind that of the event.
+_MESSAGES = Present | Welcome | Opened | Launch | Finalize | Commit | Stop | np.ndarray | Action | Report
+_KINDS = {kind.__name__: kind for kind in get_args(_MESSAGES) if kind is not Polled}
+_KINDS |= {event.__name__: Polled[event] for event in get_args(Event)}  # type: ignore[valid-type]
+_DECODERS = {name: msgspec.msgpack.Decoder(kind, dec_hook=_decode_array) for name, kind in _KINDS.items()}
+_ENVELOPES = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
 
 def encode(message: object) -> bytes:
-    return msgpack.packb(message, default=_flatten)
+    kind = type(message.event if isinstance(message, Polled) else message)
+    return msgspec.msgpack.encode((kind.__name__, message), enc_hook=_encode_array)
+
+
+def decode(data: bytes) -> Any:
+    name, message = _ENVELOPES.decode(data)
+    return _DECODERS[name].decode(message)
 
 
 class RankChannel:
     """Any thread may send. `receive` raises EOFError or OSError when the other rank is gone."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock = connection, threading.Lock()
+        self._connection = connection
+        self._lock = threading.Lock()
         with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
             twin.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # A host that vanishes closes nothing, so ask after it.
@@ -89,24 +93,11 @@ class RankChannel:
                 twin.setsockopt(socket.IPPROTO_TCP, option, 3)
 
     def send(self, message: object) -> None:
-        """Bytes are taken to be encoded already. A broken line is for `receive` to report."""
+        """Bytes are taken to be encoded already. A broken channel is for `receive` to report."""
         data = message if isinstance(message, bytes) else encode(message)
         with self._lock, contextlib.suppress(OSError):
             self._connection.send_bytes(data)
 
     def receive(self) -> Any:
         # Never `Connection.recv`, which unpickles.
-        return msgpack.unpackb(self._connection.recv_bytes(), object_hook=_rebuild, strict_map_key=False)
-
-
-def _flatten(value: object) -> dict[str, Any]:
-    if isinstance(value, np.ndarray):
-        return {"": "int32", "shape": value.shape, "data": value.tobytes()}
-    return {"": type(value).__name__, **vars(value)}
-
-
-def _rebuild(fields: dict[Any, Any]) -> Any:
-    kind = fields.pop("", None)
-    if kind == "int32":
-        return np.frombuffer(bytearray(fields["data"]), np.int32).reshape(fields["shape"])
-    return fields if kind is None else _KINDS[kind](**fields)
+        return decode(self._connection.recv_bytes())

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from kv_messenger import Abandon, Announce, Fetched, Progress, Sent
-from kv_messenger.actions import Counted, Cut, Expect, Fence, Filled, Forget, Landed, Write
-from kv_messenger.messages import Beat, Cancel, Drained, Prefill
+from kv_messenger.actions import Expect, Fence, Forget, JobWritten, Write
+from kv_messenger.messages import Beat, Cancel, Drained, RangeRequest
 from kv_messenger.peers import SILENCE_SECONDS
 from kv_messenger.receiver import DRAIN_SECONDS, REST_SECONDS
-from tests.kv_messenger.wire import FETCH, LAYOUT, TIMEOUT, Wire, hello
+from tests.kv_messenger.wire import FETCH, LAYOUT, TIMEOUT, Wire, advanced, arrived, closed, hello
 
 
 def writing(wire):
     """The first layer of the first job is on its way."""
     wire.fetch().handle(wire.sender, Announce([Progress(0, len(FETCH.tokens) - 1, [0, 1])]))
-    wire.handle(wire.sender, Counted(0, 1))
+    wire.handle(wire.sender, advanced(0, 1))
     assert wire.seen(wire.sender, Write)
     return wire
 
@@ -39,9 +39,9 @@ def test_a_deadline_alone_frees_nothing_until_the_last_link_is_cut():
     first, last = wire.links[wire.receiver]
     assert [fence.link for fence in wire.seen(wire.receiver, Fence)] == [first, last]
     wire.wait(100)
-    wire.handle(wire.receiver, Cut(first, "fenced"))
+    wire.handle(wire.receiver, closed(first, "fenced"))
     assert not wire.seen(wire.receiver, Fetched)
-    wire.handle(wire.receiver, Cut(last, "fenced"))
+    wire.handle(wire.receiver, closed(last, "fenced"))
     [fetched] = wire.seen(wire.receiver, Fetched)
     assert "did not drain" in fetched.error
 
@@ -52,16 +52,16 @@ def test_a_sender_keeps_the_pages_of_a_stuck_write_until_its_link_is_cut():
     wire.wait(100)
     assert "no write landed" in wire.complaints(wire.sender)
     assert not wire.seen(wire.sender, Sent)
-    [sent] = wire.handle(wire.sender, Cut(wire.links[wire.sender][0], "fenced"))
+    [sent] = wire.handle(wire.sender, closed(wire.links[wire.sender][0], "fenced"))
     assert (sent.job, sent.computed_at) == (0, None)
 
 
 def test_a_cancel_is_confirmed_only_when_the_held_write_has_landed_and_no_more_is_posted():
     wire = writing(Wire())
     wire.handle(wire.receiver, Abandon(FETCH.transfer))
-    assert wire.run().handle(wire.sender, Counted(0, 2)) == []
+    assert wire.run().handle(wire.sender, advanced(0, 2)) == []
     assert not wire.said(wire.sender, Drained) and not wire.seen(wire.receiver, Fetched | Forget)
-    wire.handle(wire.sender, Landed(0))
+    wire.handle(wire.sender, JobWritten(0))
     assert wire.run().seen(wire.receiver, Fetched) == [Fetched(FETCH.transfer, "cancelled")]
     assert len(wire.seen(wire.sender, Sent)) == len(wire.seen(wire.receiver, Forget)) == 1
 
@@ -71,9 +71,9 @@ def test_the_late_count_of_a_cancelled_transfer_does_not_complete_the_next():
     wire.handle(wire.receiver, Abandon(FETCH.transfer))
     wire.run().fetch(replace(FETCH, transfer=1))
     old, new = wire.seen(wire.receiver, Expect)
-    assert wire.handle(wire.receiver, Filled(old.link, old.tag)) == []
+    assert wire.handle(wire.receiver, arrived(old.link, old.tag)) == []
     assert wire.say(wire.receiver, Drained(FETCH.transfer, "late")) == []
-    assert wire.handle(wire.receiver, Filled(new.link, new.tag)) == [Fetched(1)]
+    assert wire.handle(wire.receiver, arrived(new.link, new.tag)) == [Fetched(1)]
 
 
 def test_one_sender_cannot_end_a_transfer_from_another():
@@ -84,11 +84,11 @@ def test_one_sender_cannot_end_a_transfer_from_another():
 
 def test_a_lost_sender_fails_fetches_at_once_and_is_called_again_after_a_rest():
     wire = Wire().fetch()
-    wire.handle(wire.receiver, Cut(wire.links[wire.receiver][0], "gone"))
+    wire.handle(wire.receiver, closed(wire.links[wire.receiver][0], "gone"))
     assert wire.handle(wire.receiver, replace(FETCH, transfer=1)) == [Fetched(1, "gone")]
     wire.wait(REST_SECONDS)
     wire.fetch(replace(FETCH, transfer=2))
-    assert [ask.transfer for ask in wire.said(wire.receiver, Prefill)] == [0, 2]
+    assert [ask.transfer for ask in wire.said(wire.receiver, RangeRequest)] == [0, 2]
 
 
 def test_a_prompt_of_one_token_is_fetched_without_a_word_to_the_sender():

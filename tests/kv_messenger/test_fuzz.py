@@ -1,29 +1,27 @@
 """Whatever a peer sends, and whenever, at worst its own links close."""
 
-from dataclasses import fields, is_dataclass, replace
-from types import UnionType
+from dataclasses import fields, is_dataclass
 from typing import get_args
 
-import msgpack
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kv_messenger import Abandon, Announce, Fetched, Progress, Requested, Sent
-from kv_messenger.actions import Counted, Cut, Heard
 from kv_messenger.messages import (
     PROTOCOL,
     Challenge,
-    Hello,
     Join,
     Knock,
     Message,
-    Prefill,
     ProtocolError,
+    RangeRequest,
+    Terms,
     decode,
     encode,
 )
-from tests.kv_messenger.wire import FETCH, LAYOUT, Wire, hello
+from tests.kv_messenger.wire import FETCH, LAYOUT, Wire, advanced, closed, hello, received, replace
 
 KINDS = get_args(Message)
 SPLIT = hello(replace(LAYOUT, heads=1, tp=2, dp=2))
@@ -39,11 +37,13 @@ anything = st.recursive(
 )
 
 
+def fields_of(kind):
+    return fields(kind) if is_dataclass(kind) else msgspec.structs.fields(kind)
+
+
 def well_typed(kind):
-    if isinstance(kind, UnionType):
-        return st.none() | well_typed(get_args(kind)[0])
-    if is_dataclass(kind):
-        return st.builds(kind, *(well_typed(field.type) for field in fields(kind)))
+    if kind in KINDS or is_dataclass(kind):
+        return st.builds(kind, *(well_typed(field.type) for field in fields_of(kind)))
     if get_args(kind):
         return st.lists(well_typed(*get_args(kind)), max_size=4)
     return {int: integers, bytes: binaries, str: st.text(max_size=3), bool: st.booleans()}[kind]
@@ -52,9 +52,11 @@ def well_typed(kind):
 messages = st.one_of(*map(well_typed, KINDS))
 payloads = st.one_of(
     st.binary(),
-    anything.map(msgpack.packb),
-    st.tuples(st.just(PROTOCOL), st.sampled_from([kind.__name__ for kind in KINDS]), anything).map(
-        msgpack.packb
+    anything.map(msgspec.msgpack.encode),
+    st.builds(
+        lambda kind, values: msgspec.msgpack.encode([PROTOCOL, [kind.__name__, *values]]),
+        st.sampled_from(KINDS),
+        st.lists(anything),
     ),
     st.builds(
         lambda whole, at, new: whole[:at] + new + whole[at + 1 :],
@@ -68,10 +70,12 @@ payloads = st.one_of(
 def one_field_changed(value):
     def change(field):
         inner = getattr(value, field.name)
-        changed = one_field_changed(inner) if is_dataclass(inner) else well_typed(field.type)
+        changed = well_typed(field.type)
+        if field.name == "kv_groups":
+            changed |= one_field_changed(inner[0]).map(lambda layout: [layout])
         return changed.map(lambda new: replace(value, **{field.name: new}))
 
-    return st.one_of(*map(change, fields(value))) if fields(value) else st.just(value)
+    return st.one_of(*map(change, fields_of(type(value))))
 
 
 def started():
@@ -95,14 +99,14 @@ STAGES = count_stages()
 def play_out(wire):
     """Whatever was accepted is computed; then every link is cut, and nothing may be left waiting."""
     jobs = wire.run().seen(wire.sender, Requested)
-    for group in range(SPLIT.layout.dp):
+    for group in range(SPLIT.paging.dp):
         chunks = [Progress(each.job, len(each.tokens) - 1, [0, 1]) for each in jobs if each.group == group]
         wire.handle(wire.sender, Announce(chunks, group))
-        wire.handle(wire.sender, Counted(group * SPLIT.layout.tp, LAYOUT.layers))
+        wire.handle(wire.sender, advanced(group * SPLIT.paging.tp, LAYOUT.layers))
     wire.wait(1)
     for side, links in wire.links.items():
         for link in links:
-            wire.handle(side, Cut(link, "cut"))
+            wire.handle(side, closed(link, "cut"))
     assert len(wire.seen(wire.sender, Sent)) == len(jobs)
     [fetched] = wire.seen(wire.receiver, Fetched)
     assert fetched.error is not None, "it succeeded, although no page has arrived"
@@ -150,11 +154,11 @@ def test_nonsense_on_any_link_at_any_stage_never_raises(data):
     wire = started().run(events=data.draw(st.integers(0, STAGES)))
     for payload in data.draw(st.lists(messages.map(encode) | payloads, min_size=1, max_size=3)):
         side = getattr(wire, data.draw(st.sampled_from(["sender", "receiver"])))
-        wire.handle(side, Heard(data.draw(st.sampled_from(wire.links[side])), payload))
+        wire.handle(side, received(data.draw(st.sampled_from(wire.links[side])), payload))
     play_out(wire)
 
 
-@pytest.mark.parametrize("kind", [Knock, Challenge, Hello, Join, Prefill])
+@pytest.mark.parametrize("kind", [Knock, Challenge, Terms, Join, RangeRequest])
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.data())
 def test_an_expected_message_with_one_wrong_field_never_raises(kind, data):

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from kv_messenger import Announce, Progress
-from kv_messenger.actions import Counted, Write
-from tests.kv_messenger.wire import LAYOUT, Wire, hello
+from kv_messenger.actions import Write
+from tests.kv_messenger.wire import LAYOUT, Wire, advanced, hello
 
 
 def test_layers_go_in_groups_and_the_end_of_a_batch_sends_the_rest():
@@ -15,5 +15,5 @@ def test_layers_go_in_groups_and_the_end_of_a_batch_sends_the_rest():
     writes = []
     for layer in range(1, 13):
         wire.now += 1
-        writes.append(sum(isinstance(each, Write) for each in wire.handle(wire.sender, Counted(0, layer))))
+        writes.append(sum(isinstance(each, Write) for each in wire.handle(wire.sender, advanced(0, layer))))
     assert writes == [1, 0, 0, 3, 0, 2, 0, 0, 3, 0, 0, 3]

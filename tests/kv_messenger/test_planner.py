@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kv_messenger import Fetch, Layout, planner
-from kv_messenger.actions import Armed, Expect, Fence, Filled
+from kv_messenger.actions import Armed, Expect, Fence
 from kv_messenger.handshake import check
-from kv_messenger.messages import Prefill, decode
+from kv_messenger.messages import RangeRequest, decode
 from kvbaton.core.shard import Shard
 from kvbaton.models.config import ModelConfig
-from tests.kv_messenger.wire import ADDRESS, LAYOUT, Wire, hello
+from tests.kv_messenger.wire import ADDRESS, LAYOUT, Wire, arrived, hello
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B, QWEN3_CODER_480B_FP8
 
 UNWRITTEN = -1
@@ -66,7 +66,7 @@ def check_transfer(source, target, groups, seed, source_pages, target_pages, chu
     got, counts, done = np.full_like(wanted, UNWRITTEN), Counter(), 0
     routes = planner.routes(source, target, *groups, seed)
     for computed in chunk_ends:
-        ready = slice(done, done := planner.pages_ready(source, tokens, computed))
+        ready = slice(done, done := planner.pages_ready(source, tokens - 1, computed))
         assert min(done * source.page_size, tokens - 1) <= computed, "a page was sent half-written"
         for layer, route in ((layer, route) for layer in range(source.layers) for route in routes):
             write = planner.plan_layer(source, target, route, layer, source_pages[ready], target_pages[ready])
@@ -77,9 +77,9 @@ def check_transfer(source, target, groups, seed, source_pages, target_pages, chu
                 assert (place != UNWRITTEN).all(), "a byte came from outside the prompt"
                 counts[route.source_rank, route.target_rank] += 1
     assert np.array_equal(got, wanted)
-    assert set(counts.values()) == {planner.expected_count(target, tokens)}
+    assert set(counts.values()) == {target.layers * target.pages_for(tokens - 1)}
     assert len(counts) == len(routes), "two routes share a link, and so a counter"
-    assert counts.keys() <= planner.rank_pairs(source, target)
+    assert counts.keys() <= planner.rank_pairs([source], [target])
 
 
 def starts(pages):
@@ -140,11 +140,11 @@ def loads(source, target, numbers, at_once):
     for turn, number in enumerate(numbers):
         if len(open_counters) == at_once:
             for expect in open_counters.pop(0):
-                receiver.handle(Filled(expect.link, expect.tag), 0)
+                receiver.handle(arrived(expect.link, expect.tag), 0)
         open_counters.append(receiver.handle(Fetch(number, ADDRESS, [number, 2], [0], turn % target.dp), 0))
         [send] = [out for each in open_counters[-1] for out in receiver.handle(Armed(each.link, each.tag), 0)]
         ask = decode(send.payload)
-        for route in planner.routes(source, target, ask.source_group, ask.target_group, ask.seed):
+        for route in planner.routes(source, target, ask.source_dp_rank, ask.target_dp_rank, ask.seed):
             sent[route.source_rank] += route.heads
     return [sent[rank] for rank in range(source.tp * source.dp)]
 
@@ -168,7 +168,7 @@ def test_the_turns_of_a_chat_go_to_the_group_that_has_its_opening():
         for chat in range(8):
             wire.fetch(Fetch(next(numbers), ADDRESS, [chat] * length, list(range(LAYOUT.pages_for(length)))))
             expect = wire.seen(wire.receiver, Expect)[-1]
-            wire.handle(wire.receiver, Filled(expect.link, expect.tag))
-    groups = [each.source_group for each in wire.said(wire.receiver, Prefill)]
+            wire.handle(wire.receiver, arrived(expect.link, expect.tag))
+    groups = [each.source_dp_rank for each in wire.said(wire.receiver, RangeRequest)]
     assert groups == groups[:8] * 4
     assert len(set(groups)) > 1

@@ -1,11 +1,15 @@
 """A real receiver and a real sender, joined by a wire that the test moves by hand."""
 
+import dataclasses
 import itertools
 from collections import deque
 
-from kv_messenger import Fetch, Hello, Layout, Receiver, Sender
-from kv_messenger.actions import Armed, Called, Connect, Connected, Expect, Fence, Heard, Link, Send, Tick
-from kv_messenger.messages import decode, encode
+import msgspec
+
+from fabric_lib import Accepted, Advanced, Arrived, Closed, Received
+from kv_messenger import Fetch, Layout, Receiver, Sender
+from kv_messenger.actions import Armed, Connect, Connected, Expect, Fence, Link, Polled, Send, Tick
+from kv_messenger.messages import Terms, decode, encode
 
 LAYOUT = Layout(layers=2, pages=16, heads=2, page_size=4, head_dim=8, dtype="bfloat16")
 SECRET = b"secret"
@@ -15,8 +19,34 @@ ADDRESS = "0"
 FETCH = Fetch(0, ADDRESS, tokens=[1, 2, 3, 4, 5, 6], pages=[7, 9])
 
 
-def hello(layout=LAYOUT, fingerprint="model"):
-    return Hello(fingerprint, layout, [b"%d" % rank for rank in range(layout.tp * layout.dp)])
+def hello(*kv_groups, fingerprint="model"):
+    kv_groups = list(kv_groups or [LAYOUT])
+    return Terms(fingerprint, kv_groups, [b"%d" % rank for rank in range(kv_groups[0].tp * kv_groups[0].dp)])
+
+
+def replace(value, **changes):
+    module = msgspec.structs if isinstance(value, msgspec.Struct) else dataclasses
+    return module.replace(value, **changes)
+
+
+def accepted(link):
+    return Polled(link.rank, Accepted(link.number))
+
+
+def received(link, payload):
+    return Polled(link.rank, Received(link.number, payload))
+
+
+def arrived(link, tag):
+    return Polled(link.rank, Arrived(link.number, tag))
+
+
+def closed(link, reason):
+    return Polled(link.rank, Closed(link.number, reason))
+
+
+def advanced(rank, layers):
+    return Polled(rank, Advanced(0, layers))
 
 
 class Wire:
@@ -38,7 +68,7 @@ class Wire:
         other = self.sender if side is self.receiver else self.receiver
         for outcome in outcomes:
             match outcome:
-                case Connect(rank, address, token):
+                case Connect(rank, address, attempt):
                     near = Link(rank, next(self._numbers))
                     far = Link(
                         int(address) if address.isascii() and address.isdigit() else 0, next(self._numbers)
@@ -46,9 +76,9 @@ class Wire:
                     self._far |= {near: far, far: near}
                     self.links[side].append(near)
                     self.links[other].append(far)
-                    self.queue += [(other, Called(far)), (side, Connected(token, near))]
+                    self.queue += [(other, accepted(far)), (side, Connected(attempt, near))]
                 case Send(link, payload) if link in self._far and (message := self.tamper(decode(payload))):
-                    self.queue.append((other, Heard(self._far[link], encode(message))))
+                    self.queue.append((other, received(self._far[link], encode(message))))
                 case Expect(link, tag, _):
                     self.queue.append((side, Armed(link, tag)))
         return outcomes
@@ -65,7 +95,7 @@ class Wire:
 
     def say(self, side, message):
         """As if its peer had sent it."""
-        return self.handle(side, Heard(self.links[side][0], encode(message)))
+        return self.handle(side, received(self.links[side][0], encode(message)))
 
     def wait(self, seconds):
         for _ in range(round(seconds * 4)):

@@ -73,7 +73,7 @@ def without_the_senders_wait_for_its_writes(patch):
     stop = Sender._stop
 
     def stop_at_once(self, job, reason):
-        job.reading = 0
+        job.num_reads = 0
         stop(self, job, reason)
 
     patch.setattr(Sender, "_stop", stop_at_once)
