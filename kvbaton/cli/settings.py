@@ -51,6 +51,9 @@ def parse_command(
         action.required = False
         if not action.option_strings:
             action.nargs, action.default = "?", None
+    for group in parser._mutually_exclusive_groups:
+        if chosen.keys() & group._group_actions:
+            group.required = False
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:  # argparse would bury this under the usage, which fills a screen.
         word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
