@@ -1,0 +1,71 @@
+"""The flags, variables, protocol, Python names and model digests of the first release are all still there."""
+
+import pytest
+
+from kvbaton.cli.main import parse
+from kvbaton.models.checkpoint import Checkpoint
+from tests.released.configs import CONFIGS, save_config
+from tests.released.describe import COMMANDS
+from tests.released.release import TODAY, broken, pinned
+
+NEEDED = {
+    "serve": "m",
+    "prefiller": "m",
+    "decoder": "m",
+    "router": "m --decode localhost:2",
+    "plan": "m --profile p --decoders 1",
+    "bench plot": "r --output o",
+    "bench profile": "m --output o",
+    "bench decode": "m",
+}
+
+
+@pytest.fixture(scope="module")
+def today():
+    return TODAY.describe()
+
+
+@pytest.mark.parametrize("part", ["commands", "scripts", "protocol", "names"])
+def test_nothing_was_removed_or_changed(today, part):
+    assert broken(pinned(part), today[part]) == []
+
+
+def test_the_comparison_allows_additions_and_nothing_else():
+    then = {"f": {"choices": ["a"], "default": 1, "required": ["x"]}}
+    assert broken(then, {"f": {"choices": ["b", "a"], "default": 1, "required": [], "y": 0}, "g": {}}) == []
+    assert broken(then, {}) == [" f is gone"]
+    assert broken(then, {"f": {"choices": ["b"], "default": 2, "required": ["x", "y"]}}) == [
+        " f choices lost a",
+        " f default was 1, and is 2",
+        " f required gained y",
+    ]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_flag_can_still_be_set_by_its_variable(command):
+    def outcome(words, environment):
+        try:
+            return vars(parse([*command.split(), *words], environment))
+        except SystemExit:
+            return "refused"
+
+    flags = {name.removeprefix(f"{command} "): facts for name, facts in pinned("commands").items()}
+    for flag, facts in flags.items():
+        if not flag.startswith("--") or flag == "--config":
+            continue
+        needed = NEEDED.get(command, "").split()
+        if (rival := "--decoders" if flag == "--gpus" else flag) in needed:
+            del needed[needed.index(rival) : needed.index(rival) + 2]
+        word = str((facts.get("choices") or facts.get("takes") or ["7"])[-1])
+        words = [word] * (facts["nargs"] if isinstance(facts["nargs"], int) else 1)
+        variable = {"KVBATON_" + flag[2:].upper().replace("-", "_"): " ".join(words) or "true"}
+        assert outcome(needed, variable) == outcome([*needed, flag, *words], {}), flag
+
+
+def test_the_model_can_still_be_set_by_its_variable():
+    assert parse(["serve"], {"KVBATON_MODEL": "m"}) == parse(["serve", "m"], {})
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_model_has_the_digest_that_released_routers_expect(tmp_path, name):
+    assert Checkpoint(save_config(tmp_path, name)).config.digest == pinned("digests")[name]
