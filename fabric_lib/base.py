@@ -17,38 +17,38 @@ from typing import Any, Generic
 from fabric_lib.channel import Channel
 from fabric_lib.errors import FabricError, LinkError
 from fabric_lib.interface import MESSAGE_LIMIT, Accepted, Arrived, Closed, Event, Pages, Received, Region
-from fabric_lib.link import Frame, Link, State, Write, check_tag, locate_source
+from fabric_lib.link import Frame, OpenLink, PostedWrite, State, check_tag, locate_source
 from fabric_lib.memory import LayerCounter, Memory
 from fabric_lib.native import Wait
 from fabric_lib.pages import Offsets
 from fabric_lib.scatter import DeviceScatter
-from fabric_lib.sockets import Door
-from fabric_lib.watch import Bell, LayerWatch
+from fabric_lib.sockets import Listener
+from fabric_lib.watch import LayerWatch, Wakeup
 
 _LINK_FAILURES = (LinkError, FabricError, OSError, struct.error)
 _LONGEST_WAIT = 60.0
 
 
 class LinkedFabric(ABC, Generic[State]):
-    def __init__(self, kind: str, door: Door, device: int | None) -> None:
+    def __init__(self, kind: str, listener: Listener, device: int | None) -> None:
         self._kind = kind
-        self._door = door
+        self._listener = listener
         self._device = device
         self._gpu = None if device is None else DeviceScatter(device)
-        self._copies: deque[tuple[int, Link[State], Callable[[], None]]] = deque()  # by launch, oldest first
-        self._closing: list[tuple[Link[State], str]] = []
-        self._links: dict[int, Link[State]] = {}
-        self._by_fd: dict[int, Link[State]] = {}
+        self._copies: deque[tuple[int, OpenLink[State], Callable[[], None]]] = deque()  # oldest first
+        self._closing: list[tuple[OpenLink[State], str]] = []
+        self._links: dict[int, OpenLink[State]] = {}
+        self._by_fd: dict[int, OpenLink[State]] = {}
         self._link_numbers = itertools.count(1)
         self._write_numbers = itertools.count(1)
         self._events: list[Event] = []
         self._woken = False
-        self._bell = Bell()
-        self._watch = LayerWatch(self._bell)
+        self._wakeup = Wakeup()
+        self._watch = LayerWatch(self._wakeup)
         self._epoll = select.epoll()
-        door.listener.setblocking(False)
-        self._epoll.register(door.listener, select.EPOLLIN)
-        self._epoll.register(self._bell.fd, select.EPOLLIN)
+        listener.sock.setblocking(False)
+        self._epoll.register(listener.sock, select.EPOLLIN)
+        self._epoll.register(self._wakeup.fd, select.EPOLLIN)
         self._wait = Wait(self._epoll.fileno())
 
     @abstractmethod
@@ -58,23 +58,23 @@ class LinkedFabric(ABC, Generic[State]):
     def _new_state(self) -> State: ...
 
     @abstractmethod
-    def _post(self, link: Link[State], write: Write) -> None: ...
+    def _post(self, link: OpenLink[State], write: PostedWrite) -> None: ...
 
     @abstractmethod
-    def _on_frame(self, link: Link[State], kind: int, body: bytes) -> None: ...
+    def _on_frame(self, link: OpenLink[State], kind: int, body: bytes) -> None: ...
 
     @abstractmethod
     def _progress(self, wait: Wait) -> list[tuple[int, int]]:
         """Move writes along and wait. Returns the ready descriptors, as epoll does."""
 
     @abstractmethod
-    def _release(self, link: Link[State]) -> None:
+    def _release(self, link: OpenLink[State]) -> None:
         """The link is cut, and its GPU copies have finished."""
 
-    def _start(self, link: Link[State]) -> None:
+    def _start(self, link: OpenLink[State]) -> None:
         """The link has its socket."""
 
-    def _cut(self, link: Link[State]) -> None:
+    def _cut(self, link: OpenLink[State]) -> None:
         """The socket is closed. On return the peer can no longer reach our memory."""
 
     def _shut(self) -> None:
@@ -82,7 +82,7 @@ class LinkedFabric(ABC, Generic[State]):
 
     @property
     def address(self) -> str:
-        return f"{self._kind}://{self._door.place}"
+        return f"{self._kind}://{self._listener.place}"
 
     def register(self, memory: Memory) -> Region:
         self._check_open()
@@ -97,7 +97,7 @@ class LinkedFabric(ABC, Generic[State]):
         try:
             if kind != self._kind:
                 raise LinkError(f"this node uses the {self._kind} fabric: give both nodes the same --fabric")
-            link = self._adopt(number, self._door.dial(place), caller=True)
+            link = self._adopt(number, self._listener.dial(place), caller=True)
         except (*_LINK_FAILURES, ValueError) as error:
             self._events.append(Closed(number, f"cannot connect to {address}: {error}"))
         else:
@@ -135,7 +135,7 @@ class LinkedFabric(ABC, Generic[State]):
     ) -> int:
         check_tag(tag)
         starts = locate_source(length, source, source_pages, target_pages)
-        write = Write(next(self._write_numbers), tag, length, source, starts, target, target_pages)
+        write = PostedWrite(next(self._write_numbers), tag, length, source, starts, target, target_pages)
         if found := self._links.get(link):
             self._attempt(found, self._post, found, write)
         return write.number
@@ -181,7 +181,8 @@ class LinkedFabric(ABC, Generic[State]):
             wait.cells[0], wait.goals[0] = self._watch.goal()
             wait.cells[1] = None
             if self._gpu is not None and self._copies:
-                wait.cells[1], wait.goals[1] = ctypes.addressof(self._gpu.finished), self._copies[0][0]
+                wait.cells[1] = ctypes.addressof(self._gpu.finished)
+                wait.goals[1] = self._copies[0][0]
             for fd, ready in self._progress(wait):
                 self._on_ready(fd, ready)
             self._finish_copies()
@@ -193,7 +194,7 @@ class LinkedFabric(ABC, Generic[State]):
 
     def wake(self) -> None:
         self._woken = True
-        self._bell.ring()
+        self._wakeup.set()
 
     def close(self) -> None:
         if self._epoll.closed:
@@ -205,25 +206,25 @@ class LinkedFabric(ABC, Generic[State]):
             self._finish_copies()
             self._gpu.close()
         self._shut()
-        self._door.listener.close()
+        self._listener.sock.close()
         self._epoll.close()
-        self._bell.close()
+        self._wakeup.close()
 
     def _check_open(self) -> None:
         if self._epoll.closed:
             raise FabricError("the fabric is closed")
 
-    def _attempt(self, link: Link[State], step: Callable[..., None], *arguments: Any) -> None:
+    def _attempt(self, link: OpenLink[State], step: Callable[..., None], *arguments: Any) -> None:
         """Whatever goes wrong in `step` ends this link and no other."""
         try:
             step(*arguments)
         except _LINK_FAILURES as error:
             self.fence(link.number, str(error))
 
-    def _adopt(self, number: int, sock: socket.socket, caller: bool) -> Link[State]:
+    def _adopt(self, number: int, sock: socket.socket, caller: bool) -> OpenLink[State]:
         try:
-            self._door.admit(sock)
-            link = Link(number, Channel(sock), caller, self._new_state())
+            self._listener.admit(sock)
+            link = OpenLink(number, Channel(sock), caller, self._new_state())
             self._epoll.register(sock, select.EPOLLIN)
         except BaseException:
             sock.close()
@@ -231,21 +232,22 @@ class LinkedFabric(ABC, Generic[State]):
         self._links[number] = self._by_fd[sock.fileno()] = link
         return link
 
-    def _put(self, link: Link[State], kind: Frame, body: bytes, fd: int | None = None) -> None:
+    def _put(self, link: OpenLink[State], kind: Frame, body: bytes, fd: int | None = None) -> None:
         link.channel.put(kind, body, fd)
         self._await_room(link)
 
-    def _await_room(self, link: Link[State]) -> None:
+    def _await_room(self, link: OpenLink[State]) -> None:
         if link.blocked != bool(link.channel.backlog):
             link.blocked = not link.blocked
-            self._epoll.modify(link.channel.socket, select.EPOLLIN | (select.EPOLLOUT * link.blocked))
+            wanted = select.EPOLLIN | select.EPOLLOUT if link.blocked else select.EPOLLIN
+            self._epoll.modify(link.channel.socket, wanted)
 
     def _on_ready(self, fd: int, ready: int) -> None:
-        if fd == self._bell.fd:
-            self._bell.silence()
-        elif fd == self._door.listener.fileno():
+        if fd == self._wakeup.fd:
+            self._wakeup.clear()
+        elif fd == self._listener.sock.fileno():
             try:
-                link = self._adopt(next(self._link_numbers), self._door.listener.accept()[0], caller=False)
+                link = self._adopt(next(self._link_numbers), self._listener.sock.accept()[0], caller=False)
             except _LINK_FAILURES:
                 return
             self._events.append(Accepted(link.number))
@@ -253,7 +255,7 @@ class LinkedFabric(ABC, Generic[State]):
         elif found := self._by_fd.get(fd):
             self._attempt(found, self._exchange, found, ready)
 
-    def _exchange(self, link: Link[State], ready: int) -> None:
+    def _exchange(self, link: OpenLink[State], ready: int) -> None:
         if ready & ~select.EPOLLOUT:
             for kind, body in link.channel.take():
                 if kind == Frame.MESSAGE:
@@ -264,19 +266,19 @@ class LinkedFabric(ABC, Generic[State]):
             link.channel.flush()
             self._await_room(link)
 
-    def _count(self, link: Link[State], tag: int, pages: int) -> None:
+    def _count(self, link: OpenLink[State], tag: int, pages: int) -> None:
         link.check_awaited(tag, pages)
         if pages:
             link.awaited[tag] -= pages
             if not link.awaited[tag]:
                 self._arrive(link, tag)
 
-    def _arrive(self, link: Link[State], tag: int) -> None:
+    def _arrive(self, link: OpenLink[State], tag: int) -> None:
         link.armed.discard(tag)
         self._events.append(Arrived(link.number, tag))
 
     def _copy_on_gpu(
-        self, link: Link[State], sources: Offsets, targets: Offsets, length: int, then: Callable[[], None]
+        self, link: OpenLink[State], sources: Offsets, targets: Offsets, length: int, then: Callable[[], None]
     ) -> None:
         """Copy between addresses. `then` runs when that has finished, unless the link has closed."""
         assert self._gpu is not None

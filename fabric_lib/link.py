@@ -26,7 +26,7 @@ class Frame(IntEnum):
     UNSTAGED = 6
 
 
-class Link(Generic[State]):
+class OpenLink(Generic[State]):
     def __init__(self, number: int, channel: Channel, caller: bool, state: State) -> None:
         self.number = number
         self.channel = channel
@@ -44,7 +44,7 @@ class Link(Generic[State]):
 
 
 @dataclass(frozen=True)
-class Write:
+class PostedWrite:
     number: int
     tag: int
     length: int
@@ -53,7 +53,7 @@ class Write:
     target: bytes
     target_pages: Pages
 
-    def frozen(self) -> "Write":
+    def frozen(self) -> "PostedWrite":
         """A copy that the caller cannot change by reusing its list of pages."""
         return replace(
             self, target_pages=replace(self.target_pages, indices=copy.copy(self.target_pages.indices))

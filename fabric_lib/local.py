@@ -18,11 +18,11 @@ from fabric_lib import native
 from fabric_lib.base import LinkedFabric
 from fabric_lib.errors import FabricError, LinkError
 from fabric_lib.interface import Region, Written
-from fabric_lib.link import Frame, Link, Write
+from fabric_lib.link import Frame, OpenLink, PostedWrite
 from fabric_lib.memory import Memory, attach, share
 from fabric_lib.pages import inside, locate
 from fabric_lib.scatter import scatter_on_host
-from fabric_lib.sockets import UnixDoor
+from fabric_lib.sockets import UnixListener
 
 _KEY_SIZE = 16
 _SOURCE = struct.Struct(f"<{_KEY_SIZE}sqq?")  # key, size, extent, whether on a GPU
@@ -49,7 +49,7 @@ def _gpu_wait() -> Callable[[native.Wait], None]:
 
 class LocalFabric(LinkedFabric[_Mappings]):
     def __init__(self, device: int | None) -> None:
-        super().__init__("local", UnixDoor(), device)
+        super().__init__("local", UnixListener(), device)
         self._regions: dict[bytes, Memory] = {}
         self._gpu_wait = None if device is None else _gpu_wait()
 
@@ -61,8 +61,9 @@ class LocalFabric(LinkedFabric[_Mappings]):
     def _new_state(self) -> _Mappings:
         return _Mappings()
 
-    def _post(self, link: Link[_Mappings], write: Write) -> None:
-        key, memory = write.source.descriptor, write.source.memory
+    def _post(self, link: OpenLink[_Mappings], write: PostedWrite) -> None:
+        key = write.source.descriptor
+        memory = write.source.memory
         targets = locate(write.target_pages, write.length, 1 << 62)
         if self._regions.get(key) is not memory:
             raise LinkError("the source region belongs to another fabric")
@@ -79,7 +80,7 @@ class LocalFabric(LinkedFabric[_Mappings]):
         header = _COPY.pack(write.number, write.tag, write.length, key, write.target)
         self._put(link, Frame.COPY, b"".join((header, write.starts.data, targets.data)))
 
-    def _on_frame(self, link: Link[_Mappings], kind: int, body: bytes) -> None:
+    def _on_frame(self, link: OpenLink[_Mappings], kind: int, body: bytes) -> None:
         if kind == Frame.COPY and len(body) % 16 == _COPY.size % 16:
             self._copy(link, body)
         elif kind == Frame.COPIED:
@@ -95,7 +96,7 @@ class LocalFabric(LinkedFabric[_Mappings]):
         else:
             raise LinkError("the peer does not speak the fabric's protocol")
 
-    def _copy(self, link: Link[_Mappings], body: bytes) -> None:
+    def _copy(self, link: OpenLink[_Mappings], body: bytes) -> None:
         write, tag, length, source_key, target_key = _COPY.unpack_from(body)
         starts, ends = np.frombuffer(body, np.int64, offset=_COPY.size).reshape(2, -1)
         source, target = link.state.sources.get(source_key), self._regions.get(target_key)
@@ -116,7 +117,7 @@ class LocalFabric(LinkedFabric[_Mappings]):
             scatter_on_host(source, starts, target, ends, length)
         confirm()
 
-    def _confirm(self, link: Link[_Mappings], write: int, tag: int, pages: int) -> None:
+    def _confirm(self, link: OpenLink[_Mappings], write: int, tag: int, pages: int) -> None:
         # A sender that has fenced us may have reused its pages while we were reading them.
         if not link.channel.hung_up():
             self._count(link, tag, pages)
@@ -128,6 +129,6 @@ class LocalFabric(LinkedFabric[_Mappings]):
             return self._epoll.poll(0)
         return self._epoll.poll(wait.timeout)
 
-    def _release(self, link: Link[_Mappings]) -> None:
+    def _release(self, link: OpenLink[_Mappings]) -> None:
         for source in link.state.sources.values():
             source.close()

@@ -16,8 +16,8 @@ _SIOCGIFADDR = 0x8915
 _SILENT_SECONDS = 15
 
 
-class Door(Protocol):
-    listener: socket.socket
+class Listener(Protocol):
+    sock: socket.socket
     place: str  # a fabric's address, less its scheme
 
     def dial(self, place: str) -> socket.socket: ...
@@ -26,14 +26,14 @@ class Door(Protocol):
         """Prepare either end's socket, or raise `LinkError` to refuse the peer."""
 
 
-class UnixDoor:
+class UnixListener:
     """An abstract socket, so no file is left behind."""
 
     def __init__(self) -> None:
         self.place = f"{os.getpid()}-{secrets.token_hex(8)}"
-        self.listener = socket.socket(socket.AF_UNIX)
-        self.listener.bind(f"\0fabric_lib-1-{self.place}")
-        self.listener.listen(1024)
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.bind(f"\0fabric_lib-1-{self.place}")
+        self.sock.listen(1024)
 
     def dial(self, place: str) -> socket.socket:
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -50,14 +50,14 @@ class UnixDoor:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
 
 
-class TcpDoor:
+class TcpListener:
     def __init__(self, host: str) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            self.listener = socket.create_server((host, 0), family=family, backlog=1024)
+            self.sock = socket.create_server((host, 0), family=family, backlog=1024)
         except OSError as error:
             raise FabricError(f"cannot listen on {host}: {error.strerror}") from error
-        port = self.listener.getsockname()[1]
+        port = self.sock.getsockname()[1]
         self.place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def dial(self, place: str) -> socket.socket:

@@ -45,7 +45,8 @@ def pair(nics: Iterable[str], sysfs: Path = SYSFS, allowed_cpus: set[int] | None
         nearest[gpu] = [card.address for card in cards if _nearness(gpu, card) == best]
     pairings = []
     for gpu in gpus:
-        near, rivals = nearest[gpu], [other for other in gpus if nearest[other] == nearest[gpu]]
+        near = nearest[gpu]
+        rivals = [other for other in gpus if nearest[other] == near]
         turn = rivals.index(gpu)
         share = near[turn :: len(rivals)] or [near[turn % len(near)]] if near else []
         # From the top, because interrupts and housekeeping tend to sit on a node's first cores.

@@ -124,7 +124,8 @@ def discover(provider: str, host: str | None, gpu: bool) -> tuple[Nic, ...]:
     if status != -errno.ENODATA:
         _check(status, f"list the {provider} provider")
     nics: dict[str, Nic] = {}
-    info, facts = found.value, _Facts()
+    info = found.value
+    facts = _Facts()
     while info:
         _library().fl_describe(info, byref(facts))
         # Only verbs needs a layer on top, and efa-direct leaves flow control to its user.
@@ -154,7 +155,8 @@ class Core:
             raise
 
     def register(self, address: int, size: int, device: int = -1, dmabuf: int = -1) -> Registration:
-        remotes, region = ctypes.create_string_buffer(REMOTE.size * self.rails), c_void_p()
+        remotes = ctypes.create_string_buffer(REMOTE.size * self.rails)
+        region = c_void_p()
         status = self._library.fl_register(
             self._handle, address, size, device, dmabuf, remotes, byref(region)
         )

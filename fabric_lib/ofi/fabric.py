@@ -17,15 +17,15 @@ from fabric_lib import cuda
 from fabric_lib.base import LinkedFabric
 from fabric_lib.errors import LinkError
 from fabric_lib.interface import Region, Written
-from fabric_lib.link import Frame, Link, Write, unawaited
+from fabric_lib.link import Frame, OpenLink, PostedWrite, unawaited
 from fabric_lib.memory import Memory, allocate, attach, share
 from fabric_lib.native import Wait
 from fabric_lib.ofi.binding import TURNS_SIZE, Core, Kind, Nic, explain
-from fabric_lib.ofi.handshake import Hello, unlink_shm
+from fabric_lib.ofi.handshake import LinkHello, unlink_shm
 from fabric_lib.ofi.outbox import SLOT_SIZE, SLOTS, STAGED, UNSTAGED, Outbox, Part, Ring, Wiring, slot_offsets
 from fabric_lib.ofi.regions import Regions
 from fabric_lib.pages import inside, locate
-from fabric_lib.sockets import TcpDoor, UnixDoor
+from fabric_lib.sockets import TcpListener, UnixListener
 
 HANDSHAKE_SECONDS = 10.0
 _STRIPE_BYTES = 512 << 10
@@ -35,12 +35,12 @@ _EARLY_WRITES = 4096
 @dataclass
 class _Rails:
     handle: int = 0
-    ours: Hello | None = None
-    theirs: Hello | None = None
+    ours: LinkHello | None = None
+    theirs: LinkHello | None = None
     ring: Ring | None = None
     turn: Memory | None = None  # see `take_turn` in pump.c
     outbox: Outbox | None = None  # once the link is up
-    early: list[Write] = field(default_factory=list)
+    early: list[PostedWrite] = field(default_factory=list)
 
 
 class OfiFabric(LinkedFabric[_Rails]):
@@ -60,7 +60,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         self._deadlines: dict[int, float] = {}  # of the links that are not up yet
         self._retired: deque[bytes] = deque(maxlen=1024)
         try:
-            super().__init__(kind, UnixDoor() if kind == "shm" else TcpDoor(host), device)
+            super().__init__(kind, UnixListener() if kind == "shm" else TcpListener(host), device)
         except BaseException:
             self._core.close()
             raise
@@ -79,14 +79,14 @@ class OfiFabric(LinkedFabric[_Rails]):
     def _new_state(self) -> _Rails:
         return _Rails()
 
-    def _start(self, link: Link[_Rails]) -> None:
+    def _start(self, link: OpenLink[_Rails]) -> None:
         self._deadlines[link.number] = time.monotonic() + HANDSHAKE_SECONDS
         if link.caller:
             if self._kind == "shm":
                 link.state.turn = allocate(TURNS_SIZE, None)
             self._say_hello(link)
 
-    def _say_hello(self, link: Link[_Rails]) -> None:
+    def _say_hello(self, link: OpenLink[_Rails]) -> None:
         state = link.state
         turn = state.turn.address if state.turn else None
         with contextlib.ExitStack() as rejected:
@@ -101,11 +101,13 @@ class OfiFabric(LinkedFabric[_Rails]):
         state.handle = handle
         state.ring = self._regions.take_ring()
         ring = state.ring.registration.remotes if state.ring else b""
-        state.ours = Hello(self._provider, self._regions.incarnation, os.getpid(), self._largest, names, ring)
+        state.ours = LinkHello(
+            self._provider, self._regions.incarnation, os.getpid(), self._largest, names, ring
+        )
         fd = share(state.turn)[0] if state.turn and link.caller else None
         self._put(link, Frame.HELLO, state.ours.encode(), fd)
 
-    def _on_hello(self, link: Link[_Rails], theirs: Hello) -> None:
+    def _on_hello(self, link: OpenLink[_Rails], theirs: LinkHello) -> None:
         state = link.state
         if self._kind == "shm" and not link.caller and link.channel.files:
             state.turn = attach(link.channel.files.popleft(), TURNS_SIZE, 0, None)
@@ -122,7 +124,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         state.theirs = theirs
         self._core.join(state.handle, theirs.names[: self._core.rails], link.caller)
 
-    def _on_up(self, link: Link[_Rails]) -> None:
+    def _on_up(self, link: OpenLink[_Rails]) -> None:
         state = link.state
         assert state.ours and state.theirs
         del self._deadlines[link.number]
@@ -143,7 +145,7 @@ class OfiFabric(LinkedFabric[_Rails]):
             self._post(link, write)
         state.early.clear()
 
-    def _post(self, link: Link[_Rails], write: Write) -> None:
+    def _post(self, link: OpenLink[_Rails], write: PostedWrite) -> None:
         state = link.state
         if state.outbox is None or state.theirs is None:
             if len(state.early) >= _EARLY_WRITES:
@@ -157,10 +159,10 @@ class OfiFabric(LinkedFabric[_Rails]):
         source = self._regions.source(write.source)
         state.outbox.add(Part(write.number, write.tag, write.length, source, write.starts, target, ends))
 
-    def _on_frame(self, link: Link[_Rails], kind: int, body: bytes) -> None:
+    def _on_frame(self, link: OpenLink[_Rails], kind: int, body: bytes) -> None:
         state = link.state
         if kind == Frame.HELLO and state.theirs is None:
-            self._on_hello(link, Hello.decode(body))
+            self._on_hello(link, LinkHello.decode(body))
         elif kind == Frame.STAGED and state.ring and len(body) % 8 == 0:
             self._unstage(link, state.ring, body)
         elif kind == Frame.UNSTAGED and state.outbox:
@@ -168,7 +170,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         else:
             raise LinkError("the peer does not speak the fabric's protocol")
 
-    def _unstage(self, link: Link[_Rails], ring: Ring, body: bytes) -> None:
+    def _unstage(self, link: OpenLink[_Rails], ring: Ring, body: bytes) -> None:
         slot, region, length, tag, counted = STAGED.unpack_from(body)
         ends = np.frombuffer(body, np.int64, offset=STAGED.size)
         memory = self._regions.bouncing.get(region)
@@ -205,7 +207,7 @@ class OfiFabric(LinkedFabric[_Rails]):
             if link := self._links.get(number):
                 self._attempt(link, self._on_event, link, kind, value)
 
-    def _on_event(self, link: Link[_Rails], kind: int, value: int) -> None:
+    def _on_event(self, link: OpenLink[_Rails], kind: int, value: int) -> None:
         if kind == Kind.LANDED and link.state.outbox:
             link.state.outbox.on_landed(value)
         elif kind == Kind.ARRIVED:
@@ -225,7 +227,7 @@ class OfiFabric(LinkedFabric[_Rails]):
                 self._exchange(link, select.EPOLLIN)
             raise LinkError(f"the {self._kind} provider failed: {explain(value)}")
 
-    def _cut(self, link: Link[_Rails]) -> None:
+    def _cut(self, link: OpenLink[_Rails]) -> None:
         state = link.state
         self._deadlines.pop(link.number, None)
         if state.handle:
@@ -237,7 +239,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         if state.turn:
             state.turn.close()
 
-    def _release(self, link: Link[_Rails]) -> None:
+    def _release(self, link: OpenLink[_Rails]) -> None:
         if link.state.ring:
             self._regions.return_ring(link.state.ring)
         link.state = _Rails()  # Its outbox points back at the link, which would then wait for the collector.

@@ -16,7 +16,7 @@ _DESCRIPTOR = struct.Struct("<QQQ")  # incarnation, region, size; then the remot
 
 
 @dataclass(frozen=True)
-class Hello:
+class LinkHello:
     provider: str
     incarnation: int
     pid: int
@@ -28,15 +28,15 @@ class Hello:
         return json.dumps({"protocol": PROTOCOL, **asdict(self)}, default=bytes.hex).encode()
 
     @staticmethod
-    def decode(body: bytes) -> "Hello":
+    def decode(body: bytes) -> "LinkHello":
         try:
             fields = json.loads(body)
             if fields["protocol"] != PROTOCOL:
                 raise LinkError(f"the peer speaks fabric protocol {fields['protocol']}, this node {PROTOCOL}")
-            numbers = (int(fields[name]) for name in ("incarnation", "pid", "largest"))
-            incarnation, pid, largest = numbers
-            names, ring = [bytes.fromhex(name) for name in fields["names"]], bytes.fromhex(fields["ring"])
-            hello = Hello(str(fields["provider"]), incarnation, pid, largest, names, ring)
+            names = [bytes.fromhex(name) for name in fields["names"]]
+            ring = bytes.fromhex(fields["ring"])
+            incarnation, pid, largest = (int(fields[name]) for name in ("incarnation", "pid", "largest"))
+            hello = LinkHello(str(fields["provider"]), incarnation, pid, largest, names, ring)
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise LinkError("the peer does not speak the fabric's protocol") from error
         whole = all(len(name) == NAME_SIZE for name in names) and len(ring) in (0, len(names) * REMOTE.size)
@@ -58,7 +58,7 @@ def describe(incarnation: int, region: int, size: int, remotes: bytes) -> bytes:
     return _DESCRIPTOR.pack(incarnation, region, size) + remotes
 
 
-def unlink_shm(hello: Hello) -> None:
+def unlink_shm(hello: LinkHello) -> None:
     """Remove the files of shm endpoints, which a process that is killed would leave behind."""
     for name in hello.names:
         if file := re.match(rb"fi_shm://(%d:\d+:\d+)\0" % hello.pid, name):

@@ -162,7 +162,8 @@ class Outbox:
         )
 
     def _post(self, part: Part, source: Registration, starts: Offsets) -> None:
-        wiring, job = self._wiring, next(self._jobs)
+        wiring = self._wiring
+        job = next(self._jobs)
         self._posted[job] = part
         if part.target.remotes:
             remotes, ends, tag = part.target.remotes, part.ends, part.tag
