@@ -8,6 +8,7 @@ import functools
 import itertools
 import random
 import statistics
+from types import SimpleNamespace
 
 import flashinfer
 import torch
@@ -15,13 +16,13 @@ import torch
 from kv_messenger import Layout
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import rope
-from kvbaton.kernels.cuda.decode_attention import DecodeAttention
-from kvbaton.kernels.cuda.mla_decode import LatentDecodeAttention
+from kvbaton.kernels.cuda.decode_attention import GqaDecode
+from kvbaton.kernels.cuda.mla_decode import MlaDecode
 from kvbaton.kernels.interface import HeadNorms
-from kvbaton.models.config import Latent
+from kvbaton.kernels.shapes import MlaConfig
 
 HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560
-LATENT = Latent(1536, 512, 128, 64, 128, interleaved=True)
+MLA = MlaConfig(1536, 512, 128, 64, 128, rope_interleave=True)
 DEVICE = torch.device("cuda", 0)
 BATCHES = {
     "1 x 1,024": [1024],
@@ -72,11 +73,11 @@ class Batch:
         )
         self.table[:, columns.LENGTH] = self.table[:, columns.LAST] = integers(lengths) - 1
         self.inputs = integers([[0] * columns.INPUT_WIDTH] * len(lengths))
-        lines = [[row, len(own) - 1, own[-1]] for row, own in enumerate(self.pages)]
-        self.inputs[:, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = integers(lines)
+        newest = [[row, len(own) - 1, own[-1]] for row, own in enumerate(self.pages)]
+        self.inputs[:, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = integers(newest)
 
     def ours(self):
-        attention = DecodeAttention(self.layout, HEADS, 256, DEVICE)
+        attention = GqaDecode(self.layout, HEADS, 256, DEVICE)
         attention.begin(self.inputs, self.table)
         return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
 
@@ -107,19 +108,17 @@ class Batch:
         )
 
 
-class LatentBatch(Batch):
-    SCALE = 576**-0.5
-
+class MlaBatch(Batch):
     def __init__(self, lengths, heads):
         super().__init__(lengths, heads, 1, 576, 1)
-        self.heads, self.out = heads, randn(len(lengths), heads, 512)
+        self.model = SimpleNamespace(num_heads=heads, softmax_scale=576**-0.5, mla=MLA)
+        self.out = randn(len(lengths), heads, 512)
 
     def ours(self):
         """FlashInfer's kernel too, but on the plan that kvbaton makes on the GPU."""
         dtypes = (*[torch.bfloat16] * 3, torch.int32)
         module = flashinfer.jit.gen_batch_mla_module("fa3", *dtypes, 512, 64, False).build_and_load()
-        shape = (self.layout, LATENT, self.SCALE, self.heads, torch.bfloat16)
-        attention = LatentDecodeAttention(*shape, module, 256, DEVICE)
+        attention = MlaDecode(self.model, self.layout, module, 256, torch.bfloat16, DEVICE)
         attention.begin(self.inputs, self.table)
         return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
 
@@ -130,7 +129,8 @@ class LatentBatch(Batch):
         starts = integers([0, *map(len, self.pages)]).cumsum(0).int()
         pages = integers([page for own in self.pages for page in own])
         tables = (integers(range(len(starts))), starts, pages, integers(self.lengths))
-        wrapper.plan(*tables, self.heads, 512, 64, PAGE, False, self.SCALE, torch.bfloat16, torch.bfloat16)
+        shape = (self.model.num_heads, 512, 64, PAGE)
+        wrapper.plan(*tables, *shape, False, self.model.softmax_scale, torch.bfloat16, torch.bfloat16)
         queries = self.queries.split(512, 2)
         return microseconds(
             lambda kv: wrapper.run(*queries, *kv[:, 0, 0].split(512, 2), out=self.out), self.pool
@@ -166,15 +166,15 @@ def compare(title, make_batch, kernels):
         print(f"{name:<20}" + "".join(f"{time:>9.1f}" for time in times))
 
 
-def compare_latent():
+def compare_mla():
     for heads in (128, 16):  # Under data-parallel attention, and on one rank of eight.
-        compare(f"latent, {heads} heads", functools.partial(LatentBatch, heads=heads), ("ours", "fa3"))
+        compare(f"MLA, {heads} heads", functools.partial(MlaBatch, heads=heads), ("ours", "fa3"))
 
 
 def main():
     print(torch.cuda.get_device_name())
     compare("decode attention", Batch, ("ours", "fa2", "xqa"))
-    compare_latent()
+    compare_mla()
     print(f"{'norms and RoPE':<20}{'ours':>9}{'theirs':>9}  (ours also stores K and V)")
     for tokens in (1, 128, 8192):
         print(f"{f'{tokens} tokens':<20}" + "".join(f"{time:>9.1f}" for time in time_rope(tokens)))

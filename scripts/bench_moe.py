@@ -72,7 +72,8 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "config.json").write_text(json.dumps(raw))
             checkpoint = Checkpoint(folder)
-        config, pages = checkpoint.config, -(-context // PAGE)
+        config = checkpoint.config
+        pages = -(-context // PAGE)
         self.model, _ = load_model(checkpoint, Collectives(Shard()), DTYPE, DEVICE, dummy=True)
         layout = dataclasses.replace(config.page_layout(Shard(), PAGE, "bfloat16"), pages=streams * pages)
         self.kernels = choose_kernels(config, layout, streams, DTYPE, DEVICE)
@@ -89,19 +90,17 @@ class Bench:
         inputs = torch.zeros(streams, columns.INPUT_WIDTH, dtype=torch.int32)
         inputs[:, columns.ROW], inputs[:, columns.MASK] = torch.arange(streams), -1
         inputs[:, columns.PAGE_INDEX], inputs[:, columns.PAGE] = pages - 1, table[:, -1]
-        self.inputs, self.results = (
-            inputs.to(DEVICE),
-            inputs.new_zeros(streams, columns.RESULT_WIDTH).to(DEVICE),
-        )
+        self.inputs = inputs.to(DEVICE)
+        self.results = self.inputs.new_zeros(streams, columns.RESULT_WIDTH)
         tables = (torch.zeros_like(self.logits, dtype=dtype) for dtype in (torch.int32, torch.float32))
         self.rows = Rows(table.to(DEVICE), *tables)
 
     def forward(self, inputs, decodes, spans):
         attend = self.kernels.begin(0, inputs[:decodes], self.rows, spans)
-        step = ForwardBatch(
+        batch = ForwardBatch(
             self.kernels, inputs, list(self.kv), attend, lambda: None, True, len(inputs), self.cos_sin
         )
-        return self.model.forward(step)
+        return self.model.forward(batch)
 
     def decode(self, streams):
         inputs, logits = self.inputs[:streams], self.logits[:streams]
@@ -111,7 +110,7 @@ class Bench:
 
     def touched(self, streams):
         """The share of experts that a step uses, and all the bytes of weights that it reads."""
-        with mock.patch.object(self.kernels, "mix_experts", wraps=self.kernels.mix_experts) as mix:
+        with mock.patch.object(self.kernels, "moe", wraps=self.kernels.moe) as mix:
             self.decode(streams)
         assert self.logits[:streams].isfinite().all()
         layers = [call.args for call in mix.call_args_list]
@@ -150,12 +149,14 @@ def print_profile(graph):
 
 
 def measure(name, arguments, bandwidth):
-    started, most = time.monotonic(), max(arguments.streams)
+    started = time.monotonic()
+    most = max(arguments.streams)
     bench = Bench(SHAPES[name], most, arguments.context)
     print(f"\n{name}, loaded in {time.monotonic() - started:.0f} s")
     print("streams  experts used  weights GB  KV GB  step ms  of the limit  counting KV")
     for streams in sorted(arguments.streams):
-        (share, weights), kv = bench.touched(streams), bench.kv.nbytes * streams / most
+        share, weights = bench.touched(streams)
+        kv = bench.kv.nbytes * streams / most
         graph = bench.graph(streams)
         step = milliseconds(graph.replay)
         print(

@@ -1,6 +1,6 @@
 """The columns of the three int32 tables that the host and the kernels share. Floats are stored as bits."""
 
-# A step's inputs: a line for each token, decodes first. A sequence that verifies drafts has several lines.
+# A step's inputs: an entry for each token, decodes first. A sequence that verifies drafts has several.
 TOKEN = 0  # For a decode, the device fills in this and the next three.
 POSITION = 1
 SLOT_MAPPING = 2  # page * page size + offset: where its KV goes.
@@ -10,11 +10,11 @@ OFFSET = 5  # A decode's position, counted from its row's LENGTH.
 PAGE_INDEX = 6  # A decode's newest page, and its index among the row's pages.
 PAGE = 7
 MASK = 8  # Which of the step's masks applies, or -1.
-ADAPTER = 9  # One more than its slot, or 0.
-IMAGE = 10  # The line of the images' table that has its embedding, or 0.
+ADAPTER = 9  # One more than its LoRA slot, or 0.
+IMAGE = 10  # Where the images' table has its embedding, or 0.
 INPUT_WIDTH = 12
 
-# The rows: a line for each sequence that decodes. Once a row is loaded, only the device knows its length.
+# The rows: one for each sequence that decodes. Once a row is loaded, only the device knows its length.
 LENGTH = 0  # Tokens with KV, which is also the position of the newest token.
 LAST = 1  # No position goes beyond this one, whose KV nobody needs. 0 in the row that pads a batch.
 SEED_LOW = 3
@@ -30,13 +30,13 @@ FREQUENCY = 12
 REPETITION = 13
 TOKENS = 16  # A ring by position: the latest tokens, and after them the drafts, or -1 for none.
 RING = 32
-PAGES = 48  # The page table fills the rest of the line.
+PAGES = 48  # The page table fills the rest of the row.
 
-# A step's results: a line for each line of inputs.
+# A step's results: an entry for each token of the inputs.
 SAMPLED = 0  # -1 if no token had a finite score.
 LOGPROB = 1
 TOP_IDS = 2
 TOP_LOGPROBS = 22
-KEPT = 42  # In a sequence's first line: how many of its lines count, and its drafts for the next step.
+KEPT = 42  # At a sequence's first token: how many of its tokens count, and its drafts for the next step.
 DRAFTS = 43
 RESULT_WIDTH = 58

@@ -1,4 +1,4 @@
-"""What a device must be able to do. `plain.py` says what each operation means."""
+"""What a device must be able to do. `cpu/kernels.py` says what each operation means."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,20 @@ from typing import Protocol
 from torch import Tensor
 
 from fabric_lib import LayerCounter
-from kvbaton.models.config import Mixture
+from kvbaton.kernels.shapes import MlaConfig, MoeConfig
 
-LATENT_NORM_EPS = 1e-6
-"""DeepSeek's norms inside attention do not follow `rms_norm_eps`."""
+
+class ModelShape(Protocol):
+    """The part of a model's config that decides which kernels it gets."""
+
+    @property
+    def num_heads(self) -> int: ...
+    @property
+    def softmax_scale(self) -> float: ...
+    @property
+    def mla(self) -> MlaConfig | None: ...
+    @property
+    def fp8(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,11 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """The second halves of all adapters' terms, for projections that are computed together."""
+class LoraB:
+    """The B matrices of all adapters, for projections that are computed together."""
 
-    b: Tensor
-    """[output, slot x rank]"""
+    values: Tensor
+    """[output, LoRA slot x rank]"""
     sizes: list[int]
     """Each projection's outputs. Those after the first are equal."""
     rank: int
@@ -69,7 +79,7 @@ class LowRank:
 class Experts:
     """A layer's router, and the experts from `first` on, or slices of them."""
 
-    mixture: Mixture
+    config: MoeConfig
     router: Tensor
     bias: Tensor | None
     """None: scores are a softmax. Otherwise they are sigmoids, and this is added to them for the choice."""
@@ -80,29 +90,25 @@ class Experts:
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 """(queries [token, head, dim], a layer's pages) -> [token, head, dim]. A latent's value is its key, less the
-rotary part. Given fewer queries than the step has lines, it attends for the decodes alone."""
+rotary part. Given fewer queries than the step has tokens, it attends for the decodes alone."""
 
 
 class Kernels(Protocol):
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `x` to `residual` in place, and returns its norm. May overwrite `x`."""
-
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """Given a `residual`, it adds `x` to that in place, and norms the sum."""
 
     def linear(
         self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor: ...
 
     def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        """`silu_mul` of `linear`."""
+        """SiLU of the first half of the outputs, times the second half."""
 
-    def add_low_rank(self, y: Tensor, shrunk: Tensor, terms: LowRank, inputs: Tensor, gated: bool) -> Tensor:
+    def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
         """The first outputs of `y`, plus B times what each token's own adapter gave in `shrunk` [token,
-        projection x slot x rank]. If `gated`, `silu_mul` of that."""
+        projection x LoRA slot x rank]. If `gated`, it ends as `gated_linear` does."""
 
-    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+    def moe(self, x: Tensor, experts: Experts) -> Tensor:
         """For each token, the weighted sum of those of its chosen experts that are here."""
 
     def rope_store(
@@ -110,18 +116,18 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values in their pages, returns the queries."""
 
-    def latent_store(
-        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    def mla_store(
+        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
         """Norms each latent, rotates the key at its end, and stores both. Returns queries that end in the
-        rotated `rotary` [token, head, dim], with the part that meets the latent left to be filled in."""
+        rotated `q_rope` [token, head, dim], with the part that meets the latent left to be filled in."""
 
     def begin(
         self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
     ) -> Attend:
         """Completes the decodes' inputs from their rows, and plans attention for them and the spans.
 
-        If `replayed`, a graph that captured the attention of one such step serves any other of as many lines.
+        If `replayed`, a graph that captured the attention of one such step serves any other of its size.
         """
 
     def can_replay(self, spans: list[Span]) -> bool: ...
@@ -133,8 +139,8 @@ class Kernels(Protocol):
         some row has top-k, top-p or min-p."""
 
     def accept(self, decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
-        """Each sequence has `width` lines. Its row takes the tokens in `out` up to the first that is not the
-        next line's draft, and loses its drafts."""
+        """Each sequence has `width` decodes. Its row takes the tokens in `out` up to the first that is not
+        the next draft, and loses its drafts."""
 
     def bump(self, counter: LayerCounter) -> None:
         """Adds one, after all work queued so far."""

@@ -36,29 +36,28 @@ class Term:
 
 
 def projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs) of all that an adapter may change: grouped attention, and MLPs without experts."""
-    hidden, inner = config.hidden_size, config.mlp_size
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    attention = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
+    """(outputs, inputs) of all that an adapter may change: GQA, and MLPs without experts."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    gqa = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
     mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     found: dict[str, tuple[int, int]] = {}
     for layer in range(config.layers):
-        sparse = config.mixture and layer in config.mixture.layers
-        for block, shapes in (
-            ("self_attn", {} if config.latent else attention),
-            ("mlp", {} if sparse else mlp),
-        ):
-            found |= {f"model.layers.{layer}.{block}.{name}_proj": shape for name, shape in shapes.items()}
+        if not config.mla:
+            found |= {f"model.layers.{layer}.self_attn.{name}_proj": shape for name, shape in gqa.items()}
+        if not config.is_sparse(layer):
+            found |= {f"model.layers.{layer}.mlp.{name}_proj": shape for name, shape in mlp.items()}
     return found
 
 
-def read_adapter(name: str, model: ModelConfig, most_rank: int) -> tuple[dict[str, Term], str]:
+def read_adapter(name: str, model: ModelConfig, max_rank: int) -> tuple[dict[str, Term], str]:
     """From a folder or the hub: its terms by projection, and a digest of them. Raises StartupError."""
-    folder, shapes = Folder(name, weights=True, kind="adapter_"), projections(model)
+    folder = Folder(name, weights=True, kind="adapter_")
+    shapes = projections(model)
     config = folder.read_json(CONFIG)
     _refuse_unsupported(config)
     pairs: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
-    for key, tensor in _read_tensors(folder.folder / WEIGHTS, 4 * most_rank * sum(map(sum, shapes.values()))):
+    for key, tensor in _read_tensors(folder.folder / WEIGHTS, 4 * max_rank * sum(map(sum, shapes.values()))):
         match = _TENSOR.fullmatch(key)
         if not match or f"model.{match[2]}" not in shapes:
             raise StartupError(
@@ -68,28 +67,28 @@ def read_adapter(name: str, model: ModelConfig, most_rank: int) -> tuple[dict[st
         pairs.setdefault((f"model.{match[2]}", match[1]), {})[match[3]] = tensor
     if not pairs:
         raise StartupError(f"{WEIGHTS} has no tensors")
-    terms, digest = {}, hashlib.sha256()
+    terms = {}
+    digest = hashlib.sha256()
     for (projection, module), pair in sorted(pairs.items()):
         if len(pair) < 2:
             raise StartupError(f"the adapter has only one of lora_A and lora_B for {projection}")
-        a, b, (outputs, inputs) = pair["A"], pair["B"], shapes[projection]
+        a, b = pair["A"], pair["B"]
+        outputs, inputs = shapes[projection]
         rank = next(iter(a["shape"]), 0)
         if not rank or (a["shape"], b["shape"]) != ([rank, inputs], [outputs, rank]):
             raise StartupError(
                 f"the adapter is for another model: {projection} is {outputs} x {inputs} here, "
                 f"and its terms are {b['shape']} and {a['shape']}"
             )
-        if rank > most_rank:
-            raise StartupError(f"the adapter has rank {rank}, above --max-lora-rank {most_rank}")
+        if rank > max_rank:
+            raise StartupError(f"the adapter has rank {rank}, above --max-lora-rank {max_rank}")
         if odd := {a["dtype"], b["dtype"]} - DTYPES.keys():
             raise StartupError(f"the adapter's {projection} is {odd.pop()}; use one of {', '.join(DTYPES)}")
-        term = terms[projection] = Term(a, b, _scale(config, module, rank))
-        for part in (
-            f"{projection} {rank} {a['dtype']} {b['dtype']} {term.scale}".encode(),
-            a["data"],
-            b["data"],
-        ):
-            digest.update(part)
+        scale = _scale(config, module, rank)
+        terms[projection] = Term(a, b, scale)
+        digest.update(f"{projection} {rank} {a['dtype']} {b['dtype']} {scale}".encode())
+        digest.update(a["data"])
+        digest.update(b["data"])
     return terms, digest.hexdigest()
 
 
@@ -109,9 +108,10 @@ def inside(allowed: str | None, path: str) -> Path:
     raise StartupError(f"{path!r:.200} is no folder within --lora-folder")
 
 
-def _read_tensors(path: Path, most_bytes: int) -> list[tuple[str, dict[str, Any]]]:
+def _read_tensors(path: Path, max_bytes: int) -> list[tuple[str, dict[str, Any]]]:
     try:
-        if (size := path.stat().st_size) > most_bytes + (16 << 20):
+        size = path.stat().st_size
+        if size > max_bytes + (16 << 20):
             raise StartupError(f"{WEIGHTS} has {size} bytes, more than any adapter within --max-lora-rank")
         return safetensors.deserialize(path.read_bytes())
     except FileNotFoundError as error:
@@ -123,12 +123,13 @@ def _read_tensors(path: Path, most_bytes: int) -> list[tuple[str, dict[str, Any]
 def _refuse_unsupported(config: dict[str, Any]) -> None:
     """Ignoring any of these would give wrong answers."""
     refused = [key for key in UNSUPPORTED if config.get(key)]
-    refused += ["peft_type"] * (config.get("peft_type", "LORA") != "LORA")
-    refused += ["init_lora_weights"] * (str(config.get("init_lora_weights")).lower() not in PLAIN_STARTS)
+    if config.get("peft_type", "LORA") != "LORA":
+        refused.append("peft_type")
+    if str(config.get("init_lora_weights")).lower() not in PLAIN_STARTS:
+        refused.append("init_lora_weights")
     if refused:
-        raise StartupError(
-            f"{CONFIG}: {refused[0]} = {config[refused[0]]!r:.80} is not supported; use plain LoRA"
-        )
+        key = refused[0]
+        raise StartupError(f"{CONFIG}: {key} = {config[key]!r:.80} is not supported; use plain LoRA")
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:

@@ -11,7 +11,7 @@ from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
 from kvbaton.core.sampling import Admission
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.vision import find_vision
+from kvbaton.models.registry import find_vision
 
 PICKLE = "pytorch_model.bin"
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -21,10 +21,10 @@ class Folder:
     def __init__(self, model: str, *, weights: bool = False, kind: str = "", pickled: bool = False) -> None:
         """`weights` says whether to download them too, when `model` is a name on the hub. `kind` is what
         the names of its files begin with. `pickled`: the weights may be in torch's own format."""
-        self.folder = _locate(model, [f"{kind}model*.safetensors", *[PICKLE] * pickled] * weights)
-        self.pickled = (
-            pickled and (self.folder / PICKLE).is_file() and not any(self.folder.glob("model*.safetensors"))
-        )
+        patterns = [f"{kind}model*.safetensors", PICKLE] if pickled else [f"{kind}model*.safetensors"]
+        self.folder = _locate(model, patterns if weights else [])
+        has_safetensors = any(self.folder.glob("model*.safetensors"))
+        self.pickled = pickled and not has_safetensors and (self.folder / PICKLE).is_file()
         if not (self.folder / f"{kind}config.json").is_file():
             raise StartupError(
                 f"{self.folder} has no {kind}config.json; pass a Hugging Face checkpoint's folder"
@@ -56,9 +56,8 @@ class Checkpoint(Folder):
     def __init__(self, model: str, *, weights: bool = False) -> None:
         super().__init__(model, weights=weights)
         self.vision = find_vision(self.read_json)
-        self.config = ModelConfig.parse(
-            self.vision.text_config if self.vision else self.read_json("config.json")
-        )
+        raw = self.vision.text_config if self.vision else self.read_json("config.json")
+        self.config = ModelConfig.parse(raw)
 
     @classmethod
     def for_node(cls, config: NodeConfig) -> "Checkpoint":
@@ -83,10 +82,8 @@ class Checkpoint(Folder):
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, as text."""
-        named = {**self.read_json("special_tokens_map.json"), **self.read_json("tokenizer_config.json")}
-        texts = {
-            key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()
-        }
+        named = self.read_json("special_tokens_map.json") | self.read_json("tokenizer_config.json")
+        texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in named.items()}
         return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
 
     @cached_property

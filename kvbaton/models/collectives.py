@@ -19,11 +19,11 @@ class Collectives:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self._gloo = shard.world > 1 and distributed.get_backend() == "gloo"
-        self._group = self._column = None
+        self._tp_group = self._dp_group = None
         if shard.world > 1:
             ranks = torch.arange(shard.world).view(shard.dp, shard.tp)
-            self._group, _ = distributed.new_subgroups_by_enumeration(ranks.tolist())
-            self._column, _ = distributed.new_subgroups_by_enumeration(ranks.T.tolist())
+            self._tp_group, _ = distributed.new_subgroups_by_enumeration(ranks.tolist())
+            self._dp_group, _ = distributed.new_subgroups_by_enumeration(ranks.T.tolist())
 
     @property
     def can_be_captured(self) -> bool:
@@ -33,40 +33,40 @@ class Collectives:
         """Every rank's signed 64-bit value. It waits for them, so it is for start-up."""
         return self._gather(torch.tensor([value], device=device), self.shard.world, None).tolist()
 
-    def sum(self, x: Tensor) -> Tensor:
-        """Over the attention group, in place."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums over the TP group, in place."""
         if self.shard.tp > 1:
-            self._call(lambda out, _: distributed.all_reduce(out, group=self._group), x, x)
+            self._call(lambda out, _: distributed.all_reduce(out, group=self._tp_group), x, x)
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """From the attention group's leader, in place."""
+        """From the TP group's first rank, in place."""
         if self.shard.tp > 1:
-            self._call(lambda out, _: distributed.broadcast(out, group=self._group, group_src=0), x, x)
+            self._call(lambda out, _: distributed.broadcast(out, group=self._tp_group, group_src=0), x, x)
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
-        """The attention group's `x`, one after another along the first axis."""
-        return self._gather(x, self.shard.tp, self._group)
+    def all_gather(self, x: Tensor) -> Tensor:
+        """The TP group's `x`, one after another along the first axis."""
+        return self._gather(x, self.shard.tp, self._tp_group)
 
-    def gather_tokens(self, x: Tensor, lines: int) -> Tensor:
-        """Every group's tokens, each group's padded with zeros to `lines`."""
-        if self.shard.dp > 1 and len(x) < lines:
-            x = torch.nn.functional.pad(x, (0, 0, 0, lines - len(x)))
-        return self._gather(x, self.shard.dp, self._column)
+    def all_gather_tokens(self, x: Tensor, num_padded: int) -> Tensor:
+        """The tokens of every DP rank, each one's padded with zeros to `num_padded`."""
+        if self.shard.dp > 1 and len(x) < num_padded:
+            x = torch.nn.functional.pad(x, (0, 0, 0, num_padded - len(x)))
+        return self._gather(x, self.shard.dp, self._dp_group)
 
-    def scatter_sum(self, y: Tensor, own: int) -> Tensor:
-        """Sums what all ranks made of `gather_tokens`, and returns this group's `own` tokens."""
+    def reduce_scatter_tokens(self, y: Tensor, num_own: int) -> Tensor:
+        """Sums what all ranks made of `all_gather_tokens`, and returns this DP rank's own tokens."""
         if self.shard.dp > 1:
             out = y.new_empty(len(y) // self.shard.dp, *y.shape[1:])
-            self._call(lambda out, y: _reduce_scatter(out, y, group=self._column), out, y)
-            y = out[:own]
-        return self.sum(y)
+            self._call(lambda out, y: _reduce_scatter(out, y, group=self._dp_group), out, y)
+            y = out[:num_own]
+        return self.all_reduce(y)
 
-    def _gather(self, x: Tensor, count: int, group: distributed.ProcessGroup | None) -> Tensor:
-        if count == 1:
+    def _gather(self, x: Tensor, num_ranks: int, group: distributed.ProcessGroup | None) -> Tensor:
+        if num_ranks == 1:
             return x
-        out = x.new_empty(count * len(x), *x.shape[1:])
+        out = x.new_empty(num_ranks * len(x), *x.shape[1:])
         self._call(lambda out, x: _all_gather(out, x, group), out, x.contiguous())
         return out
 

@@ -1,38 +1,21 @@
-"""Builds one rank's part of a model."""
+"""Loads one rank's part of a model."""
 
 import torch
 
 from kvbaton.core.shard import Shard
-from kvbaton.models import deepseek_v3, llama, qwen3_moe
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.sources import Dummies, Files, Nested, Pickle, Source
-from kvbaton.models.transformer import Family, Transformer
+from kvbaton.models.progress import Reported
+from kvbaton.models.sources import open_source
+from kvbaton.models.transformer import Transformer
 from kvbaton.models.weights import Weights
-
-LAYERS: dict[str, Family] = {
-    "llama": llama.layer,
-    "qwen2": llama.layer,
-    "qwen3": llama.layer,
-    "qwen3_moe": qwen3_moe.layer,
-    "deepseek_v3": deepseek_v3.layer,
-}
 
 
 def open_weights(
-    folder: Folder,
-    config: ModelConfig,
-    shard: Shard,
-    dtype: torch.dtype,
-    device: torch.device,
-    dummy: bool,
-    prefix: str = "",
+    folder: Folder, config: ModelConfig, shard: Shard, dtype: torch.dtype, device: torch.device, dummy: bool
 ) -> Weights:
-    source: Source = (
-        Dummies(dtype, device) if dummy else (Pickle if folder.pickled else Files)(folder, device)
-    )
-    return Weights(Nested(source, prefix) if prefix else source, shard, config.fp8, dtype, device)
+    return Weights(open_source(folder, dtype, device, dummy), shard, config.fp8, dtype, device, "model.")
 
 
 def load_model(
@@ -42,6 +25,7 @@ def load_model(
     depends on every weight and not on how the model is split."""
     config = checkpoint.config
     config.check_split(collectives.shard)
-    prefix = checkpoint.vision.text_prefix if checkpoint.vision else ""
-    weights = open_weights(checkpoint, config, collectives.shard, dtype, device, dummy, prefix)
-    return Transformer(LAYERS[config.family], config, weights, collectives), int(weights.fingerprint)
+    source = Reported(open_source(checkpoint, dtype, device, dummy), config.layers)
+    root = checkpoint.vision.text_prefix if checkpoint.vision else "model."
+    weights = Weights(source, collectives.shard, config.fp8, dtype, device, root)
+    return Transformer(config, weights, collectives), int(weights.fingerprint)

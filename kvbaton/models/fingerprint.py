@@ -24,13 +24,14 @@ class Fingerprint:
         if not piece.numel():
             return
         bits = piece.view(BITS[piece.element_size()]).view(len(piece), -1)
-        rows, columns = bits.shape
-        if len(self._keys) < (needed := max(row + rows, column + columns)):
+        num_rows, num_columns = bits.shape
+        needed = max(row + num_rows, column + num_columns)
+        if len(self._keys) < needed:
             keys = np.random.PCG64(0).random_raw((needed, 2)).view(np.int64) | 1
             self._keys = torch.from_numpy(keys).to(piece.device)
-        sums = _row_sums(bits, self._keys[column : column + columns, 1].contiguous())
+        sums = _row_sums(bits, self._keys[column : column + num_columns, 1].contiguous())
         name_key = (xxhash.xxh3_64_intdigest(name.encode()) >> 1) | 1
-        self._total.add_((sums * self._keys[row : row + rows, 0]).sum(), alpha=name_key)
+        self._total.add_((sums * self._keys[row : row + num_rows, 0]).sum(), alpha=name_key)
 
     def __int__(self) -> int:
         return int(self._total) % 2**64

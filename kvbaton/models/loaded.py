@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from kvbaton.kernels.interface import Kernels, Rows, Span
+from kvbaton.kernels.interface import Kernels, Rows, Span, num_tokens
 from kvbaton.models.model import ForwardBatch, Model
 
 M = TypeVar("M", bound=Model)
@@ -15,7 +15,9 @@ class LoadedModel(Generic[M]):
     def __init__(
         self, model: M, kernels: Kernels, kv: Tensor, positions: int, layer_done: Callable[[], None]
     ) -> None:
-        self.model, self.kernels, self.kv = model, kernels, kv
+        self.model = model
+        self.kernels = kernels
+        self.kv = kv
         self.layer_done = layer_done
         self._layers = list(kv)
         self._cos_sin = model.cos_sin(positions).to(kv.device)
@@ -35,14 +37,14 @@ class LoadedModel(Generic[M]):
         replayed: bool = False,
         counts_layers: bool = False,
     ) -> ForwardBatch:
-        """The lines of `inputs` before those of the spans are decodes. `counts_layers`: a peer waits for
+        """The tokens of `inputs` before those of the spans are decodes. `counts_layers`: a peer waits for
         this KV, so `layer_done` is called after each layer."""
-        decodes = len(inputs) - sum(span.end - span.start for span in spans)
+        num_decodes = len(inputs) - num_tokens(spans)
         return ForwardBatch(
             kernels=self.kernels,
             inputs=inputs,
             kv=self._layers,
-            attend=self.kernels.begin(buffer, inputs[:decodes], rows, spans, replayed),
+            attend=self.kernels.begin(buffer, inputs[:num_decodes], rows, spans, replayed),
             layer_done=self.layer_done if counts_layers else lambda: None,
             wants_hidden=wants_hidden,
             dp_max_tokens=dp_max_tokens or len(inputs),

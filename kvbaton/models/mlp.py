@@ -1,4 +1,4 @@
-"""The two kinds of MLP: one for all tokens, or a mixture of experts."""
+"""The kinds of MLP: a dense one, and a mixture of experts."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import Experts, Matrix
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.linear import GatedMlp
+from kvbaton.models.linear import column_parallel, row_parallel
 from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join
 
@@ -15,49 +15,57 @@ SMALLEST_SLAB = 2048
 """Tokens. The experts' weights are read again for each slab, so a decode step should be one."""
 
 
-class DenseMlp:
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
-        self.mlp = GatedMlp(weights, prefix, config.hidden_size, config.mlp_size, config.mlp_bias)
+class Mlp:
+    """down(silu(gate(x)) * up(x))"""
 
-    def __call__(self, step: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
-        return collectives.sum(self.mlp(step, x))
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, size: int) -> None:
+        outputs = dict.fromkeys(("gate_proj", "up_proj"), (size, weights.shard.in_group()))
+        self.gate_up = column_parallel(weights, prefix, config.hidden_size, outputs, config.mlp_bias)
+        self.down = row_parallel(weights, f"{prefix}.down_proj", size, config.hidden_size, config.mlp_bias)
+
+    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
+        return collectives.all_reduce(self.own_term(batch, x))
+
+    def own_term(self, batch: ForwardBatch, x: Tensor) -> Tensor:
+        return self.down(batch, self.gate_up(batch, x, gated=True))
 
 
-class MixtureMlp:
-    """The experts span the node: every rank sees all groups' tokens, and adds what its own experts say."""
+class Moe:
+    """The experts span the node: a rank sees the tokens of all DP ranks, and adds what its experts say."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        prefix: str,
-        bias: Tensor | None = None,
-        shared: GatedMlp | None = None,
-    ) -> None:
-        assert config.mixture
-        mixture, shard, hidden = config.mixture, weights.shard, config.hidden_size
-        held, piece = range(mixture.experts), shard.in_node
-        if shard.expert_parallel:
-            held, piece = piece.of(mixture.experts), Piece(0, 1, first_copy=True)
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, score_bias: bool) -> None:
+        moe = config.moe
+        assert moe
+        if weights.shard.expert_parallel:
+            held = weights.shard.in_node.of(moe.num_experts)
+            piece = Piece(0, 1, first_copy=True)
+        else:
+            held = range(moe.num_experts)
+            piece = weights.shard.in_node
 
-        def stack(projections: list[str], outputs: int, inputs: int, axis: int) -> Matrix:
+        def stack(projections: list[str], size: int, input_size: int, axis: int) -> Matrix:
             names = [f"{prefix}.experts.{expert}.{each}.weight" for expert in held for each in projections]
-            joined = join(
-                [weights.matrix(name, outputs, inputs, piece, axis) for name in names], weights.dtype
-            )
+            matrices = [weights.matrix(name, size, input_size, piece, axis) for name in names]
+            joined = join(matrices, weights.dtype)
             scales = None if joined.scales is None else joined.scales.unflatten(0, (len(held), -1))
             return Matrix(joined.values.unflatten(0, (len(held), -1)), scales)
 
-        router = weights.take(f"{prefix}.gate.weight", mixture.experts, hidden)
-        gate_up = stack(["gate_proj", "up_proj"], mixture.expert_size, hidden, OUTPUTS)
-        down = stack(["down_proj"], hidden, mixture.expert_size, INPUTS)
-        self.experts, self.shared = Experts(mixture, router, bias, held.start, gate_up, down), shared
+        router = weights.take(f"{prefix}.gate.weight", moe.num_experts, config.hidden_size)
+        bias = None
+        if score_bias:  # In 16 bits it would be coarser than the differences that it decides.
+            bias = weights.take(f"{prefix}.gate.e_score_correction_bias", len(router), dtype=torch.float32)
+        gate_up = stack(["gate_proj", "up_proj"], moe.expert_size, config.hidden_size, OUTPUTS)
+        down = stack(["down_proj"], config.hidden_size, moe.expert_size, INPUTS)
+        self.experts = Experts(moe, router, bias, first=held.start, gate_up=gate_up, down=down)
+        shared_size = moe.shared_size
+        self.shared = Mlp(config, weights, f"{prefix}.shared_experts", shared_size) if shared_size else None
 
-    def __call__(self, step: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
-        # In slabs, so that the experts' scratch memory does not grow with the number of groups.
-        slabs = collectives.gather_tokens(x, step.dp_max_tokens).split(max(step.dp_max_tokens, SMALLEST_SLAB))
-        mixed = [step.kernels.mix_experts(slab, self.experts) for slab in slabs]
-        y = mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
+        padded = batch.dp_max_tokens
+        # In slabs, so that the experts' scratch memory does not grow with the number of DP ranks.
+        slabs = collectives.all_gather_tokens(x, padded).split(max(padded, SMALLEST_SLAB))
+        results = [batch.kernels.moe(slab, self.experts) for slab in slabs]
+        y = results[0] if len(results) == 1 else torch.cat(results)
         if self.shared:
-            y[collectives.shard.dp_rank * step.dp_max_tokens :][: len(x)].add_(self.shared(step, x))
-        return collectives.scatter_sum(y, len(x))
+            y[collectives.shard.dp_rank * padded :][: len(x)].add_(self.shared.own_term(batch, x))
+        return collectives.reduce_scatter_tokens(y, len(x))

@@ -18,11 +18,11 @@ class ForwardBatch:
     kv: list[Tensor]
     attend: Attend
     layer_done: Callable[[], None]
-    """Call once a layer's KV is stored on every rank of the attention group."""
+    """Call once a layer's KV is stored on every rank of the TP group."""
     wants_hidden: bool
     """If not, the pass is run for its KV alone. The same on all ranks."""
     dp_max_tokens: int
-    """The length of the longest `inputs` among the attention groups."""
+    """The length of the longest `inputs` among the DP ranks."""
     cos_sin: Tensor
     taps: tuple[int, ...] = ()
     tapped: dict[int, Tensor] = field(default_factory=dict)
@@ -30,18 +30,18 @@ class ForwardBatch:
     states: Tensor | None = None
     """For a draft head: the hidden state that it takes with each token."""
     num_hidden_tokens: int = 0
-    """Unless zero, only the decodes need a hidden state, and they are within this many first lines."""
+    """Unless zero, only the decodes need a hidden state, and they are within this many first tokens."""
 
-    def tap(self, layers: int, residual: Tensor) -> None:
-        if layers in self.taps:
-            self.tapped[layers] = residual.clone()
+    def tap(self, num_layers: int, residual: Tensor) -> None:
+        if num_layers in self.taps:
+            self.tapped[num_layers] = residual.clone()
 
 
 class Model(Protocol):
-    def forward(self, step: ForwardBatch) -> Tensor | None:
+    def forward(self, batch: ForwardBatch) -> Tensor | None:
         """The last layer's normed hidden state of every token that it is wanted for."""
 
     def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
-        """Over the whole vocabulary. Every rank of the attention group calls it."""
+        """Over the whole vocabulary. Every rank of the TP group calls it."""
 
-    def cos_sin(self, positions: int) -> Tensor: ...
+    def cos_sin(self, num_positions: int) -> Tensor: ...

@@ -18,7 +18,8 @@ class Reported:
     """A source that counts layers, since a rank cannot know how many bytes it will read."""
 
     def __init__(self, source: Source, layers: int) -> None:
-        self._source, self._layers = source, layers
+        self._source = source
+        self._num_layers = layers
         self._layer = self._bytes = 0
         self._started_at = self._reported_at = time.monotonic()
 
@@ -29,9 +30,10 @@ class Reported:
         tensor = self._source.read(name, shape, part, fp8)
         self._bytes += tensor.nbytes
         if layer := _LAYER.search(name):
-            self._layer = min(int(layer[1]) + 1, self._layers)
-        if (now := time.monotonic()) - self._reported_at >= REPORT_SECONDS:
+            self._layer = min(int(layer[1]) + 1, self._num_layers)
+        now = time.monotonic()
+        if now - self._reported_at >= REPORT_SECONDS:
             self._reported_at = now
             text = "loading weights: layer %d of %d, %.1f GiB in %.0f s"
-            log.info(text, self._layer, self._layers, self._bytes / 2**30, now - self._started_at)
+            log.info(text, self._layer, self._num_layers, self._bytes / 2**30, now - self._started_at)
         return tensor

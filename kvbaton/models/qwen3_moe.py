@@ -1,13 +1,29 @@
-"""Qwen3-MoE: Qwen3's attention, and experts chosen by a softmax."""
+"""Qwen3-MoE: Qwen3's attention, and experts that a softmax chooses."""
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from kvbaton.kernels.shapes import MoeConfig
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.llama import GroupedAttention
-from kvbaton.models.mlp import DenseMlp, MixtureMlp
-from kvbaton.models.transformer import Attention, Mlp
-from kvbaton.models.weights import Weights
+from kvbaton.models.config_json import Json, read_count, read_transformer
+
+if TYPE_CHECKING:
+    from kvbaton.models.transformer import Blocks, Layer
 
 
-def layer(config: ModelConfig, weights: Weights, prefix: str, index: int) -> tuple[Attention, Mlp]:
-    assert config.mixture
-    mlp = MixtureMlp if index in config.mixture.layers else DenseMlp
-    return GroupedAttention(config, weights, f"{prefix}.self_attn"), mlp(config, weights, f"{prefix}.mlp")
+def parse(raw: Json) -> ModelConfig:
+    config = read_transformer(raw, "qwen3_moe")
+    step = read_count(raw, "decoder_sparse_step", 1)
+    dense_layers = raw.get("mlp_only_layers") or ()
+    moe = MoeConfig(
+        layers=tuple(index for index in range(step - 1, config.layers, step) if index not in dense_layers),
+        num_experts=read_count(raw, "num_experts", raw.get("num_local_experts")),
+        top_k=read_count(raw, "num_experts_per_tok"),
+        expert_size=read_count(raw, "moe_intermediate_size"),
+        renormalize=bool(raw.get("norm_topk_prob")),
+    )
+    return replace(config, qk_norm=True, moe=moe)
+
+
+def load_layer(blocks: "Blocks") -> "Layer":
+    return blocks.pre_norm(blocks.gqa(), blocks.moe() if blocks.is_sparse else blocks.mlp())

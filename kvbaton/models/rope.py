@@ -7,29 +7,24 @@ import torch
 from torch import Tensor
 
 
-def cos_sin(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
+def cos_sin(rope: dict[str, Any], head_dim: int, num_positions: int) -> Tensor:
     """[position, cosines then sines], in float32."""
     frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
     kind = rope["rope_type"]
     if kind != "default":
         # Each scaling keeps a share of a frequency as it is, and slows the rest by the factor.
-        kept = (
-            0.0
-            if kind == "linear"
-            else _llama3(rope, frequency)
-            if kind == "llama3"
-            else _yarn(rope, head_dim)
-        )
+        kept: Tensor | float = 0.0
+        if kind != "linear":
+            kept = _llama3(rope, frequency) if kind == "llama3" else _yarn(rope, head_dim)
         frequency = frequency / rope["factor"] * (1 - kept) + frequency * kept
-    angles = torch.arange(positions).float()[:, None] * frequency
+    angles = torch.arange(num_positions).float()[:, None] * frequency
     return torch.cat([angles.cos(), angles.sin()], 1) * (_yarn_gain(rope) if kind == "yarn" else 1.0)
 
 
 def _llama3(rope: dict[str, Any], frequency: Tensor) -> Tensor:
     turns = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
-    return ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
-        0, 1
-    )
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return ((turns - low) / (high - low)).clamp(0, 1)
 
 
 def _yarn(rope: dict[str, Any], head_dim: int) -> Tensor:

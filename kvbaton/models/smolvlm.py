@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from kvbaton.models.weights import Weights
 
 AROUND, IMAGE = "<fake_token_around_image>", "<image>"
+INHERITED = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+"""What the language model takes from the top of `config.json`."""
 USUAL = {
     **dict.fromkeys(("do_image_splitting", "do_normalize", "do_rescale", "do_resize"), True),
     "resample": Resampling.LANCZOS,
@@ -26,27 +28,24 @@ USUAL = {
 
 
 class Family:
-    text_prefix, placeholder = "model.text_model.", IMAGE
+    text_prefix = "model.text_model."
+    placeholder = IMAGE
 
     def __init__(self, read_json: Callable[[str], dict[str, Any]]) -> None:
         raw = read_json("config.json")
         processor = read_json("processor_config.json").get("image_processor")
-        processor, self._raw = (
-            processor or read_json("preprocessor_config.json"),
-            raw.get("vision_config") or {},
-        )
+        processor = processor or read_json("preprocessor_config.json")
+        self._raw = raw.get("vision_config") or {}
         for key, value in USUAL.items():
-            if (given := (processor | self._raw).get(key, value)) != value:
-                raise StartupError(
-                    f"the checkpoint has {key} = {given!r}, and kvbaton supports only {value!r}"
-                )
-        own = {
-            key: raw.get(key)
-            for key in ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-        }
-        self.text_config = (raw.get("text_config") or {}) | own | {"architectures": None}
-        self.token_id, self._merged = read_count(raw, "image_token_id"), read_count(raw, "scale_factor", 2)
-        self.tile_edge, self._patch = (read_count(self._raw, key) for key in ("image_size", "patch_size"))
+            given = (processor | self._raw).get(key, value)
+            if given != value:
+                raise StartupError(f"the checkpoint has {key} = {given!r}; kvbaton supports only {value!r}")
+        inherited = {key: raw.get(key) for key in INHERITED}
+        self.text_config = (raw.get("text_config") or {}) | inherited | {"architectures": None}
+        self.token_id = read_count(raw, "image_token_id")
+        self._merged = read_count(raw, "scale_factor", 2)
+        self._patch = read_count(self._raw, "patch_size")
+        self.tile_edge = read_count(self._raw, "image_size")
         self.tile_tokens = (self.tile_edge // self._patch // self._merged) ** 2
         self.edge = read_count(processor.get("size") or {}, "longest_edge", 4 * self.tile_edge)
 
@@ -83,16 +82,19 @@ class Family:
 
         even = max(1, shorter(edge) + shorter(edge) % 2)
         width, height = (edge, even) if width >= height else (even, edge)
-        longer, other = whole(max(width, height)), whole(shorter(whole(max(width, height))))
+        longer = whole(max(width, height))
+        other = whole(shorter(longer))
         return [(width, height), (longer, other) if width >= height else (other, longer)]
 
     def encoder(self, weights: "Weights") -> "Callable[[Tensor], Tensor]":
         import torch
         from torch.nn import functional
 
-        raw, patch, merged, side = self._raw, self._patch, self._merged, self.tile_edge // self._patch
-        size, inner = read_count(raw, "hidden_size", 1152), read_count(raw, "intermediate_size", 3072)
-        heads, eps = read_count(raw, "num_attention_heads", 16), raw.get("layer_norm_eps", 1e-6)
+        raw, patch, merged = self._raw, self._patch, self._merged
+        side = self.tile_edge // patch
+        size = read_count(raw, "hidden_size", 1152)
+        inner = read_count(raw, "intermediate_size", 3072)
+        num_heads = read_count(raw, "num_attention_heads", 16)
 
         def affine(name: str, *shape: int) -> list["Tensor"]:
             name = f"model.vision_model.{name}"
@@ -110,25 +112,22 @@ class Family:
             ]
 
         kernel, offset = affine("embeddings.patch_embedding", size, 3, patch, patch)
-        places = weights.take("model.vision_model.embeddings.position_embedding.weight", side**2, size)
-        layers = [
-            layer(f"encoder.layers.{index}") for index in range(read_count(raw, "num_hidden_layers", 12))
-        ]
+        positions = weights.take("model.vision_model.embeddings.position_embedding.weight", side**2, size)
+        num_layers = read_count(raw, "num_hidden_layers", 12)
+        layers = [layer(f"encoder.layers.{index}") for index in range(num_layers)]
         last_norm = affine("post_layernorm", size)
-        text_size = read_count(self.text_config, "hidden_size")
-        connector = weights.take(
-            "model.connector.modality_projection.proj.weight", text_size, size * merged**2
-        )
+        shape = (read_count(self.text_config, "hidden_size"), size * merged**2)
+        connector = weights.take("model.connector.modality_projection.proj.weight", *shape)
 
         def norm(x: "Tensor", scale: "Tensor", shift: "Tensor") -> "Tensor":
-            return functional.layer_norm(x, (size,), scale, shift, eps)
+            return functional.layer_norm(x, (size,), scale, shift, raw.get("layer_norm_eps", 1e-6))
 
         def encode(tiles: "Tensor") -> "Tensor":
             patches = tiles.view(-1, side, patch, side, patch, 3).permute(0, 1, 3, 5, 2, 4)
             pixels = (patches.reshape(len(tiles), side**2, -1) / 127.5 - 1).to(kernel.dtype)
-            x = functional.linear(pixels, kernel.flatten(1), offset) + places
+            x = functional.linear(pixels, kernel.flatten(1), offset) + positions
             for first_norm, qkv, output, second_norm, up, down in layers:
-                by_head = functional.linear(norm(x, *first_norm), *qkv).unflatten(2, (3, heads, -1))
+                by_head = functional.linear(norm(x, *first_norm), *qkv).unflatten(2, (3, num_heads, -1))
                 mixed = functional.scaled_dot_product_attention(*by_head.permute(2, 0, 3, 1, 4))
                 x += functional.linear(mixed.transpose(1, 2).flatten(2), *output)
                 hidden = functional.gelu(functional.linear(norm(x, *second_norm), *up), approximate="tanh")

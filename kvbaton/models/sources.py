@@ -25,25 +25,23 @@ class Source(Protocol):
 
 class Files:
     def __init__(self, checkpoint: Folder, device: torch.device) -> None:
-        self._folder, self._device = checkpoint.folder, device
+        self._folder = checkpoint.folder
+        self._device = device
         self._shards: dict[str, Any] = {}
-        single = (self._folder / "model.safetensors").exists()
-        names = (
-            ["model.safetensors"] if single else checkpoint.read_json(INDEX).get("weight_map", {}).values()
-        )
+        names = {"model.safetensors"}
+        if not (self._folder / "model.safetensors").exists():
+            names = set(checkpoint.read_json(INDEX).get("weight_map", {}).values())
         if not names:
             raise StartupError(
                 f"{self._folder} has neither model.safetensors nor {INDEX}; "
                 "download the weights, or pass --load-format dummy for random ones"
             )
-        for name in sorted(set(names)):
+        for path in [self._folder / name for name in sorted(names)]:
             try:
-                shard = safe_open(self._folder / name, "pt")
+                shard = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
-                problem = f"cut short or damaged ({error})" if (self._folder / name).exists() else "missing"
-                raise StartupError(
-                    f"the shard {self._folder / name} is {problem}; download it again"
-                ) from error
+                problem = f"cut short or damaged ({error})" if path.exists() else "missing"
+                raise StartupError(f"the shard {path} is {problem}; download it again") from error
             self._shards.update(dict.fromkeys(shard.keys(), shard))
 
     def __contains__(self, name: str) -> bool:
@@ -70,7 +68,8 @@ class Pickle:
     """How EAGLE's authors publish their heads. Only tensors are unpickled, never code."""
 
     def __init__(self, checkpoint: Folder, device: torch.device) -> None:
-        self._path, self._device = checkpoint.folder / PICKLE, device
+        self._path = checkpoint.folder / PICKLE
+        self._device = device
         try:
             stored = torch.load(self._path, "cpu", weights_only=True)
             self._tensors = {name: each for name, each in stored.items() if isinstance(each, Tensor)}
@@ -83,25 +82,9 @@ class Pickle:
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
         if name not in self:
             raise StartupError(f"the tensor {name} is missing from {self._path}")
-        _check_shape(name, self._tensors[name].shape, shape)
         stored = self._tensors[name].detach()
+        _check_shape(name, stored.shape, shape)
         return stored[part].to(self._device, copy=True, memory_format=torch.contiguous_format)
-
-
-class Nested:
-    """A language model whose tensors lie under another prefix than `model.`."""
-
-    def __init__(self, source: Source, prefix: str) -> None:
-        self._source, self._prefix = source, prefix
-
-    def __contains__(self, name: str) -> bool:
-        return self._stored(name) in self._source
-
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
-        return self._source.read(self._stored(name), shape, part, fp8)
-
-    def _stored(self, name: str) -> str:
-        return name.replace("model.", self._prefix, 1) if name.startswith("model.") else name
 
 
 class Dummies:
@@ -110,7 +93,8 @@ class Dummies:
     FP8_SPREAD = 32.0
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._generator = dtype, torch.Generator(device)
+        self._dtype = dtype
+        self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
         return name.endswith(SCALES)
@@ -118,7 +102,8 @@ class Dummies:
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
         if name == "d2t":  # A draft head's vocabulary: the target's first tokens.
             return torch.zeros(shape, dtype=torch.int64, device=self._generator.device)
-        mean, spread = 1.0 if name.endswith("norm.weight") else 0.0, self.FP8_SPREAD if fp8 else 0.02
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        spread = self.FP8_SPREAD if fp8 else 0.02
         if name.endswith(SCALES):
             mean, spread = spread / self.FP8_SPREAD, 0.1 * spread / self.FP8_SPREAD
         self._generator.manual_seed(xxhash.xxh3_64_intdigest(name.encode()))
@@ -126,6 +111,12 @@ class Dummies:
         piece = whole.normal_(mean, spread, generator=self._generator)[part]
         dtype = torch.float8_e4m3fn if fp8 else self._dtype
         return piece.to(dtype, copy=piece.shape != shape, memory_format=torch.contiguous_format)
+
+
+def open_source(folder: Folder, dtype: torch.dtype, device: torch.device, dummy: bool) -> Source:
+    if dummy:
+        return Dummies(dtype, device)
+    return Pickle(folder, device) if folder.pickled else Files(folder, device)
 
 
 def _check_shape(name: str, found: Sequence[int], shape: tuple[int, ...]) -> None:

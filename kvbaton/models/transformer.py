@@ -1,113 +1,128 @@
 """What all families share: an embedding, layers that norm before attention and before the MLP, and a head."""
 
-from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn import functional
 
-from kvbaton.core.shard import Piece
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Kernels, Matrix
 from kvbaton.models import rope
+from kvbaton.models.attention import Gqa, Mla
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.mlp import Mlp, Moe
 from kvbaton.models.model import ForwardBatch
-from kvbaton.models.weights import Weights
+from kvbaton.models.registry import find_family
+from kvbaton.models.weights import Weights, piece_slice
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Attention(Protocol):
-    def store(self, step: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
-        """Writes the tokens' KV into its pages, and returns their queries."""
-
-    def attend(self, step: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
-        """What this rank's heads add to the output."""
-
-
-Mlp = Callable[[ForwardBatch, Collectives, Tensor], Tensor]
-Family = Callable[[ModelConfig, Weights, str, int], tuple[Attention, Mlp]]
-"""Loads a layer, given the prefix of its tensors' names and its index."""
-
-
+@dataclass(frozen=True)
 class Layer:
-    def __init__(
-        self, family: Family, config: ModelConfig, weights: Weights, index: int, prefix: str
-    ) -> None:
-        self.attention_norm = weights.take(f"{prefix}.input_layernorm.weight", config.hidden_size)
-        self.mlp_norm = weights.take(f"{prefix}.post_attention_layernorm.weight", config.hidden_size)
-        self.attention, self.mlp = family(config, weights, prefix, index)
+    attention_norm: Tensor
+    attention: Gqa | Mla
+    mlp_norm: Tensor
+    mlp: Mlp | Moe
 
 
-def pad_head(head: Tensor, vocab_size: int, piece: Piece) -> Tensor:
-    """All ranks' pieces must be of one length, to be gathered."""
-    missing = -(-vocab_size // piece.count) - len(head)
-    return functional.pad(head, (0, 0, 0, missing)) if missing else head
+class Blocks:
+    """Loads the blocks of one layer. A family's file picks among them, and so needs no torch of its own."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, index: int, prefix: str | None = None) -> None:
+        self._config = config
+        self._weights = weights
+        self._prefix = prefix or f"model.layers.{index}"
+        self.is_sparse = config.is_sparse(index)
+
+    def gqa(self, input_size: int | None = None) -> Gqa:
+        input_size = input_size or self._config.hidden_size
+        return Gqa(self._config, self._weights, f"{self._prefix}.self_attn", input_size)
+
+    def mla(self) -> Mla:
+        return Mla(self._config, self._weights, f"{self._prefix}.self_attn")
+
+    def mlp(self) -> Mlp:
+        return Mlp(self._config, self._weights, f"{self._prefix}.mlp", self._config.intermediate_size)
+
+    def moe(self, score_bias: bool = False) -> Moe:
+        return Moe(self._config, self._weights, f"{self._prefix}.mlp", score_bias)
+
+    def norm(self, name: str) -> Tensor:
+        return self._weights.take(f"{self._prefix}.{name}.weight", self._config.hidden_size)
+
+    def pre_norm(self, attention: Gqa | Mla, mlp: Mlp | Moe) -> Layer:
+        return Layer(self.norm("input_layernorm"), attention, self.norm("post_attention_layernorm"), mlp)
 
 
 class Transformer:
     images: Tensor | None = None
-    """Embeddings that a line can take in place of its token's."""
+    """Embeddings that a token can take in place of its own."""
 
-    def __init__(
-        self, family: Family, config: ModelConfig, weights: Weights, collectives: Collectives
-    ) -> None:
-        self._config, self._collectives = config, collectives
-        shape, piece = (config.vocab_size, config.hidden_size), weights.shard.in_group()
+    def __init__(self, config: ModelConfig, weights: Weights, collectives: Collectives) -> None:
+        self._config = config
+        self._collectives = collectives
+        shape = (config.vocab_size, config.hidden_size)
+        piece = weights.shard.in_group()
         # Tying fills in whichever of the two is not stored; where both are, both count.
         names = [EMBEDDING, HEAD]
         if config.tied_embeddings:
             names = [name for name in names if name in weights] or [EMBEDDING]
         # Whole on every rank, which saves each step a collective.
         self.embedding = weights.take(names[0], *shape)
-        held = piece.of(config.vocab_size)
-        head = (
-            weights.take(HEAD, *shape, piece=piece) if names[1:] else self.embedding[held.start : held.stop]
-        )
-        self.head = pad_head(head, config.vocab_size, piece)
-        self.layers = [
-            Layer(family, config, weights, index, f"model.layers.{index}") for index in range(config.layers)
-        ]
+        if len(names) == 2:
+            self.head = self._pad_head(weights.take(HEAD, *shape, piece=piece))
+        else:
+            self.head = self._pad_head(self.embedding[piece_slice(piece, config.vocab_size)])
+        family = find_family(config.family)
+        self.layers = [family.load_layer(Blocks(config, weights, index)) for index in range(config.layers)]
         self.norm = weights.take("model.norm.weight", config.hidden_size)
 
-    def enter(self, step: ForwardBatch) -> tuple[Tensor, Tensor]:
+    def embed(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """What the first layer's attention takes, and the residual stream."""
-        residual = functional.embedding(step.inputs[:, columns.TOKEN], self.embedding)
+        residual = functional.embedding(batch.inputs[:, columns.TOKEN], self.embedding)
         if self.images is not None:
-            shown = step.inputs[:, columns.IMAGE]
+            shown = batch.inputs[:, columns.IMAGE]
             residual = functional.embedding(shown, self.images).where(shown[:, None] > 0, residual)
-        return step.kernels.rms_norm(residual, self.layers[0].attention_norm, self._config.norm_eps), residual
+        return self._norm(batch, residual, self.layers[0].attention_norm), residual
 
-    def forward(self, step: ForwardBatch) -> Tensor | None:
-        kernels, collectives, eps = step.kernels, self._collectives, self._config.norm_eps
-        x, residual = self.enter(step)
-        step.tap(0, residual)
-        for index, (layer, kv) in enumerate(zip(self.layers, step.kv, strict=True), 1):
-            following = self.layers[index] if index < len(self.layers) else None
-            queries = layer.attention.store(step, x, kv)
-            if following is None and not step.wants_hidden:
-                collectives.sum(x[0, :1])  # Only to know that the other ranks have stored theirs.
-                step.layer_done()
+    def forward(self, batch: ForwardBatch) -> Tensor | None:
+        x, residual = self.embed(batch)
+        batch.tap(0, residual)
+        for num_done, (layer, kv) in enumerate(zip(self.layers, batch.kv, strict=True), 1):
+            is_last = num_done == len(self.layers)
+            queries = layer.attention.store(batch, x, kv)
+            if is_last and not batch.wants_hidden:
+                self._collectives.all_reduce(x[0, :1])  # Only to know that all ranks have stored their KV.
+                batch.layer_done()
                 return None
-            if following is None and step.num_hidden_tokens:
-                queries, residual = queries[: step.num_hidden_tokens], residual[: step.num_hidden_tokens]
-            x = collectives.sum(layer.attention.attend(step, queries, kv))
-            step.layer_done()
-            x = layer.mlp(step, collectives, kernels.add_rms_norm(x, residual, layer.mlp_norm, eps))
-            x = kernels.add_rms_norm(x, residual, following.attention_norm if following else self.norm, eps)
-            step.tap(index, residual)
+            if is_last and batch.num_hidden_tokens:
+                queries, residual = queries[: batch.num_hidden_tokens], residual[: batch.num_hidden_tokens]
+            x = self._collectives.all_reduce(layer.attention.attend(batch, queries, kv))
+            batch.layer_done()
+            x = self._norm(batch, x, layer.mlp_norm, residual)
+            x = layer.mlp(batch, self._collectives, x)
+            next_norm = self.norm if is_last else self.layers[num_done].attention_norm
+            x = self._norm(batch, x, next_norm, residual)
+            batch.tap(num_done, residual)
         return x
 
     def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
-        ranks = self._collectives.shard.tp
-        if ranks == 1:
+        tp = self._collectives.shard.tp
+        if tp == 1:
             kernels.linear(hidden, Matrix(self.head), out=out)
         elif len(hidden):
-            pieces = self._collectives.gather(kernels.linear(hidden, Matrix(self.head))).unflatten(
-                0, (ranks, -1)
-            )
-            out.copy_(pieces.transpose(0, 1).flatten(1)[:, : out.shape[1]])
+            pieces = self._collectives.all_gather(kernels.linear(hidden, Matrix(self.head)))
+            out.copy_(pieces.unflatten(0, (tp, -1)).transpose(0, 1).flatten(1)[:, : out.shape[1]])
 
-    def cos_sin(self, positions: int) -> Tensor:
-        return rope.cos_sin(self._config.rope, self._config.rotary_dim, positions)
+    def cos_sin(self, num_positions: int) -> Tensor:
+        return rope.cos_sin(self._config.rope, self._config.rotary_dim, num_positions)
+
+    def _norm(self, batch: ForwardBatch, x: Tensor, gain: Tensor, residual: Tensor | None = None) -> Tensor:
+        return batch.kernels.rms_norm(x, gain, self._config.norm_eps, residual)
+
+    def _pad_head(self, head: Tensor) -> Tensor:
+        """All ranks' pieces must be of one length, to be gathered."""
+        missing = -(-self._config.vocab_size // self._collectives.shard.tp) - len(head)
+        return functional.pad(head, (0, 0, 0, missing)) if missing else head

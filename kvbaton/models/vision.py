@@ -1,6 +1,5 @@
-"""What a vision-language family must say. A new one is a module with a class `Family`, and a line here."""
+"""What a vision-language family must say."""
 
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,8 +10,6 @@ if TYPE_CHECKING:
 
     from kvbaton.models.weights import Weights
 
-MODULES = {"idefics3": "kvbaton.models.smolvlm"}
-"""By `model_type`."""
 MAX_EDGE = 4096
 
 
@@ -39,8 +36,3 @@ class Vision(Protocol):
 
     def encoder(self, weights: "Weights") -> "Callable[[Tensor], Tensor]":
         """From tiles to [tile, token, hidden]."""
-
-
-def find_vision(read_json: Callable[[str], dict[str, Any]]) -> Vision | None:
-    module = MODULES.get(str(read_json("config.json").get("model_type")))
-    return importlib.import_module(module).Family(read_json) if module else None

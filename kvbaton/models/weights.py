@@ -6,7 +6,7 @@ from torch import Tensor
 from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Piece, Shard
 from kvbaton.kernels.interface import Matrix
-from kvbaton.models.config_json import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK
 from kvbaton.models.fingerprint import Fingerprint
 from kvbaton.models.sources import SCALES, Source
 
@@ -16,13 +16,19 @@ OUTPUTS, INPUTS = 0, 1
 
 class Weights:
     def __init__(
-        self, source: Source, shard: Shard, fp8: bool, dtype: torch.dtype, device: torch.device
+        self, source: Source, shard: Shard, fp8: bool, dtype: torch.dtype, device: torch.device, root: str
     ) -> None:
-        self.shard, self.dtype, self.fingerprint = shard, dtype, Fingerprint(device)
-        self._source, self._fp8, self._device = source, fp8, device
+        """`root` is what the source's names have in place of `model.`, as when a language model is nested."""
+        self.shard = shard
+        self.dtype = dtype
+        self.fingerprint = Fingerprint(device)
+        self._source = source
+        self._fp8 = fp8
+        self._on_cpu = device.type == "cpu"
+        self._root = root
 
     def __contains__(self, name: str) -> bool:
-        return name in self._source
+        return self._stored(name) in self._source
 
     def take(
         self, name: str, *shape: int, piece: Piece | None = None, dtype: torch.dtype | None = None
@@ -37,7 +43,7 @@ class Weights:
         values = self._read(name, (outputs, inputs), piece, axis, fp8=True)
         blocks = (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))
         matrix = Matrix(values, self._read(name + SCALES, blocks, piece, axis).float())
-        if self._device.type == "cpu":
+        if self._on_cpu:
             return Matrix(dequantize(matrix, self.dtype))
         if inputs % FP8_BLOCK:
             raise StartupError(
@@ -47,11 +53,20 @@ class Weights:
         return matrix
 
     def _read(self, name: str, shape: tuple[int, ...], piece: Piece, axis: int, fp8: bool = False) -> Tensor:
-        held = piece.of(shape[axis])
-        tensor = self._source.read(name, shape, (*[slice(None)] * axis, slice(held.start, held.stop)), fp8)
+        held = piece_slice(piece, shape[axis])
+        part = (slice(None), held) if axis == INPUTS else (held,)
+        tensor = self._source.read(self._stored(name), shape, part, fp8)
         if piece.first_copy and not tensor.is_meta:
-            self.fingerprint.add(name, tensor, *((0, held.start) if axis == INPUTS else (held.start, 0)))
+            row, column = (0, held.start) if axis == INPUTS else (held.start, 0)
+            self.fingerprint.add(name, tensor, row, column)
         return tensor
+
+    def _stored(self, name: str) -> str:
+        return name.replace("model.", self._root, 1) if name.startswith("model.") else name
+
+
+def piece_slice(piece: Piece, size: int) -> slice:
+    return slice(piece.of(size).start, piece.of(size).stop)
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:

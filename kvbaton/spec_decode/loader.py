@@ -8,19 +8,20 @@ from kvbaton.core.speculation import Speculation
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.families import LAYERS, open_weights
+from kvbaton.models.families import open_weights
 from kvbaton.models.transformer import Transformer
 from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
 
 
 class Draft:
     def __init__(self, speculation: Speculation, target: Checkpoint, shard: Shard, dummy: bool) -> None:
-        self._method, self._dummy = speculation.method, dummy
+        self._method = speculation.method
+        self._dummy = dummy
         own = speculation.model if self._method != "mtp" else None
         self._folder = Folder(own, weights=not dummy, pickled=self._method == "eagle3") if own else target
         self._raw = self._folder.read_json("config.json")
         try:
-            self.config = self._shape(target.config, shard)
+            self.config = self._parse(target.config, shard)
             self.config.check_split(shard)
         except StartupError as error:
             raise StartupError(f"--speculative-config: {error}") from error
@@ -37,17 +38,17 @@ class Draft:
         elif self._method == "eagle3":
             model = EagleHead(self._raw, config, weights, collectives, target)
         else:
-            model = Transformer(LAYERS[config.family], config, weights, collectives)
+            model = Transformer(config, weights, collectives)
         return model, int(weights.fingerprint)
 
-    def _shape(self, target: ModelConfig, shard: Shard) -> ModelConfig:
+    def _parse(self, target: ModelConfig, shard: Shard) -> ModelConfig:
         if self._method != "draft_model":
-            return (NextTokenHead if self._method == "mtp" else EagleHead).shape(self._raw, target)
+            return (NextTokenHead if self._method == "mtp" else EagleHead).parse(self._raw, target)
         config = ModelConfig.parse(self._raw)
         if config.vocab_size != target.vocab_size:
             raise StartupError(
                 f"the draft has a vocabulary of {config.vocab_size}, and the target {target.vocab_size}"
             )
-        if config.mixture and shard.dp > 1:
+        if config.moe and shard.dp > 1:
             raise StartupError("a draft model with experts cannot run under data parallelism")
         return config

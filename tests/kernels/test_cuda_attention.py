@@ -32,33 +32,33 @@ class Step:
         free = random.Random(0).sample(range(layout.pages), layout.pages)
         pages = [[free.pop() for _ in range(layout.pages_for(length))] for length in every]
 
-        def places(sequence, start, end):
+        def slots(sequence, start, end):
             return [pages[sequence][at // page_size] * page_size + at % page_size for at in range(start, end)]
 
         self.kv = torch.full(layout.shape[1:], torch.nan)
         for sequence, stored in enumerate(
             [length - 1 for length in lengths] + [start for start, _ in chunks]
         ):
-            place = torch.tensor(places(sequence, 0, stored), dtype=torch.long)
+            slot = torch.tensor(slots(sequence, 0, stored), dtype=torch.long)
             vectors = torch.randn(stored, layout.heads, layout.vectors, layout.head_dim)
-            self.kv[place // page_size, :, :, place % page_size] = vectors.to(self.kv_dtype).float()
+            self.kv[slot // page_size, :, :, slot % page_size] = vectors.to(self.kv_dtype).float()
         table = self.table = torch.zeros(len(lengths) + 1, columns.PAGES + max(map(len, pages))).int()
-        lines = len(lengths) + sum(end - start for start, end in chunks)
-        inputs = self.inputs = torch.zeros(lines, columns.INPUT_WIDTH).int()
-        for line, length in enumerate(lengths):
-            row, known = len(lengths) - 1 - line, pages[line][:-1]
-            offset = inputs[line, columns.OFFSET] = min(line % 5 - 1, length - 1)
+        tokens = len(lengths) + sum(end - start for start, end in chunks)
+        inputs = self.inputs = torch.zeros(tokens, columns.INPUT_WIDTH).int()
+        for token, length in enumerate(lengths):
+            row, known = len(lengths) - 1 - token, pages[token][:-1]
+            offset = inputs[token, columns.OFFSET] = min(token % 5 - 1, length - 1)
             table[row, [columns.LENGTH, columns.LAST]] = torch.tensor([length - 1 - offset, length]).int()
-            table[row, columns.TOKENS :][: columns.RING] = torch.arange(columns.RING) + line - 5
+            table[row, columns.TOKENS :][: columns.RING] = torch.arange(columns.RING) + token - 5
             table[row, columns.PAGES :][: len(known)] = torch.tensor(known)
-            newest = torch.tensor([row, len(known), pages[line][-1]]).int()
-            inputs[line, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = newest
-        line, self.spans = len(lengths), []
+            newest = torch.tensor([row, len(known), pages[token][-1]]).int()
+            inputs[token, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = newest
+        token, self.spans = len(lengths), []
         for sequence, (start, end) in enumerate(chunks, len(lengths)):
             self.spans.append(Span(start, end, pages[sequence]))
-            inputs[line:][: end - start, columns.POSITION] = torch.arange(start, end)
-            inputs[line:][: end - start, columns.SLOT_MAPPING] = torch.tensor(places(sequence, start, end))
-            line += end - start
+            inputs[token:][: end - start, columns.POSITION] = torch.arange(start, end)
+            inputs[token:][: end - start, columns.SLOT_MAPPING] = torch.tensor(slots(sequence, start, end))
+            token += end - start
         self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
 
     def check(self, store, replayed=False):
@@ -66,15 +66,15 @@ class Step:
 
         def run(device, dtype, kv_dtype):
             kernels = choose_kernels(self.config, self.layout, self.decodes + 3, dtype, device)
-            lines, rows = self.inputs.to(device, copy=True), self.table.to(device, copy=True)
+            tokens, rows = self.inputs.to(device, copy=True), self.table.to(device, copy=True)
             pool = self.kv.to(kv_dtype).to(device, copy=True)
-            attend = kernels.begin(0, lines[: self.decodes], Rows(rows, None, None), self.spans, replayed)
-            queries = store(kernels, lambda x: x.to(device, dtype), self.cos_sin.to(device), lines, pool)
-            return lines.cpu(), rows.cpu(), pool, queries, attend
+            attend = kernels.begin(0, tokens[: self.decodes], Rows(rows, None, None), self.spans, replayed)
+            queries = store(kernels, lambda x: x.to(device, dtype), self.cos_sin.to(device), tokens, pool)
+            return tokens.cpu(), rows.cpu(), pool, queries, attend
 
-        lines, rows, pool, queries, attend = run(DEVICE, DTYPE, self.kv_dtype)
+        tokens, rows, pool, queries, attend = run(DEVICE, DTYPE, self.kv_dtype)
         *expected, plain_attend = run(torch.device("cpu"), torch.float32, torch.float32)
-        assert lines.equal(expected[0])
+        assert tokens.equal(expected[0])
         assert rows.equal(expected[1])
         stored, limit = pool.cpu().float(), torch.finfo(self.kv_dtype).max
         rounding = {"rtol": 0.07 if self.kv_dtype == FP8 else 0.01, "atol": 0.01}
@@ -98,7 +98,7 @@ class Step:
     ],
 )
 @pytest.mark.parametrize("replayed", [False, True])
-def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chunks, replayed):
+def test_gqa(heads, kv_heads, page_size, normed, fp8, lengths, chunks, replayed):
     chunks = chunks or [(0, 1)] * replayed
     raw = QWEN3_CODER_480B | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     step = Step(raw, page_size, fp8, lengths, chunks)
@@ -122,7 +122,7 @@ def test_grouped_attention(heads, kv_heads, page_size, normed, fp8, lengths, chu
         (16, True, True, [20000, 64]),
     ],
 )
-def test_latent_attention(heads, interleaved, fp8, lengths, monkeypatch):
+def test_mla(heads, interleaved, fp8, lengths, monkeypatch):
     # Then 128 heads take several plans.
     monkeypatch.setattr("kvbaton.kernels.cuda.chunk_attention.MLA_ITEMS", 100)
     raw = DEEPSEEK_R1 | {"num_attention_heads": heads, "rope_interleave": interleaved}
@@ -132,7 +132,7 @@ def test_latent_attention(heads, interleaved, fp8, lengths, monkeypatch):
     absorbed, norm = (torch.randn(count, heads, 512) / 2).to(DTYPE), (torch.rand(512) + 0.5).to(DTYPE)
 
     def store(kernels, put, *rest):
-        queries = kernels.latent_store(put(q)[..., 128:], put(down)[:, 1536:], put(norm), *rest)
+        queries = kernels.mla_store(put(q)[..., 128:], put(down)[:, 1536:], put(norm), *rest)
         queries[..., :512] = put(absorbed)
         return queries
 

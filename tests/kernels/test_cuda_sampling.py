@@ -30,7 +30,7 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
     decodes[:, columns.ROW] = torch.randperm(count)[::width].repeat_interleave(width)
     decodes[:, columns.OFFSET] = torch.arange(count) % width
     decodes[:, columns.MASK] = torch.tensor(
-        [-1, -1, 2] + [rng.choice([-1, line]) for line in range(3, count)]
+        [-1, -1, 2] + [rng.choice([-1, decode]) for decode in range(3, count)]
     )
     choices = {
         columns.LENGTH: range(5000),
@@ -49,11 +49,11 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
         view[:, column] = torch.tensor(rng.choices(values, k=count))
     table[:, columns.LAST] = table[:, columns.LENGTH] + torch.tensor(rng.choices([0, 2, 99, 99], k=count))
     table[:, columns.TOKENS :] = -1
-    for line in range(4, count):  # Most drafts are what will be drawn.
-        row, offset = decodes[line, [columns.ROW, columns.OFFSET]].tolist()
+    for decode in range(4, count):  # Most drafts are what will be drawn.
+        row, offset = decodes[decode, [columns.ROW, columns.OFFSET]].tolist()
         draft = rng.randrange(5)
         table[row, columns.TOKENS + (table[row, columns.LENGTH] + offset + 1) % columns.RING] = draft
-        logits[line, draft] = rng.choice([0, 12, 60, 60])
+        logits[decode, draft] = rng.choice([0, 12, 60, 60])
     state = (table, torch.randint(0, 6, logits.shape, dtype=torch.int32), torch.randn(logits.shape))
 
     def run(kernels, device):

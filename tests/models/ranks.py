@@ -1,4 +1,4 @@
-"""A node's ranks as threads, each with its own piece of the model, running one prompt a group."""
+"""A node's ranks as threads, each with its own piece of the model, running one prompt for each DP rank."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,24 +19,26 @@ PAGE_SIZE = 8
 
 
 class ThreadCollectives(Collectives):
-    """`meetings` has a barrier and a table for each set of ranks that talk."""
+    """`barriers` has a barrier and a table for each set of ranks that talk."""
 
-    def __init__(self, shard, meetings=None):
-        self.shard, self._meetings = shard, meetings
-        self._group = range(shard.dp_rank * shard.tp, (shard.dp_rank + 1) * shard.tp)
-        self._column = range(shard.tp_rank, shard.world, shard.tp)
+    def __init__(self, shard, barriers=None):
+        self.shard, self._barriers = shard, barriers
+        self._tp_group = range(shard.dp_rank * shard.tp, (shard.dp_rank + 1) * shard.tp)
+        self._dp_group = range(shard.tp_rank, shard.world, shard.tp)
 
-    def sum(self, x):
-        return x.copy_(sum(self._exchange(x, self._group)))
+    def all_reduce(self, x):
+        return x.copy_(sum(self._exchange(x, self._tp_group)))
 
-    def scatter_sum(self, y, own):
-        return self.sum(sum(self._exchange(y, self._column)).chunk(self.shard.dp)[self.shard.dp_rank][:own])
+    def reduce_scatter_tokens(self, y, own):
+        return self.all_reduce(
+            sum(self._exchange(y, self._dp_group)).chunk(self.shard.dp)[self.shard.dp_rank][:own]
+        )
 
     def _gather(self, x, count, group):
         return torch.cat(self._exchange(x, group))
 
     def _exchange(self, x, ranks):
-        barrier, table = self._meetings.setdefault(ranks, (threading.Barrier(len(ranks), timeout=20), {}))
+        barrier, table = self._barriers.setdefault(ranks, (threading.Barrier(len(ranks), timeout=20), {}))
         table[self.shard.rank] = x.clone()
         barrier.wait()
         everyones = [table[rank] for rank in ranks]
@@ -52,16 +54,16 @@ class Result:
 
 
 def run_ranks(folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_hidden=True, watch=None):
-    """A result for each rank. A prompt of None is an idle group, whose one line is NaN. `watch(rank, pools)`
+    """A result for each rank. A prompt of None is an idle DP rank's one token of NaN. `watch(rank, pools)`
     is called for each layer that is done."""
-    checkpoint, meetings = Checkpoint(str(folder)), {}
+    checkpoint, barriers = Checkpoint(str(folder)), {}
     config, longest = checkpoint.config, max(len(prompt or [0]) for prompt in prompts)
     layout = config.page_layout(shard, PAGE_SIZE, kv_dtype)
     layout = replace(layout, pages=layout.pages_for(longest))
     pools = [torch.full(layout.shape, torch.nan).to(getattr(torch, kv_dtype)) for _ in range(shard.world)]
 
     def run(rank):
-        collectives = ThreadCollectives(replace(shard, rank=rank), meetings)
+        collectives = ThreadCollectives(replace(shard, rank=rank), barriers)
         model, share = load_model(checkpoint, collectives, torch.float32, CPU, dummy)
         prompt = prompts[collectives.shard.dp_rank]
         if prompt is None:
@@ -73,10 +75,10 @@ def run_ranks(folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_
         rows = Rows(torch.zeros(1, columns.PAGES + 1, dtype=torch.int32), None, None)
         attend = kernels.begin(0, inputs[:0], rows, [Span(0, len(prompt), list(range(layout.pages)))])
         done = (lambda: watch(rank, pools)) if watch else lambda: None
-        step = ForwardBatch(
+        batch = ForwardBatch(
             kernels, inputs, list(pools[rank]), attend, done, wants_hidden, longest, model.cos_sin(longest)
         )
-        if (hidden := model.forward(step)) is None:
+        if (hidden := model.forward(batch)) is None:
             return Result(share, pools[rank])
         model.logits(kernels, hidden, logits := torch.empty(len(prompt), config.vocab_size))
         return Result(share, pools[rank], logits.log_softmax(1))

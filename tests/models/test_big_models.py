@@ -10,7 +10,6 @@ import torch
 from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Shard
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.families import LAYERS
 from kvbaton.models.transformer import Transformer
 from kvbaton.models.weights import Weights
 from tests.models.ranks import ThreadCollectives
@@ -100,8 +99,8 @@ def test_eight_ranks_account_for_every_element_of_every_tensor(raw, layout, bill
     assert round(published.parameters / 1e9) == billions
     config.check_split(shard)
     for rank in (replace(shard, rank=rank) for rank in range(8)):
-        weights = Weights(published, rank, config.fp8, torch.bfloat16, META)
-        Transformer(LAYERS[config.family], config, weights, ThreadCollectives(rank))
+        weights = Weights(published, rank, config.fp8, torch.bfloat16, META, "model.")
+        Transformer(config, weights, ThreadCollectives(rank))
     read = Counter()
     for name, ranges in published.pieces:
         read[name] += math.prod(map(len, ranges))

@@ -1,5 +1,6 @@
 """Checkpoints as they are found in the wild load as transformers loads them, or fail by name."""
 
+import logging
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
 from kvbaton.engine.engine import Engine
+from kvbaton.models import progress
 from kvbaton.models.checkpoint import Checkpoint
 from tests.support.checkpoints import EOS, edit_json, random_prompt
 from tests.support.nodes import Nodes
@@ -71,6 +73,14 @@ def test_old_and_new_spellings_of_rope_and_dtype_give_the_same_model(copy, scali
 
     edit_json(folder / "config.json", respell)
     assert load(folder).fingerprint == new
+
+
+def test_loading_logs_each_layer_that_it_reaches(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "REPORT_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "kvbaton"):
+        load(tiny())
+    reports = [record.args[:2] for record in caplog.records if record.name == progress.__name__]
+    assert list(dict.fromkeys(reports)) == [(0, 3), (1, 3), (2, 3), (3, 3)]
 
 
 def test_biases_and_shards(tiny):

@@ -1,4 +1,4 @@
-"""Mixtures of experts, latent attention and FP8 on the CPU, through a prefiller and a decoder."""
+"""MoE, MLA and FP8 on the CPU, through a prefiller and a decoder."""
 
 import shutil
 

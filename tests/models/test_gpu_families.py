@@ -1,4 +1,4 @@
-"""Mixtures, latent attention and FP8 through a decoder on the GPU, against transformers in float32."""
+"""MoE, MLA and FP8 through a decoder on the GPU, against transformers in float32."""
 
 import pytest
 

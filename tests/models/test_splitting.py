@@ -18,7 +18,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.oracle import Oracle
 
 PROMPTS = [random_prompt(length) for length in (16, 5, 24, 1)]
-MIXTURE_SPLITS = [Shard(4), Shard(2, 1, 0, True), Shard(1, 4, 0, True), Shard(2, 2), Shard(2, 2, 0, True)]
+MOE_SPLITS = [Shard(4), Shard(2, 1, 0, True), Shard(1, 4, 0, True), Shard(2, 2), Shard(2, 2, 0, True)]
 
 
 def check_splits(folder, shards):
@@ -43,13 +43,13 @@ def test_dense_models_equal_transformers(tiny, family, config):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_mixtures_equal_transformers(tiny, family, monkeypatch):
+def test_moe_models_equal_transformers(tiny, family, monkeypatch):
     monkeypatch.setattr(mlp, "SMALLEST_SLAB", 40)
-    check_splits(tiny(family), MIXTURE_SPLITS)
+    check_splits(tiny(family), MOE_SPLITS)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_an_idle_groups_nan_stays_with_it(tiny, family):
+def test_an_idle_dp_ranks_nan_stays_with_it(tiny, family):
     idle, busy = run_ranks(tiny(family), Shard(1, 2, 0, True), [None, PROMPTS[0]])
     assert idle.logprobs.isnan().all()
     expected = Oracle(tiny(family)).logits(PROMPTS[0]).log_softmax(1)

@@ -8,53 +8,51 @@
 enum { ROWS = 6, LANES = 8, TOKENS = 2 * LANES };
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
 
-static inline void multiply(const float *rows, const lanes *inputs, int64_t width, float out[ROWS][TOKENS]) {
+static inline void multiply(const float *rows, const lanes *inputs, int64_t k, float out[ROWS][TOKENS]) {
     lanes sums[ROWS][2] = {0};
-    for (int64_t input = 0; input < width; input++) {
-        __builtin_prefetch(rows + ROWS * (width + input));
+    for (int64_t input = 0; input < k; input++) {
+        __builtin_prefetch(rows + ROWS * (k + input));
 #pragma GCC unroll 6
         for (int row = 0; row < ROWS; row++) {
-            sums[row][0] += rows[row * width + input] * inputs[2 * input];
-            sums[row][1] += rows[row * width + input] * inputs[2 * input + 1];
+            sums[row][0] += rows[row * k + input] * inputs[2 * input];
+            sums[row][1] += rows[row * k + input] * inputs[2 * input + 1];
         }
     }
     memcpy(out, sums, sizeof sums);
 }
 
 /* A lone token would leave all lanes but one empty, so its inputs lie across them instead. */
-static void project_one(const float *x, const float *weights, float *out, int64_t height, int64_t width,
-                        int threads) {
+static void gemv(const float *x, const float *weights, float *out, int64_t n, int64_t k, int threads) {
 #pragma omp parallel for num_threads(threads) schedule(guided, 64)
-    for (int64_t row = 0; row < height; row++) {
+    for (int64_t row = 0; row < n; row++) {
         float sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(4 * LANES)
-        for (int64_t input = 0; input < width; input++)
-            sum += weights[row * width + input] * x[input];
+        for (int64_t input = 0; input < k; input++)
+            sum += weights[row * k + input] * x[input];
         out[row] = sum;
     }
 }
 
-/* `height` is at least ROWS. `columns` is scratch, as large as `x` with its tokens padded to TOKENS. */
-void project(const float *x, const float *weights, float *out, float *columns, int64_t count, int64_t height,
-             int64_t width, int threads) {
-    if (count == 1) {
-        project_one(x, weights, out, height, width, threads);
+/* `n` is at least ROWS. `columns` is scratch, as large as `x` with its tokens padded to TOKENS. */
+void gemm(const float *x, const float *weights, float *out, float *columns, int64_t m, int64_t n, int64_t k, int threads) {
+    if (m == 1) {
+        gemv(x, weights, out, n, k, threads);
         return;
     }
-    for (int64_t token = 0; token < (count + TOKENS - 1) / TOKENS * TOKENS; token++)
-        for (int64_t input = 0; input < width; input++)
-            columns[(token / TOKENS * width + input) * TOKENS + token % TOKENS] =
-                token < count ? x[token * width + input] : 0;
+    for (int64_t token = 0; token < (m + TOKENS - 1) / TOKENS * TOKENS; token++)
+        for (int64_t input = 0; input < k; input++)
+            columns[(token / TOKENS * k + input) * TOKENS + token % TOKENS] =
+                token < m ? x[token * k + input] : 0;
 
 #pragma omp parallel for num_threads(threads) schedule(guided, 8)
-    for (int64_t top = 0; top < height; top += ROWS) {
-        int64_t first = top + ROWS > height ? height - ROWS : top; /* The last rows overlap those before. */
-        for (int64_t start = 0; start < count; start += TOKENS) {
+    for (int64_t top = 0; top < n; top += ROWS) {
+        int64_t first = top + ROWS > n ? n - ROWS : top; /* The last rows overlap those before. */
+        for (int64_t start = 0; start < m; start += TOKENS) {
             float sums[ROWS][TOKENS];
-            multiply(weights + first * width, (const lanes *)(columns + start * width), width, sums);
-            for (int64_t token = start; token < start + TOKENS && token < count; token++)
+            multiply(weights + first * k, (const lanes *)(columns + start * k), k, sums);
+            for (int64_t token = start; token < start + TOKENS && token < m; token++)
                 for (int64_t row = top - first; row < ROWS; row++)
-                    out[token * height + first + row] = sums[row][token - start];
+                    out[token * n + first + row] = sums[row][token - start];
         }
     }
 }

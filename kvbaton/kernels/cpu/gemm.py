@@ -1,4 +1,4 @@
-"""A CPU's projections. For a batch of decodes BLAS spends as long repacking the weights as multiplying them,
+"""A CPU's GEMMs. For a batch of decodes BLAS spends as long repacking the weights as multiplying them,
 and for a single one it may use one core. So those go to a few lines of C where there is a compiler."""
 
 import ctypes
@@ -17,18 +17,21 @@ from torch import Tensor
 TOKENS = range(1, 129)
 FEWEST_OUTPUTS, FEWEST_WEIGHTS = 6, 1 << 17
 PADDING = 16
+SOURCE = Path(__file__).with_suffix(".c")
 log = logging.getLogger(__name__)
 
 
-def project(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
-    (count, width), height = x.shape, len(weight)
-    out = x.new_empty(count, height) if out is None else out
-    worth = count in TOKENS and height >= FEWEST_OUTPUTS and height * width >= FEWEST_WEIGHTS
-    if worth and weight.shape[1] == width and out.shape == (count, height):
-        operands = (x, weight, out, x.new_empty(count + PADDING, width))
+def gemm(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
+    m, k = x.shape
+    n = len(weight)
+    out = x.new_empty(m, n) if out is None else out
+    worth = m in TOKENS and n >= FEWEST_OUTPUTS and n * k >= FEWEST_WEIGHTS
+    if worth and weight.shape[1] == k and out.shape == (m, n):
+        operands = (x, weight, out, x.new_empty(m + PADDING, k))
         plain = all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in operands)
-        if plain and (kernel := _kernel()):
-            kernel(*(each.data_ptr() for each in operands), count, height, width, torch.get_num_threads())
+        kernel = _kernel() if plain else None
+        if kernel:
+            kernel(*(each.data_ptr() for each in operands), m, n, k, torch.get_num_threads())
             return out
     return torch.mm(x, weight.T, out=out)
 
@@ -40,11 +43,12 @@ def _kernel() -> Callable[..., None] | None:
     flags = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
     try:
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_suffix(".c"), f"{folder}/product.so"
-            subprocess.run([*compiler, *flags, source, "-o", library], check=True, capture_output=True)
-            kernel = ctypes.CDLL(library).project
+            library = f"{folder}/gemm.so"
+            subprocess.run([*compiler, *flags, SOURCE, "-o", library], check=True, capture_output=True)
+            kernel = ctypes.CDLL(library).gemm
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning("batches decode more slowly, for want of a C compiler with OpenMP: %s", error)
         return None
-    kernel.restype, kernel.argtypes = None, [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_int]
+    kernel.restype = None
+    kernel.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_int]
     return kernel

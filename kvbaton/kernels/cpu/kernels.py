@@ -1,6 +1,5 @@
 """Every operation in plain torch: the CPU's kernels, and the reference for the GPU's."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -10,17 +9,18 @@ from torch.nn import functional
 from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.kernels import columns
-from kvbaton.kernels.cpu import experts, gemm, sampling
-from kvbaton.kernels.interface import LATENT_NORM_EPS, Attend, HeadNorms, LowRank, Matrix, Rows, Span
-from kvbaton.models.config import Latent
+from kvbaton.kernels.cpu import moe, sampling
+from kvbaton.kernels.cpu.gemm import gemm
+from kvbaton.kernels.interface import Attend, HeadNorms, LoraB, Matrix, Rows, Span
+from kvbaton.kernels.shapes import MLA_NORM_EPS, MlaConfig
 
 
 @dataclass(frozen=True)
-class _Group:
+class _Bucket:
     """Sequences whose attention is one call."""
 
     tokens: Tensor
-    """[sequence, query]: lines of the step."""
+    """[sequence, query]: indices into the step's tokens."""
     keys: Tensor
     """[sequence, KV head, position]: vectors of a layer's pages."""
     visible: Tensor | None
@@ -28,39 +28,35 @@ class _Group:
 
 
 class CpuKernels:
-    mix_experts = staticmethod(experts.mix_experts)
+    moe = staticmethod(moe.moe)
+    draw = staticmethod(sampling.draw)
     accept = staticmethod(sampling.accept)
 
-    def __init__(self, layout: Layout, softmax_scale: float, latent: Latent | None = None) -> None:
-        self._layout, self._scale, self._latent = layout, softmax_scale, latent
+    def __init__(self, layout: Layout, softmax_scale: float, mla: MlaConfig | None = None) -> None:
+        self._layout = layout
+        self._scale = softmax_scale
+        self._mla = mla
         self._gathered = [torch.empty(0), torch.empty(0)]
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        wide = (x if residual is None else residual.add_(x)).float()
         return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self.rms_norm(residual.add_(x), weight, eps)
-
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate).mul_(up)
 
     def linear(
         self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        y = gemm.project(x, weight.values, out)
+        y = gemm(x, weight.values, out)
         return y if bias is None else y.add_(bias)
 
     def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        return self.silu_mul(self.linear(x, weight, bias))
+        return _silu_mul(self.linear(x, weight, bias))
 
-    def add_low_rank(self, y: Tensor, shrunk: Tensor, terms: LowRank, inputs: Tensor, gated: bool) -> Tensor:
-        width = terms.b.shape[1]
-        own = torch.arange(width) // terms.rank + 1 == inputs[: len(y), columns.ADAPTER, None]
-        pairs = zip(shrunk.split(width, 1), terms.b.split(terms.sizes), strict=True)
-        y = y[:, : len(terms.b)] + torch.cat([torch.where(own, each, 0) @ b.T for each, b in pairs], 1)
-        return self.silu_mul(y) if gated else y
+    def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
+        width = b.values.shape[1]
+        own = torch.arange(width) // b.rank + 1 == inputs[: len(y), columns.ADAPTER, None]
+        pairs = zip(shrunk.split(width, 1), b.values.split(b.sizes), strict=True)
+        y = y[:, : len(b.values)] + torch.cat([torch.where(own, each, 0) @ up.T for each, up in pairs], 1)
+        return _silu_mul(y) if gated else y
 
     def rope_store(
         self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor
@@ -75,15 +71,14 @@ class CpuKernels:
         self._store(torch.stack([qk[:, -heads:], v], 2), inputs, kv)
         return qk[:, :-heads]
 
-    def latent_store(
-        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    def mla_store(
+        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
-        assert self._latent
-        rank = self._latent.rank
-        qk = _rotate(
-            torch.cat([rotary, latent[:, None, rank:]], 1), cos_sin, inputs, self._latent.interleaved
-        )
-        stored = torch.cat([self.rms_norm(latent[:, :rank], norm, LATENT_NORM_EPS), qk[:, -1]], 1)
+        assert self._mla
+        rank = self._mla.kv_lora_rank
+        qk = torch.cat([q_rope, latent[:, None, rank:]], 1)
+        qk = _rotate(qk, cos_sin, inputs, self._mla.rope_interleave)
+        stored = torch.cat([self.rms_norm(latent[:, :rank], norm, MLA_NORM_EPS), qk[:, -1]], 1)
         self._store(stored[:, None, None], inputs, kv)
         return functional.pad(qk[:, :-1], (rank, 0))
 
@@ -91,13 +86,14 @@ class CpuKernels:
         if kv.dtype != vectors.dtype:  # FP8 has no infinity: what is too large would become NaN.
             limit = torch.finfo(kv.dtype).max
             vectors = vectors.clamp(-limit, limit).to(kv.dtype)
-        place, size = inputs[:, columns.SLOT_MAPPING], self._layout.page_size
-        kv[place // size, :, :, place % size] = vectors
+        slots = inputs[:, columns.SLOT_MAPPING]
+        kv[slots // self._layout.page_size, :, :, slots % self._layout.page_size] = vectors
 
     def begin(
         self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
     ) -> Attend:
-        size, table = self._layout.page_size, rows.table
+        size = self._layout.page_size
+        table = rows.table
         row = decodes[:, columns.ROW]
         table[row, columns.PAGES + decodes[:, columns.PAGE_INDEX]] = decodes[:, columns.PAGE]
         position = (table[row, columns.LENGTH] + decodes[:, columns.OFFSET]).clamp(min=0)
@@ -109,59 +105,48 @@ class CpuKernels:
         )
 
         # Decodes within a factor of two in length share a call, which bounds the padding.
-        scales = [(length // 64).bit_length() for length in position.tolist()]
-        groups = []
-        for _, members in itertools.groupby(
-            sorted(range(len(scales)), key=scales.__getitem__), scales.__getitem__
-        ):
-            lines = torch.tensor(list(members))
-            groups.append(
-                self._group(lines[:, None], position[lines, None], table[row[lines], columns.PAGES :])
-            )
-        line, of_decodes = len(decodes), groups[:]
+        octaves = torch.tensor([(length // 64).bit_length() for length in position.tolist()])
+        of_decodes = []
+        for octave in octaves.unique():
+            own = (octaves == octave).nonzero()
+            of_decodes.append(self._bucket(own, position[own], table[row[own[:, 0]], columns.PAGES :]))
+        of_spans = []
+        end = len(decodes)
         for span in spans:
             positions = torch.arange(span.start, span.end)[None]
-            groups.append(self._group(positions - span.start + line, positions, torch.tensor([span.pages])))
-            line += span.end - span.start
-        return lambda q, kv: self._attend(q, kv, groups if len(q) == line else of_decodes)
+            of_spans.append(self._bucket(positions - span.start + end, positions, torch.tensor([span.pages])))
+            end += span.end - span.start
+        return lambda q, kv: self._attend(q, kv, of_decodes + of_spans if len(q) == end else of_decodes)
 
     def can_replay(self, spans: list[Span]) -> bool:
         return False
 
-    def _group(self, tokens: Tensor, positions: Tensor, pages: Tensor) -> _Group:
+    def _bucket(self, tokens: Tensor, positions: Tensor, pages: Tensor) -> _Bucket:
         size, heads, vectors = self._layout.page_size, self._layout.heads, self._layout.vectors
         every = torch.arange(int(positions.max()) + 1)
         # Padding repeats a sequence's last key: what lies beyond it may be NaN, which no mask can cancel.
         kept = torch.minimum(every, positions[:, -1:])
         page = pages.gather(1, kept // size).long()
-        keys = (page[:, None] * heads + torch.arange(heads)[:, None]) * vectors * size + (kept % size)[
-            :, None
-        ]
-        return _Group(
-            tokens, keys, None if tokens.shape[1] == len(every) else every <= positions[:, None, :, None]
-        )
+        blocks = (page[:, None] * heads + torch.arange(heads)[:, None]) * vectors
+        visible = None if tokens.shape[1] == len(every) else every <= positions[:, None, :, None]
+        return _Bucket(tokens, blocks * size + kept[:, None] % size, visible)
 
-    def _attend(self, q: Tensor, kv: Tensor, groups: list[_Group]) -> Tensor:
+    def _attend(self, q: Tensor, kv: Tensor, buckets: list[_Bucket]) -> Tensor:
         vectors = kv.view(-1, kv.shape[-1])
         out = q.new_empty(q.shape)
-        for group in groups:
-            k = v = self._gather(vectors, group.keys, 0).to(q.dtype)
-            if not self._latent:
-                v = self._gather(vectors[self._layout.page_size :], group.keys, 1).to(q.dtype)
-            queries = q[group.tokens].transpose(1, 2)
+        for bucket in buckets:
+            k = v = self._gather(vectors, bucket.keys, 0).to(q.dtype)
+            if not self._mla:
+                v = self._gather(vectors[self._layout.page_size :], bucket.keys, 1).to(q.dtype)
+            queries = q[bucket.tokens].transpose(1, 2)
             # A decode's heads that share keys go as one head's queries, so that the keys are read once.
             shared = queries.reshape(*k.shape[:2], -1, q.shape[2]) if queries.shape[2] == 1 else queries
+            mask = bucket.visible
             mixed = functional.scaled_dot_product_attention(
-                shared,
-                k,
-                v,
-                group.visible,
-                is_causal=group.visible is None,
-                scale=self._scale,
-                enable_gqa=True,
+                shared, k, v, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
             )
-            out[group.tokens] = mixed.reshape(queries.shape).transpose(1, 2)
-        return out[..., : self._latent.rank] if self._latent else out
+            out[bucket.tokens] = mixed.reshape(queries.shape).transpose(1, 2)
+        return out[..., : self._mla.kv_lora_rank] if self._mla else out
 
     def _gather(self, vectors: Tensor, keys: Tensor, which: int) -> Tensor:
         """Into a buffer that is kept, because faulting in fresh memory costs more than the copy."""
@@ -170,13 +155,13 @@ class CpuKernels:
         out = self._gathered[which][: keys.numel()]
         return torch.index_select(vectors, 0, keys.flatten(), out=out).unflatten(0, keys.shape)
 
-    def draw(
-        self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor
-    ) -> None:
-        sampling.draw(logits, decodes, rows, masks, out)
-
     def bump(self, counter: LayerCounter) -> None:
         counter.bump()
+
+
+def _silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate).mul_(up)
 
 
 def _rotate(x: Tensor, cos_sin: Tensor, inputs: Tensor, interleaved: bool) -> Tensor:

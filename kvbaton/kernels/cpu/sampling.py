@@ -12,26 +12,28 @@ from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
 
 
-def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, out: Tensor) -> None:
-    table, counts, bias, results = rows.table.numpy(), rows.counts.numpy(), rows.bias.numpy(), out.numpy()
-    for line, (given, decode) in enumerate(zip(logits.float().numpy(), decodes.tolist(), strict=True)):
+def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor) -> None:
+    table, counts, bias = rows.table.numpy(), rows.counts.numpy(), rows.bias.numpy()
+    for given, decode, result in zip(logits.float().numpy(), decodes.tolist(), out.numpy(), strict=False):
         row, mask, offset = decode[columns.ROW], decode[columns.MASK], decode[columns.OFFSET]
         state, seen = table[row], counts[row]
         if offset and state[columns.PENALIZED]:
-            drafts, seen = state[_ahead(state, offset)], seen.copy()
-            np.add.at(seen, drafts[drafts >= 0], 2)
+            drafts = state[_ahead(state, offset)]
+            seen = seen + 2 * np.bincount(drafts[drafts >= 0], minlength=len(seen))
         scores = score(given, state, seen, bias[row], masks[mask].numpy() if mask >= 0 else None)
         if state.view(np.float32)[columns.TEMPERATURE] and np.isfinite(scores.max()):
             scores = keep_likeliest(scores, state) + noise(state, offset, len(scores))
         token = int(scores.argmax())
-        results[line, columns.SAMPLED] = token if np.isfinite(scores[token]) else -1
+        result[columns.SAMPLED] = token if np.isfinite(scores[token]) else -1
 
 
 def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
-    table, counts, results = rows.table.numpy(), rows.counts.numpy(), out.numpy()
+    table, counts = rows.table.numpy(), rows.counts.numpy()
     for index, row in enumerate(decodes[::width, columns.ROW].tolist()):
-        state, own = table[row], results[index * width :][:width]
-        drawn, kept = own[:, columns.SAMPLED], 1
+        state = table[row]
+        own = out.numpy()[index * width :][:width]
+        drawn = own[:, columns.SAMPLED]
+        kept = 1
         for token, draft in zip(drawn, state[_ahead(state, width - 1)], strict=False):
             if token != draft or token < 0:
                 break
@@ -44,31 +46,33 @@ def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
         state[_ahead(state, MAX_DRAFTS)] = -1
 
 
-def _ahead(state: np.ndarray, count: int) -> np.ndarray:
+def _ahead(state: np.ndarray, num_positions: int) -> np.ndarray:
     """The columns of that many positions after the row's newest token."""
-    return columns.TOKENS + (state[columns.LENGTH] + 1 + np.arange(count)) % columns.RING
+    return columns.TOKENS + (state[columns.LENGTH] + 1 + np.arange(num_positions)) % columns.RING
 
 
 def score(
     logits: np.ndarray, state: np.ndarray, counts: np.ndarray, bias: np.ndarray, allowed: np.ndarray | None
 ) -> np.ndarray:
-    real = state.view(np.float32)
+    floats = state.view(np.float32)
     scores = logits + bias if state[columns.BIASED] else logits
     if state[columns.PENALIZED]:
-        repeated = np.where(scores > 0, scores / real[columns.REPETITION], scores * real[columns.REPETITION])
+        repeated = np.where(
+            scores > 0, scores / floats[columns.REPETITION], scores * floats[columns.REPETITION]
+        )
         drawn = (counts >> 1).astype(np.float32)
         scores = np.where(counts > 0, repeated, scores)
-        scores = scores - real[columns.FREQUENCY] * drawn - real[columns.PRESENCE] * (drawn > 0)
+        scores = scores - floats[columns.FREQUENCY] * drawn - floats[columns.PRESENCE] * (drawn > 0)
     if allowed is not None:
-        scores = np.where(
-            np.unpackbits(allowed.view(np.uint8), count=len(scores), bitorder="little"), scores, -np.inf
-        )
-    return scores / real[columns.TEMPERATURE] if real[columns.TEMPERATURE] else scores
+        bits = np.unpackbits(allowed.view(np.uint8), count=len(scores), bitorder="little")
+        scores = np.where(bits, scores, -np.inf)
+    return scores / floats[columns.TEMPERATURE] if floats[columns.TEMPERATURE] else scores
 
 
 def keep_likeliest(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
     """Top-k, then top-p among those, then min-p. Tokens that tie with a kept one are kept."""
-    top_k, top_p, min_p = state[columns.TOP_K], *state.view(np.float32)[[columns.TOP_P, columns.MIN_P]]
+    top_k = state[columns.TOP_K]
+    top_p, min_p = state.view(np.float32)[[columns.TOP_P, columns.MIN_P]]
     floor = scores.max() + np.log(min_p) if min_p else -np.inf
     if top_k < len(scores) or top_p < 1:
         best = np.sort(np.partition(scores, -top_k)[-top_k:])[::-1]

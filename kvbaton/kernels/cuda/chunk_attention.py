@@ -1,6 +1,6 @@
 """Attention for chunks of prompts, whose lengths the host knows: FlashInfer's kernels.
 
-`plan` stages through a pinned buffer of the wrapper's own, so each buffer needs its own instance.
+`plan` stages through the wrapper's own pinned memory, so each buffer needs its own instance.
 """
 
 import itertools
@@ -12,8 +12,7 @@ from flashinfer import jit
 from torch import Tensor
 
 from kv_messenger import Layout
-from kvbaton.kernels.interface import Span
-from kvbaton.models.config import Latent
+from kvbaton.kernels.interface import ModelShape, Span, num_tokens
 
 MLA_TILE = 128
 """Queries, counting each head, in a work item of FlashInfer's MLA kernel."""
@@ -21,71 +20,72 @@ MLA_ITEMS = 12288
 """In one plan. It has room for 16,384 and does not check; splitting long sequences adds a few hundred."""
 
 
-class GroupedChunks:
-    def __init__(self, layout: Layout, heads: int, dtype: torch.dtype, workspace: Tensor) -> None:
-        self._layout, self._heads = layout, heads
-        self._dtype, self._kv_dtype = dtype, getattr(torch, layout.dtype)
-        # fa3 reads FP8 pages only with FP8 queries.
-        backend, dim = _backend(workspace) if self._kv_dtype == dtype else "fa2", layout.head_dim
+class GqaChunks:
+    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+        kv_dtype = getattr(torch, layout.dtype)
+        dim = layout.head_dim
+        self._page_size = layout.page_size
+        self._shape = (model.num_heads // layout.tp, layout.heads, dim, layout.page_size)
+        self._dtypes = {"q_data_type": dtype, "kv_data_type": kv_dtype}
+        backend = _backend(workspace) if kv_dtype == dtype else "fa2"  # fa3's FP8 pages need FP8 queries.
         self.module = jit.gen_batch_prefill_module(
-            backend, dtype, self._kv_dtype, dtype, torch.int32, dim, dim, 0, False, False, False
+            backend, dtype, kv_dtype, dtype, torch.int32, dim, dim, 0, False, False, False
         )
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
 
     def plan(self, spans: list[Span]) -> None:
-        layout = self._layout
-        tables = _tables(spans, [(span.end - 1) % layout.page_size + 1 for span in spans])
-        shape = (self._heads, layout.heads, layout.head_dim, layout.page_size)
-        self._wrapper.plan(*tables, *shape, causal=True, q_data_type=self._dtype, kv_data_type=self._kv_dtype)
+        tables = _tables(spans, [(span.end - 1) % self._page_size + 1 for span in spans])
+        self._wrapper.plan(*tables, *self._shape, causal=True, **self._dtypes)
 
     def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
         self._wrapper.run(queries, (kv[:, :, 0], kv[:, :, 1]), out=out)
 
 
-class LatentChunks:
-    def __init__(
-        self, layout: Layout, sizes: Latent, scale: float, heads: int, dtype: torch.dtype, workspace: Tensor
-    ) -> None:
+class MlaChunks:
+    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+        assert model.mla
         kv_dtype = getattr(torch, layout.dtype)
-        self._layout, self._heads, self._rank, self._workspace = layout, heads, sizes.rank, workspace
-        self._settings = (heads, sizes.rank, sizes.rotary_dim, layout.page_size, True, scale, dtype, kv_dtype)
+        dims = (model.mla.kv_lora_rank, model.mla.qk_rope_head_dim)
+        backend = _backend(workspace)
+        self._layout = layout
+        self._num_heads = model.num_heads // layout.tp
+        self._rank = model.mla.kv_lora_rank
+        self._shape = (self._num_heads, *dims, layout.page_size)
+        self._settings = {"sm_scale": model.softmax_scale, "q_data_type": dtype, "kv_data_type": kv_dtype}
         self._scales = {} if kv_dtype == dtype else {"ckv_scale": 1.0, "kpe_scale": 1.0}
-        self._backend = _backend(workspace)
-        self.module = jit.gen_batch_mla_module(
-            self._backend, dtype, kv_dtype, dtype, torch.int32, sizes.rank, sizes.rotary_dim, False
-        )
+        self.module = jit.gen_batch_mla_module(backend, dtype, kv_dtype, dtype, torch.int32, *dims, False)
+        self._new_wrapper = lambda: flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
         self._wrappers: list[flashinfer.BatchMLAPagedAttentionWrapper] = []
-        self._counts: list[int] = []
+        self._sizes: list[int] = []
 
     def plan(self, spans: list[Span]) -> None:
-        self._counts = []
-        for index, batch in enumerate(self._batches(spans)):
-            if index == len(self._wrappers):
-                self._wrappers.append(
-                    flashinfer.BatchMLAPagedAttentionWrapper(self._workspace, backend=self._backend)
-                )
-            self._wrappers[index].plan(*_tables(batch, [span.end for span in batch]), *self._settings)
-            self._counts.append(sum(span.end - span.start for span in batch))
+        batches = list(self._batches(spans))
+        self._sizes = [num_tokens(batch) for batch in batches]
+        self._wrappers += [self._new_wrapper() for _ in batches[len(self._wrappers) :]]
+        for wrapper, batch in zip(self._wrappers, batches, strict=False):
+            tables = _tables(batch, [span.end for span in batch])
+            wrapper.plan(*tables, *self._shape, causal=True, **self._settings)
 
     def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
         pages = kv[:, 0, 0].tensor_split([self._rank], 2)
-        for wrapper, q, part in zip(
-            self._wrappers, queries.split(self._counts), out.split(self._counts), strict=False
-        ):
+        batches = zip(self._wrappers, queries.split(self._sizes), out.split(self._sizes), strict=False)
+        for wrapper, q, part in batches:
             wrapper.run(*q.tensor_split([self._rank], 2), *pages, out=part, **self._scales)
 
     def _batches(self, spans: list[Span]) -> Iterator[list[Span]]:
         batch: list[Span] = []
-        items, longest = 0, MLA_ITEMS * MLA_TILE // self._heads
+        num_items = 0
+        longest = MLA_ITEMS * MLA_TILE // self._num_heads
         for span in spans:
             for start in range(span.start, span.end, longest):
                 end = min(start + longest, span.end)
-                more = -(-(end - start) * self._heads // MLA_TILE)
-                if items + more > MLA_ITEMS:
+                more = -(-(end - start) * self._num_heads // MLA_TILE)
+                if num_items + more > MLA_ITEMS:
                     yield batch
-                    batch, items = [], 0
+                    batch = []
+                    num_items = 0
                 batch.append(Span(start, end, span.pages[: self._layout.pages_for(end)]))
-                items += more
+                num_items += more
         yield batch
 
 

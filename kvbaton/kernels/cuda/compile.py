@@ -22,11 +22,8 @@ def build(attention: jit.JitSpec) -> None:
     with ThreadPoolExecutor(len(missing)) as pool:
         builds = {pool.submit(module.build_and_load): name for name, module in missing.items()}
         while left := wait(builds, timeout=15).not_done:
-            log.info(
-                "%.0f s: still compiling %s",
-                time.monotonic() - started,
-                ", ".join(builds[each] for each in left),
-            )
+            names = ", ".join(builds[each] for each in left)
+            log.info("%.0f s: still compiling %s", time.monotonic() - started, names)
     for each, name in builds.items():
         if error := each.exception():
             raise StartupError(f"FlashInfer could not compile its {name} kernels (it needs nvcc): {error}")

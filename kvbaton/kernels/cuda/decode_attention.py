@@ -1,7 +1,7 @@
 """Attention for decodes, planned on the GPU from lengths that only the GPU knows.
 
-Once a step, the batch's KV is cut into parts of about equal length, enough to fill the GPU however uneven
-the sequences are. In each layer one kernel attends to the parts, and a second merges each sequence's.
+Once a step, the batch's KV is cut into splits of about equal length, enough to fill the GPU however uneven
+the sequences are. In each layer one kernel attends to the splits, and a second merges each sequence's.
 """
 
 import math
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from kv_messenger import Layout
 from kvbaton.kernels import columns
-from kvbaton.kernels.cuda import overlap
-from kvbaton.kernels.cuda.overlap import wait_for_inputs
+from kvbaton.kernels.cuda import pdl
 
 TILE = 64
 PROGRAMS_PER_SM = 3
@@ -23,9 +22,9 @@ WARPS = 2
 
 
 @triton.jit
-def _position(line: tl.tensor, table: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    state = table + tl.load(line + columns.ROW) * WIDTH
-    wanted = tl.load(state + columns.LENGTH) + tl.load(line + columns.OFFSET)
+def _position(entry: tl.tensor, table: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    state = table + tl.load(entry + columns.ROW) * WIDTH
+    wanted = tl.load(state + columns.LENGTH) + tl.load(entry + columns.OFFSET)
     return tl.minimum(tl.maximum(wanted, 0), tl.load(state + columns.LAST))
 
 
@@ -33,109 +32,106 @@ def _position(line: tl.tensor, table: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 def complete_inputs(
     decodes: tl.tensor,
     table: tl.tensor,
-    count: int,
+    num_decodes: int,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fills in this program's line from its row. Returns the row, the position, and all decodes' lengths."""
-    line = decodes + tl.program_id(0) * columns.INPUT_WIDTH
-    row, index, page = (
-        tl.load(line + columns.ROW),
-        tl.load(line + columns.PAGE_INDEX),
-        tl.load(line + columns.PAGE),
-    )
+    """Fills in one decode's inputs from its row. Returns the row, the position, and all decodes' lengths."""
+    entry = decodes + tl.program_id(0) * columns.INPUT_WIDTH
+    row = tl.load(entry + columns.ROW)
+    index, page = tl.load(entry + columns.PAGE_INDEX), tl.load(entry + columns.PAGE)
     state = table + row * WIDTH
-    position, ring = _position(line, table, WIDTH), state + columns.TOKENS
-    written = tl.where(
-        position // PAGE_SIZE == index, page, tl.load(state + columns.PAGES + position // PAGE_SIZE)
-    )
+    position = _position(entry, table, WIDTH)
+    ring = state + columns.TOKENS
+    known = tl.load(state + columns.PAGES + position // PAGE_SIZE)
+    written = tl.where(position // PAGE_SIZE == index, page, known)
     tl.store(state + columns.PAGES + index, page)
-    tl.store(line + columns.TOKEN, tl.maximum(tl.load(ring + position % columns.RING), 0))
-    tl.store(line + columns.NEXT_TOKEN, tl.maximum(tl.load(ring + (position + 1) % columns.RING), 0))
-    tl.store(line + columns.POSITION, position)
-    tl.store(line + columns.SLOT_MAPPING, written * PAGE_SIZE + position % PAGE_SIZE)
+    tl.store(entry + columns.TOKEN, tl.maximum(tl.load(ring + position % columns.RING), 0))
+    tl.store(entry + columns.NEXT_TOKEN, tl.maximum(tl.load(ring + (position + 1) % columns.RING), 0))
+    tl.store(entry + columns.POSITION, position)
+    tl.store(entry + columns.SLOT_MAPPING, written * PAGE_SIZE + position % PAGE_SIZE)
 
-    every = tl.arange(0, ROWS)
-    lines = decodes + tl.minimum(every, count - 1) * columns.INPUT_WIDTH
-    return row, position, tl.where(every < count, _position(lines, table, WIDTH) + 1, 0)
+    every = tl.arange(0, LANES)
+    entries = decodes + tl.minimum(every, num_decodes - 1) * columns.INPUT_WIDTH
+    return row, position, tl.where(every < num_decodes, _position(entries, table, WIDTH) + 1, 0)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_decodes"])
 def _begin(
     decodes: tl.tensor,
     table: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     bounds: tl.tensor,
-    count: int,
+    num_decodes: int,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
     TARGET: tl.constexpr,
-    MOST: tl.constexpr,
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> None:
-    """One decode: completes its line of inputs, and lists its parts as (line, row, start, end)."""
-    me, every = tl.program_id(0), tl.arange(0, ROWS)
-    row, position, lengths = complete_inputs(decodes, table, count, WIDTH, ROWS, PAGE_SIZE)
+    """One decode: completes its inputs, and lists its splits as (token, row, start, end)."""
+    token = tl.program_id(0)
+    every = tl.arange(0, LANES)
+    row, position, lengths = complete_inputs(decodes, table, num_decodes, WIDTH, LANES, PAGE_SIZE)
     longest = tl.cdiv(tl.cdiv(tl.sum(lengths), TARGET), TILE) * TILE
-    first = tl.sum(tl.where(every < me, tl.cdiv(lengths, longest), 0))
-    mine = tl.cdiv(position + 1, longest)
-    span = tl.cdiv(tl.cdiv(position + 1, mine), TILE) * TILE
-    part = tl.arange(0, MOST)
-    entry = parts + (first + part) * 4
-    tl.store(entry, me, part < mine)
-    tl.store(entry + 1, row, part < mine)
-    tl.store(entry + 2, part * span, part < mine)
-    tl.store(entry + 3, tl.minimum((part + 1) * span, position + 1), part < mine)
-    # Lines after the last decode get no parts, so a graph can run for more lines than there are.
-    tl.store(bounds + every + 1, first + mine, (every == me) | ((every > me) & (me == count - 1)))
+    first = tl.sum(tl.where(every < token, tl.cdiv(lengths, longest), 0))
+    num_own = tl.cdiv(position + 1, longest)
+    span = tl.cdiv(tl.cdiv(position + 1, num_own), TILE) * TILE
+    split = tl.arange(0, triton.next_power_of_2(TARGET))
+    item = splits + (first + split) * 4
+    tl.store(item, token, split < num_own)
+    tl.store(item + 1, row, split < num_own)
+    tl.store(item + 2, split * span, split < num_own)
+    tl.store(item + 3, tl.minimum((split + 1) * span, position + 1), split < num_own)
+    # Tokens after the last decode get no splits, so a graph can run for more tokens than there are.
+    ends_here = (every == token) | ((every > token) & (token == num_decodes - 1))
+    tl.store(bounds + every + 1, first + num_own, ends_here)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_decodes"])
 def _attend(
     queries: tl.tensor,
     kv: tl.tensor,
     table: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     bounds: tl.tensor,
     partial: tl.tensor,
-    weights: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
-    count: int,
+    num_decodes: int,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    LANES: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    """One part and KV head, for all the query heads of its group."""
-    head, part = tl.program_id(0), tl.program_id(1)
-    line, row = tl.load(parts + part * 4), tl.load(parts + part * 4 + 1)
-    start, end = tl.load(parts + part * 4 + 2), tl.load(parts + part * 4 + 3)
-    busy = part < tl.load(bounds + count)
-    alone = tl.load(bounds + line + 1) - tl.load(bounds + line) == 1
-    if busy | (part == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
-        wait_for_inputs(OVERLAP)
+    """One split and KV head, for all the query heads of its group."""
+    LANES: tl.constexpr = triton.next_power_of_2(GROUP if GROUP > 16 else 16)
+    head, split = tl.program_id(0), tl.program_id(1)
+    token, row = tl.load(splits + split * 4), tl.load(splits + split * 4 + 1)
+    start, end = tl.load(splits + split * 4 + 2), tl.load(splits + split * 4 + 3)
+    busy = split < tl.load(bounds + num_decodes)
+    alone = tl.load(bounds + token + 1) - tl.load(bounds + token) == 1
+    if busy | (split == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
+        pdl.wait_for_inputs()
     if busy:
         lane, dim = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
-        own = ((line * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim
+        own = ((token * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim
         q = tl.load(queries + own, lane[:, None] < GROUP, 0.0)
         peak = tl.full([LANES], -float("inf"), tl.float32)
         total = tl.zeros([LANES], tl.float32)
         mixed = tl.zeros([LANES, DIM], tl.float32)
         for tile in range(start, end, TILE):
             position = tile + tl.arange(0, TILE)
-            real = position < end
-            page = tl.load(table + row * WIDTH + columns.PAGES + position // PAGE_SIZE, real, 0).to(tl.int64)
+            valid = position < end
+            page = tl.load(table + row * WIDTH + columns.PAGES + position // PAGE_SIZE, valid, 0).to(tl.int64)
             keys = kv + ((page * KV_HEADS + head) * 2 * PAGE_SIZE + position % PAGE_SIZE)[:, None] * DIM + dim
-            k = tl.load(keys, real[:, None], 0.0).to(q.dtype)
-            v = tl.load(keys + PAGE_SIZE * DIM, real[:, None], 0.0).to(q.dtype)
-            scores = tl.where(real[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+            k = tl.load(keys, valid[:, None], 0.0).to(q.dtype)
+            v = tl.load(keys + PAGE_SIZE * DIM, valid[:, None], 0.0).to(q.dtype)
+            scores = tl.where(valid[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             decay, p = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             total = total * decay + tl.sum(p, 1)
@@ -145,99 +141,83 @@ def _attend(
         if alone:
             tl.store(out + own, mixed, lane[:, None] < GROUP)
         else:
-            at = (part * KV_HEADS + head) * GROUP + lane
+            at = (split * KV_HEADS + head) * GROUP + lane
             tl.store(partial + at[:, None] * DIM + dim, mixed, lane[:, None] < GROUP)
-            tl.store(weights + at, peak + tl.log2(total), lane < GROUP)
+            tl.store(lse + at, peak + tl.log2(total), lane < GROUP)
 
 
 @triton.jit
 def _merge(
     partial: tl.tensor,
-    weights: tl.tensor,
+    lse: tl.tensor,
     bounds: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    FEWEST: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OURS: tl.constexpr,
 ) -> None:
-    """One decode and query head, if it has at least `FEWEST` parts."""
-    head, line, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
-    first, last = tl.load(bounds + line), tl.load(bounds + line + 1)
-    busy = last - first >= FEWEST
-    if busy | (line == 0):
-        wait_for_inputs(OVERLAP)
+    """One decode and query head, unless its result is in `out` already."""
+    head, token = tl.program_id(0), tl.program_id(1)
+    dim = tl.arange(0, DIM)
+    first, last = tl.load(bounds + token), tl.load(bounds + token + 1)
+    busy = last - first >= (2 if OURS else 1)
+    if OURS and (busy | (token == 0)):
+        pdl.wait_for_inputs()
     if busy:
-        peak, total, mixed = -float("inf"), 0.0, tl.zeros([DIM], tl.float32)
+        peak = -float("inf")
+        total = 0.0
+        mixed = tl.zeros([DIM], tl.float32)
         for start in range(first, last, 16):
-            part = start + tl.arange(0, 16)
-            weight = tl.load(weights + part * HEADS + head, part < last, -float("inf"))
-            values = tl.load(
-                partial + (part[:, None] * HEADS + head) * DIM + dim[None, :], part[:, None] < last, 0.0
-            )
-            higher = tl.maximum(peak, tl.max(weight))
-            decay, p = tl.exp2(peak - higher), tl.exp2(weight - higher)
+            split = start + tl.arange(0, 16)
+            own_lse = tl.load(lse + split * HEADS + head, split < last, -float("inf"))
+            at = (split[:, None] * HEADS + head) * DIM + dim[None, :]
+            values = tl.load(partial + at, split[:, None] < last, 0.0)
+            higher = tl.maximum(peak, tl.max(own_lse))
+            decay, p = tl.exp2(peak - higher), tl.exp2(own_lse - higher)
             total = total * decay + tl.sum(p)
             mixed = mixed * decay + tl.sum(values * p[:, None], 0)
             peak = higher
-        tl.store(out + (line * HEADS + head) * DIM + dim, mixed / total)
+        tl.store(out + (token * HEADS + head) * DIM + dim, mixed / total)
 
 
-def merge(partial: Tensor, weights: Tensor, bounds: Tensor, count: int, out: Tensor, *, ours: bool) -> None:
-    """`partial` is [part, head, dim], and `weights` has the base-2 logarithm of each one's softmax sum.
-    If they are `ours`, lone parts are in `out` already, and their kernel lets this one start early."""
-    _, heads, dim = partial.shape
-    options = overlap.options() if ours else {"OVERLAP": False}
-    _merge[heads, count](
-        partial, weights, bounds, out, heads, dim, 1 + ours, num_warps=triton.cdiv(dim, 128), **options
-    )
+def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_decodes: int, out: Tensor, *, ours: bool) -> None:
+    """`partial` is [split, head, dim], and `lse` has the base-2 logarithm of each one's softmax sum.
+    If they are `ours`, lone splits are in `out` already, and their kernel lets this one start early."""
+    _, num_heads, dim = partial.shape
+    options = {"num_warps": triton.cdiv(dim, 128), "launch_pdl": ours and pdl.supported()}
+    _merge[num_heads, num_decodes](partial, lse, bounds, out, num_heads, dim, ours, **options)
 
 
-class DecodeAttention:
-    def __init__(self, layout: Layout, heads: int, rows: int, device: torch.device) -> None:
-        self._layout, self._heads, self._rows = layout, heads, rows
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._target = max(1, PROGRAMS_PER_SM * processors // layout.heads)
-        most = self._target + rows  # Each sequence rounds up by less than one part.
-        self._parts = torch.zeros(most, 4, dtype=torch.int32, device=device)
-        self._bounds = torch.zeros(triton.next_power_of_2(rows) + 1, dtype=torch.int32, device=device)
-        self._partial = torch.empty(most, heads, layout.head_dim, device=device)
-        self._weights = torch.empty(most, heads, device=device)
+class GqaDecode:
+    def __init__(self, layout: Layout, num_heads: int, max_decodes: int, device: torch.device) -> None:
+        num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._layout = layout
+        self._lanes = triton.next_power_of_2(max_decodes)
+        self._target = max(1, PROGRAMS_PER_SM * num_sms // layout.heads)
+        max_splits = self._target + max_decodes  # Each sequence rounds up by less than one split.
+        self._splits = torch.zeros(max_splits, 4, dtype=torch.int32, device=device)
+        self._bounds = torch.zeros(self._lanes + 1, dtype=torch.int32, device=device)
+        self._partial = torch.empty(max_splits, num_heads, layout.head_dim, device=device)
+        self._lse = torch.empty(max_splits, num_heads, device=device)
 
     def begin(self, decodes: Tensor, table: Tensor) -> None:
         if not len(decodes):
             self._bounds.zero_()
             return
-        sizes = (triton.next_power_of_2(self._rows), self._target, triton.next_power_of_2(self._target), TILE)
-        _begin[(len(decodes),)](
-            decodes,
-            table,
-            self._parts,
-            self._bounds,
-            len(decodes),
-            table.shape[1],
-            *sizes,
-            self._layout.page_size,
-        )
+        shape = (table.shape[1], self._lanes, self._target, TILE, self._layout.page_size)
+        _begin[(len(decodes),)](decodes, table, self._splits, self._bounds, len(decodes), *shape)
 
     def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor, padded: bool = False) -> None:
-        """If `padded`, there may be more queries than decodes, and their lines are left alone."""
-        count, heads, dim = queries.shape
-        kv_heads = self._layout.heads
-        group = heads // kv_heads
-        buffers = (queries, kv, table, self._parts, self._bounds, self._partial, self._weights, out)
+        """If `padded`, there may be more queries than decodes, and their outputs are left alone."""
+        num_decodes, num_heads, dim = queries.shape
+        num_kv_heads = self._layout.heads
+        group = num_heads // num_kv_heads
         # Where there are programs to spare, smaller ones keep more loads in flight.
-        small = not padded and count >= 2 * self._target and group <= 16 and dim <= 128
-        tile, warps = (TILE // 2, 1) if small else (TILE, WARPS)
-        shape = (table.shape[1], kv_heads, group, max(16, triton.next_power_of_2(group)), dim, tile)
-        _attend[kv_heads, self._target + count](
-            *buffers,
-            count,
-            math.log2(math.e) / math.sqrt(dim),
-            *shape,
-            self._layout.page_size,
-            num_warps=warps,
-            num_stages=STAGES,
-            **overlap.options(),
-        )
-        merge(self._partial, self._weights, self._bounds, count, out, ours=True)
+        small = not padded and num_decodes >= 2 * self._target and group <= 16 and dim <= 128
+        tile, num_warps = (TILE // 2, 1) if small else (TILE, WARPS)
+        tensors = (queries, kv, table, self._splits, self._bounds, self._partial, self._lse, out)
+        shape = (table.shape[1], num_kv_heads, group, dim, tile, self._layout.page_size)
+        scale = math.log2(math.e) / math.sqrt(dim)
+        options = {"num_warps": num_warps, "num_stages": STAGES, "launch_pdl": pdl.supported()}
+        _attend[num_kv_heads, self._target + num_decodes](*tensors, num_decodes, scale, *shape, **options)
+        merge(self._partial, self._lse, self._bounds, num_decodes, out, ours=True)

@@ -1,53 +1,48 @@
-"""silu(gate(x)) * up(x) for many tokens on Hopper, without writing the two products to memory."""
+"""silu(gate(x)) * up(x) for many tokens on Hopper, without writing the two projections to memory."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvbaton.kernels.cuda import overlap
-from kvbaton.kernels.cuda.overlap import wait_for_inputs
+from kvbaton.kernels.cuda import pdl
 
-FEWEST_TOKENS = 512
+MIN_TOKENS = 512
 """With fewer, cuBLAS and a second kernel are faster."""
-TOKENS, OUTPUTS, INPUTS = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
-BAND = tl.constexpr(16)
+BLOCK_M, BLOCK_N, BLOCK_K = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
+GROUP_M = tl.constexpr(16)
 """Tiles of tokens that go through all the weights together, so that they stay in the L2 cache."""
 
 
-@triton.jit(do_not_specialize=["down"])
+@triton.jit(do_not_specialize=["m_tiles"])
 def _gated(
     x: tl.tensor_descriptor,
     weights: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
-    down: int,
-    ACROSS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    m_tiles: int,
+    N_TILES: tl.constexpr,
+    K: tl.constexpr,
 ) -> None:
-    wait_for_inputs(OVERLAP)
-    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
-        top = tile // (BAND * ACROSS) * BAND
-        band, within = tl.minimum(down - top, BAND), tile % (BAND * ACROSS)
-        token, output = (top + within % band) * TOKENS, within // band * OUTPUTS
-        total = tl.zeros([TOKENS, 2 * OUTPUTS], tl.float32)
-        for start in range(0, WIDTH, INPUTS):
-            both = weights.load([0, output, start]).reshape(2 * OUTPUTS, INPUTS)
-            total = tl.dot(x.load([token, start]), both.T, total)
-        gate, up = total.reshape(TOKENS, 2, OUTPUTS).permute(0, 2, 1).split()
+    pdl.wait_for_inputs()
+    for tile in tl.range(tl.program_id(0), m_tiles * N_TILES, tl.num_programs(0), flatten=True):
+        top = tile // (GROUP_M * N_TILES) * GROUP_M
+        group_m = tl.minimum(m_tiles - top, GROUP_M)
+        within = tile % (GROUP_M * N_TILES)
+        token, output = (top + within % group_m) * BLOCK_M, within // group_m * BLOCK_N
+        acc = tl.zeros([BLOCK_M, 2 * BLOCK_N], tl.float32)
+        for start in range(0, K, BLOCK_K):
+            both = weights.load([0, output, start]).reshape(2 * BLOCK_N, BLOCK_K)
+            acc = tl.dot(x.load([token, start]), both.T, acc)
+        gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
         out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
 
 
-def project(x: Tensor, weight: Tensor, out: Tensor, processors: int) -> None:
-    down, across = triton.cdiv(len(x), TOKENS.value), triton.cdiv(out.shape[1], OUTPUTS.value)
-    _gated[(min(processors, down * across),)](
-        TensorDescriptor.from_tensor(x, [TOKENS.value, INPUTS.value]),
-        TensorDescriptor.from_tensor(weight.unflatten(0, (2, -1)), [2, OUTPUTS.value, INPUTS.value]),
-        TensorDescriptor.from_tensor(out, [TOKENS.value, OUTPUTS.value]),
-        down,
-        across,
-        x.shape[1],
-        num_warps=8,
-        num_stages=4,
-        **overlap.options(),
+def gemm(x: Tensor, weight: Tensor, out: Tensor, num_sms: int) -> None:
+    m_tiles, n_tiles = triton.cdiv(len(x), BLOCK_M.value), triton.cdiv(out.shape[1], BLOCK_N.value)
+    descriptors = (
+        TensorDescriptor.from_tensor(x, [BLOCK_M.value, BLOCK_K.value]),
+        TensorDescriptor.from_tensor(weight.unflatten(0, (2, -1)), [2, BLOCK_N.value, BLOCK_K.value]),
+        TensorDescriptor.from_tensor(out, [BLOCK_M.value, BLOCK_N.value]),
     )
+    grid = (min(num_sms, m_tiles * n_tiles),)
+    _gated[grid](*descriptors, m_tiles, n_tiles, x.shape[1], num_warps=8, num_stages=4, launch_pdl=True)

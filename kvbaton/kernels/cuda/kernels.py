@@ -7,101 +7,88 @@ from fabric_lib import LayerCounter
 from kv_messenger import Layout
 from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.errors import StartupError
-from kvbaton.kernels.cuda import (
-    compile,
-    experts,
-    low_rank,
-    mla_rope,
-    pointwise,
-    rope,
-    sampling,
-    signals,
-)
-from kvbaton.kernels.cuda.chunk_attention import MLA_TILE, GroupedChunks, LatentChunks
-from kvbaton.kernels.cuda.decode_attention import DecodeAttention
-from kvbaton.kernels.cuda.linear import gated_linear, linear
-from kvbaton.kernels.cuda.mla_decode import LatentDecodeAttention
+from kvbaton.kernels.cuda import compile, linear, lora, mla_rope, moe, pointwise, rope, sampling, signals
+from kvbaton.kernels.cuda.chunk_attention import MLA_TILE, GqaChunks, MlaChunks
+from kvbaton.kernels.cuda.decode_attention import GqaDecode
+from kvbaton.kernels.cuda.mla_decode import MlaDecode
 from kvbaton.kernels.cuda.tiled_attention import TiledChunks
-from kvbaton.kernels.interface import Attend, Rows, Span
-from kvbaton.models.config import ModelConfig
+from kvbaton.kernels.interface import Attend, ModelShape, Rows, Span, num_tokens
 
 HEAD_DIMS = (64, 128, 256)
 
 
 class CudaKernels:
     rms_norm = staticmethod(pointwise.rms_norm)
-    add_rms_norm = staticmethod(pointwise.add_rms_norm)
-    silu_mul = staticmethod(pointwise.silu_mul)
-    gated_linear = staticmethod(gated_linear)
-    linear = staticmethod(linear)
-    add_low_rank = staticmethod(low_rank.add_low_rank)
-    mix_experts = staticmethod(experts.mix_experts)
+    gated_linear = staticmethod(linear.gated_linear)
+    linear = staticmethod(linear.linear)
+    lora_expand = staticmethod(lora.lora_expand)
+    moe = staticmethod(moe.moe)
     rope_store = staticmethod(rope.rope_store)
     draw = staticmethod(sampling.draw)
     accept = staticmethod(sampling.accept)
 
     def __init__(
-        self, model: ModelConfig, layout: Layout, rows: int, dtype: torch.dtype, device: torch.device
+        self, model: ModelShape, layout: Layout, max_decodes: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         _refuse_unsupported(model, layout, dtype, device)
-        heads, self._latent = model.heads // layout.tp, model.latent
-        self._value_dim = model.latent.rank if model.latent else layout.head_dim
+        num_heads = model.num_heads // layout.tp
+        self._mla = model.mla
+        self._max_decodes = max_decodes
+        self._value_dim = model.mla.kv_lora_rank if model.mla else layout.head_dim
+        self._tiles = TiledChunks(num_heads, device)
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
-        self._chunks: list[GroupedChunks | LatentChunks]
-        self._decode: DecodeAttention | LatentDecodeAttention
-        if model.latent:
-            shape = (layout, model.latent, model.softmax_scale, heads, dtype)
-            self._chunks = [LatentChunks(*shape, workspace) for _ in range(NUM_BUFFERS)]
-            compile.build(module := self._chunks[0].module)
-            self._decode = LatentDecodeAttention(*shape, module.build_and_load(), rows, device)
+        kind = MlaChunks if model.mla else GqaChunks
+        self._chunks = [kind(model, layout, dtype, workspace) for _ in range(NUM_BUFFERS)]
+        module = self._chunks[0].module
+        compile.build(module)
+        self._decode: GqaDecode | MlaDecode
+        if model.mla:
+            self._decode = MlaDecode(model, layout, module.build_and_load(), max_decodes, dtype, device)
         else:
-            self._chunks = [GroupedChunks(layout, heads, dtype, workspace) for _ in range(NUM_BUFFERS)]
-            compile.build(self._chunks[0].module)
-            self._decode = DecodeAttention(layout, heads, rows, device)
-        self._tiles, self._most_decodes = TiledChunks(heads, device), rows
+            self._decode = GqaDecode(layout, num_heads, max_decodes, device)
 
-    def latent_store(
-        self, rotary: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    def mla_store(
+        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
     ) -> Tensor:
-        assert self._latent
-        return mla_rope.store(self._latent, rotary, latent, norm, cos_sin, inputs, kv)
+        assert self._mla
+        return mla_rope.store(self._mla, q_rope, latent, norm, cos_sin, inputs, kv)
 
     def begin(
         self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
     ) -> Attend:
-        count, chunks = len(decodes), self._chunks[buffer]
-        lines = count + sum(span.end - span.start for span in spans)
+        num_decodes = len(decodes)
+        total = num_decodes + num_tokens(spans)
         if replayed:
-            return self._begin_replay(lines, decodes, rows.table, spans)
-        if count:
+            return self._begin_replay(total, decodes, rows.table, spans)
+        if num_decodes:
             self._decode.begin(decodes, rows.table)
         if spans:
-            chunks.plan(spans)
+            self._chunks[buffer].plan(spans)
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = queries.new_empty(*queries.shape[:2], self._value_dim)
-            if count:
-                self._decode.run(queries[:count], kv, rows.table, out)
-            if spans and len(queries) == lines:
-                chunks.run(queries[count:], kv, out[count:])
+            if num_decodes:
+                self._decode.run(queries[:num_decodes], kv, rows.table, out)
+            if spans and len(queries) == total:
+                self._chunks[buffer].run(queries[num_decodes:], kv, out[num_decodes:])
             return out
 
         return attend
 
     def can_replay(self, spans: list[Span]) -> bool:
-        return not self._latent and self._tiles.takes(spans)
+        return not self._mla and self._tiles.takes(spans)
 
-    def _begin_replay(self, lines: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
+    def _begin_replay(self, total: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
         decode = self._decode
-        assert isinstance(decode, DecodeAttention)
+        assert isinstance(decode, GqaDecode)
         decode.begin(decodes, table)
         self._tiles.plan(len(decodes), spans)
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = torch.empty_like(queries)
-            if len(table) > 1:  # A prefiller has only the row that pads.
-                decode.run(queries[: self._most_decodes], kv, table, out, padded=True)
-            if len(queries) == lines:
+            if len(table) > 1:  # A node that cannot decode has only the row that pads.
+                decode.run(queries[: self._max_decodes], kv, table, out, padded=True)
+            if len(queries) == total:
                 self._tiles.run(queries, kv, out)
             return out
 
@@ -111,18 +98,20 @@ class CudaKernels:
         signals.bump(counter.address)
 
 
-def _refuse_unsupported(model: ModelConfig, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
-    latent, fp8_pages = model.latent, layout.dtype == "float8_e4m3fn"
+def _refuse_unsupported(model: ModelShape, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    mla = model.mla
+    fp8_pages = layout.dtype == "float8_e4m3fn"
     capability = torch.cuda.get_device_capability(device)
-    for need, lacking in {
-        f"a head size in {HEAD_DIMS}, not {layout.head_dim}": not latent and layout.head_dim not in HEAD_DIMS,
-        "kv_lora_rank 512 and qk_rope_head_dim 64": latent and (latent.rank, latent.rotary_dim) != (512, 64),
-        f"a number of latent heads on a rank that divides {MLA_TILE}": latent
-        and MLA_TILE % (model.heads // layout.tp),
-        "compute capability 8.9 or later for FP8": (model.fp8 or fp8_pages) and capability < (8, 9),
-        "Hopper and --dtype bfloat16 for latents in FP8": latent
-        and fp8_pages
-        and (capability[0], dtype) != (9, torch.bfloat16),
-    }.items():
-        if lacking:
-            raise StartupError(f"a GPU needs {need}; use --device cpu")
+    if not mla and layout.head_dim not in HEAD_DIMS:
+        need = f"a head size in {HEAD_DIMS}, not {layout.head_dim}"
+    elif mla and (mla.kv_lora_rank, mla.qk_rope_head_dim) != (512, 64):
+        need = "kv_lora_rank 512 and qk_rope_head_dim 64"
+    elif mla and MLA_TILE % (model.num_heads // layout.tp):
+        need = f"a number of MLA heads on a rank that divides {MLA_TILE}"
+    elif (model.fp8 or fp8_pages) and capability < (8, 9):
+        need = "compute capability 8.9 or later for FP8"
+    elif mla and fp8_pages and (capability[0] != 9 or dtype != torch.bfloat16):
+        need = "Hopper and --dtype bfloat16 for MLA with FP8 pages"
+    else:
+        return
+    raise StartupError(f"a GPU needs {need}; use --device cpu")

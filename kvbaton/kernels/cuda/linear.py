@@ -14,7 +14,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | 
     if _try_skinny(x, weight, bias, out):
         return out
     if weight.scales is not None:
-        gemm.project(x, weight, out)
+        gemm.fp8_gemm(x, weight, out)
         return out if bias is None else out.add_(bias)
     if bias is None:
         return torch.mm(x, weight.values.T, out=out)
@@ -22,33 +22,35 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | 
 
 
 def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    height = len(weight.values) // 2
-    if bias is None and not height % 128:
-        out = x.new_empty(len(x), height)
+    n = len(weight.values) // 2
+    if bias is None and not n % 128:
+        out = x.new_empty(len(x), n)
         if _try_skinny(x, weight, None, out):
             return out
-        if weight.scales is None and len(x) >= gated.FEWEST_TOKENS and (count := _processors(x, weight, out)):
-            gated.project(x, weight.values, out, count)
+        num_sms = _usable_sms(x, weight, out)
+        if weight.scales is None and len(x) >= gated.MIN_TOKENS and num_sms:
+            gated.gemm(x, weight.values, out, num_sms)
             return out
     return pointwise.silu_mul(linear(x, weight, bias))
 
 
 def _try_skinny(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:
-    if len(x) > skinny_plan.MOST_TOKENS or not (processors := _processors(x, weight, out)):
-        return False
-    fp8, is_gated = weight.scales is not None, len(weight.values) > out.shape[1]
-    if plan := skinny_plan.plan(*out.shape, x.shape[1], is_gated, fp8, processors):
-        skinny.project(Matrix(*gemm.quantize(x)) if fp8 else Matrix(x), weight, bias, out, plan)
+    fp8 = weight.scales is not None
+    is_gated = len(weight.values) > out.shape[1]
+    num_sms = _usable_sms(x, weight, out) if len(x) <= skinny_plan.MAX_TOKENS else 0
+    plan = skinny_plan.plan(*out.shape, x.shape[1], is_gated, fp8, num_sms) if num_sms else None
+    if plan:
+        skinny.gemm(Matrix(*gemm.quantize(x)) if fp8 else Matrix(x), weight, bias, out, plan)
     return plan is not None
 
 
-def _processors(x: Tensor, weight: Matrix, out: Tensor) -> int:
+def _usable_sms(x: Tensor, weight: Matrix, out: Tensor) -> int:
     """Zero unless the GPU is a Hopper, and its copy engine can take these operands."""
     dense = all(each.is_contiguous() and not each.data_ptr() % 16 for each in (x, weight.values, out))
-    return _hopper_processors(x.device) if dense and not x.shape[1] % 8 else 0
+    return _hopper_sms(x.device) if dense and not x.shape[1] % 8 else 0
 
 
 @functools.cache
-def _hopper_processors(device: torch.device) -> int:
+def _hopper_sms(device: torch.device) -> int:
     properties = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count if properties.major == 9 else 0

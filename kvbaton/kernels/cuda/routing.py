@@ -7,13 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import overlap
-from kvbaton.kernels.cuda.overlap import wait_for_inputs
+from kvbaton.kernels.cuda import pdl
 from kvbaton.kernels.interface import Experts
 
 
 class Routes(NamedTuple):
-    """A pair is a token and one of its choices, numbered token * choices + choice."""
+    """A pair is a token and one of its choices, numbered token * top_k + choice."""
 
     counts: Tensor
     """For each expert that is here, how many pairs it has."""
@@ -33,73 +32,73 @@ def _route(
     weights: tl.tensor,
     first: int,
     HIDDEN: tl.constexpr,
-    HELD: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    NORMALIZED: tl.constexpr,
-    GAIN: tl.constexpr,
-    CHOSEN_GROUPS: tl.constexpr,
+    NUM_HELD: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SCALING_FACTOR: tl.constexpr,
+    TOP_K_GROUPS: tl.constexpr,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
-    GROUP_LANES: tl.constexpr,
-    MEMBER_LANES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """One token."""
-    token, group, member = tl.program_id(0), tl.arange(0, GROUP_LANES), tl.arange(0, MEMBER_LANES)[None, :]
-    expert, real = group[:, None] * MEMBERS + member, (group[:, None] < GROUPS) & (member < MEMBERS)
-    wait_for_inputs(OVERLAP)
-    logit = tl.load(logits + token * GROUPS * MEMBERS + expert, real, -float("inf"))
+    token = tl.program_id(0)
+    group = tl.arange(0, triton.next_power_of_2(GROUPS))
+    member = tl.arange(0, triton.next_power_of_2(MEMBERS if MEMBERS > 32 else 32))[None, :]
+    expert = group[:, None] * MEMBERS + member
+    valid = (group[:, None] < GROUPS) & (member < MEMBERS)
+    pdl.wait_for_inputs()
+    logit = tl.load(logits + token * GROUPS * MEMBERS + expert, valid, -float("inf"))
     if bias is None:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
         merit = score
     else:
         score = tl.sigmoid(logit)
-        merit = score + tl.load(bias + expert, real, 0.0)
-    # A padding line may be NaN, and must still choose experts that exist.
-    merit = tl.where(real, tl.where(merit == merit, merit, 0.0), -float("inf"))
-    if CHOSEN_GROUPS < GROUPS:
+        merit = score + tl.load(bias + expert, valid, 0.0)
+    # A padding token may be NaN, and must still choose experts that exist.
+    merit = tl.where(valid, tl.where(merit == merit, merit, 0.0), -float("inf"))
+    if TOP_K_GROUPS < GROUPS:
         top = tl.max(merit, 1)
         winner = tl.min(tl.where(merit == top[:, None], member, MEMBERS), 1)
         worth = top + tl.max(tl.where(member == winner[:, None], -float("inf"), merit), 1)
         tied = (worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None])
         ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
-        merit = tl.where(ahead[:, None] < CHOSEN_GROUPS, merit, -float("inf"))
+        merit = tl.where(ahead[:, None] < TOP_K_GROUPS, merit, -float("inf"))
     choice = tl.full(expert.shape, -1, tl.int32)
-    for turn in range(CHOSEN):
-        best = tl.min(tl.where(real & (choice < 0) & (merit == tl.max(merit)), expert, GROUPS * MEMBERS))
-        choice = tl.where(real & (expert == best), turn, choice)
+    for turn in range(TOP_K):
+        best = tl.min(tl.where(valid & (choice < 0) & (merit == tl.max(merit)), expert, GROUPS * MEMBERS))
+        choice = tl.where(valid & (expert == best), turn, choice)
         merit = tl.where(choice < 0, merit, -float("inf"))
 
-    chosen, local, pair = choice >= 0, expert - first, token * CHOSEN + choice
-    if NORMALIZED:
+    chosen = choice >= 0
+    local = expert - first
+    pair = token * TOP_K + choice
+    if RENORMALIZE:
         score /= tl.sum(tl.where(chosen, score, 0.0)) + 1e-20
-    # Zeros pad a group to the longest one. Experts make nothing of them, and all would crowd the same few.
-    content = tl.sum((real & (logit != 0)).to(tl.int32))
+    # Zeros pad a DP rank to the longest. Experts make nothing of them, and all would crowd the same few.
+    content = tl.sum((valid & (logit != 0)).to(tl.int32))
     if content == 0:
         for start in range(0, HIDDEN, 1024):
             column = start + tl.arange(0, 1024)
             values = tl.load(x + token.to(tl.int64) * HIDDEN + column, column < HIDDEN, 0.0)
             content += tl.sum((values != 0).to(tl.int32))
-    here = chosen & (local >= 0) & (local < HELD) & (content > 0)
-    tl.store(weights + pair, tl.where(here, score * GAIN, 0.0), chosen)
-    place = tl.atomic_add(counts + local, 1, here, sem="relaxed")
-    tl.store(pairs + local * tl.num_programs(0) + place, pair, here)
+    here = chosen & (local >= 0) & (local < NUM_HELD) & (content > 0)
+    tl.store(weights + pair, tl.where(here, score * SCALING_FACTOR, 0.0), chosen)
+    index = tl.atomic_add(counts + local, 1, here, sem="relaxed")
+    tl.store(pairs + local * tl.num_programs(0) + index, pair, here)
 
 
 def route(x: Tensor, experts: Experts) -> Routes:
-    mixture, held = experts.mixture, len(experts.down.values)
+    config = experts.config
+    num_held = len(experts.down.values)
     routes = Routes(
-        x.new_zeros(held, dtype=torch.int32),
-        x.new_empty(held, len(x), dtype=torch.int32),
-        x.new_empty(len(x), mixture.chosen, dtype=torch.float32),
+        counts=x.new_zeros(num_held, dtype=torch.int32),
+        pairs=x.new_empty(num_held, len(x), dtype=torch.int32),
+        weights=x.new_empty(len(x), config.top_k, dtype=torch.float32),
     )
     logits = torch.mm(x, experts.router.T, out_dtype=torch.float32)
-    groups, members = mixture.groups, mixture.experts // mixture.groups
-    rule = (mixture.chosen, mixture.normalized, mixture.gain, mixture.chosen_groups, groups, members)
-    lanes = (triton.next_power_of_2(groups), max(32, triton.next_power_of_2(members)))
-    shape = (x.shape[1], held, *rule, *lanes)
-    _route[(len(x),)](
-        x, logits, experts.bias, *routes, experts.first, *shape, num_warps=1, **overlap.options()
-    )
+    rule = (config.top_k, config.renormalize, config.scaling_factor, config.top_k_groups)
+    groups = (config.num_groups, config.num_experts // config.num_groups)
+    shape = (experts.first, x.shape[1], num_held, *rule, *groups)
+    _route[(len(x),)](x, logits, experts.bias, *routes, *shape, num_warps=1, launch_pdl=pdl.supported())
     return routes

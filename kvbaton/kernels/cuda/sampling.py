@@ -1,4 +1,4 @@
-"""Sampling on the GPU, with no sync. `plain_sampling.py` defines what it computes."""
+"""Sampling on the GPU, with no sync. `cpu/sampling.py` defines what it computes."""
 
 import flashinfer
 import torch
@@ -11,11 +11,11 @@ from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
 
-BLOCK = 2048
+BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def _real(state: tl.tensor, column: tl.constexpr) -> tl.tensor:
+def _float(state: tl.tensor, column: tl.constexpr) -> tl.tensor:
     return tl.load(state + column).to(tl.float32, bitcast=True)
 
 
@@ -42,31 +42,31 @@ def _score(
     masks: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    line, token = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    real = token < VOCAB
-    row = tl.load(decodes + line * columns.INPUT_WIDTH + columns.ROW)
-    mask = tl.load(decodes + line * columns.INPUT_WIDTH + columns.MASK)
+    decode = tl.program_id(1)
+    entry = decodes + decode * columns.INPUT_WIDTH
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    valid = token < VOCAB
+    row, mask = tl.load(entry + columns.ROW), tl.load(entry + columns.MASK)
     state = table + row * WIDTH
-    x = tl.load(logits + line * VOCAB + token, real, 0.0).to(tl.float32)
+    x = tl.load(logits + decode * VOCAB + token, valid, 0.0).to(tl.float32)
     if tl.load(state + columns.BIASED) != 0:
-        x += tl.load(bias + row * VOCAB + token, real, 0.0)
+        x += tl.load(bias + row * VOCAB + token, valid, 0.0)
     if tl.load(state + columns.PENALIZED) != 0:
-        seen, repetition = tl.load(counts + row * VOCAB + token, real, 0), _real(state, columns.REPETITION)
+        seen = tl.load(counts + row * VOCAB + token, valid, 0)
+        repetition = _float(state, columns.REPETITION)
         length = tl.load(state + columns.LENGTH)
-        for ahead in range(tl.load(decodes + line * columns.INPUT_WIDTH + columns.OFFSET)):
+        for ahead in range(tl.load(entry + columns.OFFSET)):
             draft = tl.load(state + columns.TOKENS + (length + 1 + ahead) % columns.RING)
             seen += tl.where(token == draft, 2, 0)
         x = tl.where(seen > 0, tl.where(x > 0, x / repetition, x * repetition), x)
-        x -= _real(state, columns.FREQUENCY) * (seen >> 1) + tl.where(
-            seen > 1, _real(state, columns.PRESENCE), 0.0
-        )
+        frequency, presence = _float(state, columns.FREQUENCY), _float(state, columns.PRESENCE)
+        x -= frequency * (seen >> 1) + tl.where(seen > 1, presence, 0.0)
     if mask >= 0:
-        words = tl.load(masks + mask * ((VOCAB + 31) // 32) + token // 32, real, 0)
+        words = tl.load(masks + mask * ((VOCAB + 31) // 32) + token // 32, valid, 0)
         x = tl.where(((words >> (token % 32)) & 1) != 0, x, -float("inf"))
-    temperature = _real(state, columns.TEMPERATURE)
-    tl.store(scores + line * VOCAB + token, x / tl.where(temperature > 0, temperature, 1.0), real)
+    temperature = _float(state, columns.TEMPERATURE)
+    tl.store(scores + decode * VOCAB + token, x / tl.where(temperature > 0, temperature, 1.0), valid)
 
 
 @triton.jit
@@ -80,41 +80,39 @@ def _draw(
     best_tokens: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """The best of one block of a line's tokens. NaN counts as infinity, so that `_pick` sees it."""
-    block, line = tl.program_id(0), tl.program_id(1)
+    """The best of one block of a decode's scores. NaN counts as infinity, so that `_pick` sees it."""
+    block, decode = tl.program_id(0), tl.program_id(1)
+    entry = decodes + decode * columns.INPUT_WIDTH
     token = block * BLOCK + tl.arange(0, BLOCK)
-    state = table + tl.load(decodes + line * columns.INPUT_WIDTH + columns.ROW) * WIDTH
-    x = tl.load(scores + line * VOCAB + token, token < VOCAB, -float("inf"))
-    if _real(state, columns.TEMPERATURE) > 0:
+    state = table + tl.load(entry + columns.ROW) * WIDTH
+    x = tl.load(scores + decode * VOCAB + token, token < VOCAB, -float("inf"))
+    if _float(state, columns.TEMPERATURE) > 0:
         if nucleus is not None:
-            peak = tl.load(peaks + line)
-            dropped = x < peak + tl.log(_real(state, columns.MIN_P))
-            if _real(state, columns.TOP_P) < 1:
-                dropped |= (tl.load(nucleus + line * VOCAB + token, token < VOCAB, 0.0) == 0) & (x < peak)
+            peak = tl.load(peaks + decode)
+            dropped = x < peak + tl.log(_float(state, columns.MIN_P))
+            if _float(state, columns.TOP_P) < 1:
+                dropped |= (tl.load(nucleus + decode * VOCAB + token, token < VOCAB, 0.0) == 0) & (x < peak)
             x = tl.where(peak != peak, peak, tl.where(dropped, -float("inf"), x))
-        position = _bits(state, columns.LENGTH) + _bits(decodes + line * columns.INPUT_WIDTH, columns.OFFSET)
+        position = _bits(state, columns.LENGTH) + _bits(entry, columns.OFFSET)
         first = _mix(_bits(state, columns.SEED_LOW) ^ _mix(position))
         bits = _mix(_mix(token.to(tl.uint32) ^ first) + _mix(_bits(state, columns.SEED_HIGH) + first))
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         x -= tl.log(-libdevice.log1p(-uniform))
     best, index = tl.max(tl.where(x != x, float("inf"), x), 0, return_indices=True)
-    tl.store(best_scores + line * tl.num_programs(0) + block, best)
-    tl.store(best_tokens + line * tl.num_programs(0) + block, tl.minimum(block * BLOCK + index, VOCAB - 1))
+    tl.store(best_scores + decode * tl.num_programs(0) + block, best)
+    tl.store(best_tokens + decode * tl.num_programs(0) + block, tl.minimum(block * BLOCK + index, VOCAB - 1))
 
 
 @triton.jit
-def _pick(
-    best_scores: tl.tensor, best_tokens: tl.tensor, out: tl.tensor, BLOCKS: tl.constexpr, LANES: tl.constexpr
-) -> None:
-    line, block = tl.program_id(0), tl.arange(0, LANES)
-    candidates = tl.load(best_scores + line * BLOCKS + block, block < BLOCKS, -float("inf"))
+def _pick(best_scores: tl.tensor, best_tokens: tl.tensor, out: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    decode = tl.program_id(0)
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    candidates = tl.load(best_scores + decode * BLOCKS + block, block < BLOCKS, -float("inf"))
     best, index = tl.max(candidates, 0, return_indices=True)
-    token = tl.load(best_tokens + line * BLOCKS + index)
-    tl.store(
-        out + line * columns.RESULT_WIDTH + columns.SAMPLED, tl.where(tl.abs(best) == float("inf"), -1, token)
-    )
+    token = tl.load(best_tokens + decode * BLOCKS + index)
+    token = tl.where(tl.abs(best) == float("inf"), -1, token)
+    tl.store(out + decode * columns.RESULT_WIDTH + columns.SAMPLED, token)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -128,8 +126,9 @@ def _accept(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """One sequence, with a lane for each of its lines."""
-    first, lane = tl.program_id(0) * width, tl.arange(0, LANES)
+    """One sequence, with a lane for each of its decodes."""
+    first = tl.program_id(0) * width
+    lane = tl.arange(0, LANES)
     row = tl.load(decodes + first * columns.INPUT_WIDTH + columns.ROW)
     state = table + row * WIDTH
     length = tl.load(state + columns.LENGTH)
@@ -153,19 +152,20 @@ def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
 
 
 def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor) -> None:
-    count, vocab = logits.shape
-    table, blocks = rows.table, triton.cdiv(vocab, BLOCK)
-    shape = (table.shape[1], vocab)
+    num_decodes, vocab_size = logits.shape
+    table = rows.table
+    num_blocks = triton.cdiv(vocab_size, BLOCK.value)
+    shape = (table.shape[1], vocab_size)
     scores = torch.empty_like(logits, dtype=torch.float32)
-    _score[blocks, count](logits, scores, decodes, table, rows.counts, rows.bias, masks, *shape, BLOCK)
+    _score[num_blocks, num_decodes](logits, scores, decodes, table, rows.counts, rows.bias, masks, *shape)
     nucleus = peaks = None
     if filtered:
         states = table[decodes[:, columns.ROW], : columns.TOKENS]
         peaks = scores.amax(1)
         scores = flashinfer.sampling.top_k_mask_logits(scores, states[:, columns.TOP_K].contiguous())
         top_p = states.view(torch.float32)[:, columns.TOP_P].contiguous()
-        probabilities = flashinfer.sampling.softmax(scores).nan_to_num_(1 / vocab)
+        probabilities = flashinfer.sampling.softmax(scores).nan_to_num_(1 / vocab_size)
         nucleus = flashinfer.sampling.top_p_renorm_probs(probabilities, top_p, is_deterministic=True)
-    best = scores.new_empty(count, blocks), table.new_empty(count, blocks)
-    _draw[blocks, count](scores, nucleus, peaks, decodes, table, *best, *shape, BLOCK)
-    _pick[(count,)](*best, out, blocks, triton.next_power_of_2(blocks), num_warps=1)
+    best = scores.new_empty(num_decodes, num_blocks), table.new_empty(num_decodes, num_blocks)
+    _draw[num_blocks, num_decodes](scores, nucleus, peaks, decodes, table, *best, *shape)
+    _pick[(num_decodes,)](*best, out, num_blocks, num_warps=1)

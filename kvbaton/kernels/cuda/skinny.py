@@ -1,8 +1,8 @@
-"""The matrix products of a decode step on Hopper, whose time is that of reading the weights.
+"""The GEMMs of a decode step on Hopper, whose time is that of reading the weights.
 
 A program fills its shared memory with weights *before* it waits for the kernels ahead of it, so the memory
 stays busy while a norm or a short attention runs. Triton's own pipelining cannot order loads that way, hence
-Gluon. `skinny_plan.py` says how a product is cut up.
+Gluon. `skinny_plan.py` says how a GEMM is cut up.
 """
 
 import functools
@@ -20,9 +20,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kvbaton.kernels.cuda import skinny_plan
 from kvbaton.kernels.cuda.skinny_plan import Plan
 from kvbaton.kernels.interface import Matrix
-from kvbaton.models.config_json import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK
 
-ROWS, BLOCK = gl.constexpr(skinny_plan.ROWS), gl.constexpr(FP8_BLOCK)
+BLOCK_N, QUANT_BLOCK = gl.constexpr(skinny_plan.BLOCK_N), gl.constexpr(FP8_BLOCK)
 _load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
 
 
@@ -43,28 +43,25 @@ def _fetch_weights(
 
 @gluon.jit
 def _multiply(
-    left: gl.shared_memory_descriptor,
-    right: gl.shared_memory_descriptor,
-    total: gl.tensor,
-    AFRESH: gl.constexpr,
+    left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, acc: gl.tensor, FRESH: gl.constexpr
 ) -> gl.tensor:
-    return hopper.warpgroup_mma(left, right, gl.zeros_like(total) if AFRESH else total, is_async=True)
+    return hopper.warpgroup_mma(left, right, gl.zeros_like(acc) if FRESH else acc, is_async=True)
 
 
 @gluon.jit
 def _unfold(product: gl.tensor, FOLD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """[output and piece, token and piece] -> [output, token]"""
     if FOLD > 1:
-        LINES: gl.constexpr = product.shape[1]
-        row = gl.arange(0, ROWS, gl.SliceLayout(1, product.type.layout))[:, None]
-        line = gl.arange(0, LINES, gl.SliceLayout(0, product.type.layout))[None, :]
-        matching = gl.where(row % FOLD == line % FOLD, product, 0.0)
-        product = gl.sum(gl.sum(matching.reshape([ROWS // FOLD, FOLD, LINES // FOLD, FOLD]), 3), 1)
+        BLOCK_M: gl.constexpr = product.shape[1]
+        row = gl.arange(0, BLOCK_N, gl.SliceLayout(1, product.type.layout))[:, None]
+        lane = gl.arange(0, BLOCK_M, gl.SliceLayout(0, product.type.layout))[None, :]
+        matching = gl.where(row % FOLD == lane % FOLD, product, 0.0)
+        product = gl.sum(gl.sum(matching.reshape([BLOCK_N // FOLD, FOLD, BLOCK_M // FOLD, FOLD]), 3), 1)
     return gl.convert_layout(product, LAYOUT)
 
 
-@gluon.jit(do_not_specialize=["count", "steps"])
-def _project(
+@gluon.jit(do_not_specialize=["m", "steps"])
+def _skinny_gemm(
     x: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
     x_scales: gl.tensor,
@@ -73,28 +70,27 @@ def _project(
     out: gl.tensor,
     partial: gl.tensor,
     arrivals: gl.tensor,
-    count: int,
-    height: int,
+    m: int,
+    n: int,
     steps: int,
     FOLD: gl.constexpr,
     SPLIT: gl.constexpr,
     STAGES: gl.constexpr,
     GATED: gl.constexpr,
 ) -> None:
-    LINES: gl.constexpr = x.block_shape[0]
-    INPUTS: gl.constexpr = x.block_shape[1]
-    OUTPUTS: gl.constexpr = ROWS // FOLD
+    BLOCK_M: gl.constexpr = x.block_shape[0]
+    BLOCK_K: gl.constexpr = x.block_shape[1]
+    OUTPUTS: gl.constexpr = BLOCK_N // FOLD
     FP8: gl.constexpr = x_scales is not None
     MATRICES: gl.constexpr = 2 if GATED else 1
-    BYTES: gl.constexpr = (MATRICES * ROWS + LINES) * INPUTS * x.dtype.primitive_bitwidth // 8
-    MMA: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, LINES, 256 // x.dtype.primitive_bitwidth]
-    )
+    BYTES: gl.constexpr = (MATRICES * BLOCK_N + BLOCK_M) * BLOCK_K * x.dtype.primitive_bitwidth // 8
+    MMA_K: gl.constexpr = 256 // x.dtype.primitive_bitwidth
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_M, MMA_K])
     part, tile = gl.program_id(0), gl.program_id(1)
-    first = part * steps * INPUTS
-    rows = (tile * ROWS, height * FOLD + tile * ROWS) if GATED else (tile * ROWS,)
-    tiles = gl.allocate_shared_memory(x.dtype, [STAGES * MATRICES, ROWS, INPUTS], weights.layout)
-    lines = gl.allocate_shared_memory(x.dtype, [STAGES, LINES, INPUTS], x.layout)
+    first = part * steps * BLOCK_K
+    rows = (tile * BLOCK_N, n * FOLD + tile * BLOCK_N) if GATED else (tile * BLOCK_N,)
+    tiles = gl.allocate_shared_memory(x.dtype, [STAGES * MATRICES, BLOCK_N, BLOCK_K], weights.layout)
+    x_tiles = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCK_K], x.layout)
     landed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(STAGES):
         mbarrier.init(landed.index(i), count=1)
@@ -102,93 +98,85 @@ def _project(
     tl.debug_barrier()
 
     for i in range(STAGES):
-        _fetch_weights(weights, rows, first + i * INPUTS, tiles, i, landed.index(i), BYTES)
+        _fetch_weights(weights, rows, first + i * BLOCK_K, tiles, i, landed.index(i), BYTES)
     tl.extra.cuda.gdc_launch_dependents()
     tl.extra.cuda.gdc_wait()
     for i in range(STAGES):
-        _load(x, [0, first + i * INPUTS], landed.index(i), lines.index(i))
+        _load(x, [0, first + i * BLOCK_K], landed.index(i), x_tiles.index(i))
 
-    total, up = gl.zeros([ROWS, LINES], gl.float32, MMA), gl.zeros([ROWS, LINES], gl.float32, MMA)
+    acc, up = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA), gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA)
     for step in range(steps):
         stage = step % STAGES
-        if FP8:  # A step is one run of inputs, whose scales go by the line alone.
-            line, runs = gl.arange(0, LINES, gl.SliceLayout(0, MMA)), FOLD * SPLIT * steps
-            run = (line % FOLD * SPLIT + part) * steps + step
-            by_token = gl.load(x_scales + gl.minimum(line // FOLD, count - 1) * runs + run)
-            own = weight_scales + tile * OUTPUTS // BLOCK * runs + run
+        if FP8:  # A step is one block of inputs, whose scales go by the token alone.
+            lane = gl.arange(0, BLOCK_M, gl.SliceLayout(0, MMA))
+            k_blocks = FOLD * SPLIT * steps
+            block = (lane % FOLD * SPLIT + part) * steps + step
+            by_token = gl.load(x_scales + gl.minimum(lane // FOLD, m - 1) * k_blocks + block)
+            own = weight_scales + tile * OUTPUTS // QUANT_BLOCK * k_blocks + block
             scale = gl.load(own)
-            up_scale = gl.load(own + height // BLOCK * runs) if GATED else scale
+            up_scale = gl.load(own + n // QUANT_BLOCK * k_blocks) if GATED else scale
         mbarrier.wait(landed.index(stage), step // STAGES & 1)
-        right = lines.index(stage).permute((1, 0))
-        product = _multiply(tiles.index(stage * MATRICES), right, total, FP8)
+        right = x_tiles.index(stage).permute((1, 0))
+        product = _multiply(tiles.index(stage * MATRICES), right, acc, FP8)
         if GATED:
             other = _multiply(tiles.index(stage * 2 + 1), right, up, FP8)
             product, other = hopper.warpgroup_mma_wait(0, deps=[product, other])
             up = up + other * (by_token * up_scale)[None, :] if FP8 else other
         else:
             product = hopper.warpgroup_mma_wait(0, deps=[product])
-        total = total + product * (by_token * scale)[None, :] if FP8 else product
+        acc = acc + product * (by_token * scale)[None, :] if FP8 else product
         if step + STAGES < steps:
             tl.debug_barrier()
-            ahead = first + (step + STAGES) * INPUTS
+            ahead = first + (step + STAGES) * BLOCK_K
             _fetch_weights(weights, rows, ahead, tiles, stage, landed.index(stage), BYTES)
-            _load(x, [0, ahead], landed.index(stage), lines.index(stage))
+            _load(x, [0, ahead], landed.index(stage), x_tiles.index(stage))
     tl.debug_barrier()
     for i in gl.static_range(STAGES):
         mbarrier.invalidate(landed.index(i))
 
     PLAIN: gl.constexpr = gl.BlockedLayout([4, 1], [OUTPUTS // 4, 128 // OUTPUTS], [1, 4], [0, 1])
     output = tile * OUTPUTS + gl.arange(0, OUTPUTS, gl.SliceLayout(1, PLAIN))[:, None]
-    token = gl.arange(0, LINES // FOLD, gl.SliceLayout(0, PLAIN))[None, :]
-    at, real = token * height + output, (token < count) & (output < height)
-    y = _unfold(total, FOLD, PLAIN)
+    token = gl.arange(0, BLOCK_M // FOLD, gl.SliceLayout(0, PLAIN))[None, :]
+    at = token * n + output
+    valid = (token < m) & (output < n)
+    y = _unfold(acc, FOLD, PLAIN)
     if bias is not None:
-        y += gl.load(bias + output, (output < height) & (part == 0), 0.0)
+        y += gl.load(bias + output, (output < n) & (part == 0), 0.0)
     if GATED:
         y = y / (1 + gl.exp(-y)) * _unfold(up, FOLD, PLAIN)
     if SPLIT == 1:
-        gl.store(out + at, y, real)
+        gl.store(out + at, y, valid)
     else:
-        gl.store(partial + part * count * height + at, y, real)
+        gl.store(partial + part * m * n + at, y, valid)
         tl.debug_barrier()
         if gl.atomic_add(arrivals + tile, 1, sem="acq_rel") == SPLIT - 1:
             y = gl.zeros_like(y)
             for i in gl.static_range(SPLIT):  # In order, so that the sum is the same whoever is last.
-                y += gl.load(partial + i * count * height + at, real, 0.0, cache_modifier=".cg")
-            gl.store(out + at, y, real)
+                y += gl.load(partial + i * m * n + at, valid, 0.0, cache_modifier=".cg")
+            gl.store(out + at, y, valid)
             gl.store(arrivals + tile, 0)
 
 
 @functools.cache
 def _arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile of a split product. One stream uses them, and they end at zero."""
+    """A counter for each tile of a split GEMM. One stream uses them, and they end at zero."""
     return torch.zeros(1024, dtype=torch.int32, device=device)
 
 
 def _folded(matrix: Tensor, rows: int, plan: Plan) -> TensorDescriptor:
-    piece, layout = matrix.shape[1] // plan.fold, gl.NVMMASharedLayout(128, 8 * matrix.itemsize, rank=2)
-    return TensorDescriptor(matrix, [len(matrix) * plan.fold, piece], [piece, 1], [rows, plan.inputs], layout)
+    shape = [len(matrix) * plan.fold, matrix.shape[1] // plan.fold]
+    layout = gl.NVMMASharedLayout(128, 8 * matrix.itemsize, rank=2)
+    return TensorDescriptor(matrix, shape, [shape[1], 1], [rows, plan.block_k], layout)
 
 
-def project(x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor, plan: Plan) -> None:
+def gemm(x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor, plan: Plan) -> None:
     """If `weight` has two rows for each output, they are the gate and the up projection, with no bias."""
-    count, height = out.shape
-    partial = out.new_empty(plan.split, count, height, dtype=torch.float32) if plan.split > 1 else None
-    _project[plan.split, triton.cdiv(height * plan.fold, skinny_plan.ROWS)](
-        _folded(x.values, plan.lines, plan),
-        _folded(weight.values, skinny_plan.ROWS, plan),
-        x.scales,
-        weight.scales,
-        bias,
-        out,
-        partial,
-        _arrivals(out.device),
-        count,
-        height,
-        x.values.shape[1] // (plan.fold * plan.split * plan.inputs),
-        plan.fold,
-        plan.split,
-        plan.stages,
-        len(weight.values) > height,
-        launch_pdl=True,
+    m, n = out.shape
+    partial = out.new_empty(plan.split, m, n, dtype=torch.float32) if plan.split > 1 else None
+    descriptors = (_folded(x.values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
+    tensors = (x.scales, weight.scales, bias, out, partial, _arrivals(out.device))
+    steps = x.values.shape[1] // (plan.fold * plan.split * plan.block_k)
+    gated = len(weight.values) > n
+    _skinny_gemm[plan.split, triton.cdiv(n * plan.fold, skinny_plan.BLOCK_N)](
+        *descriptors, *tensors, m, n, steps, plan.fold, plan.split, plan.num_stages, gated, launch_pdl=True
     )

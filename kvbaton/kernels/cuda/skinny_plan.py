@@ -1,4 +1,4 @@
-"""How to cut up a product of few tokens so that every processor reads weights. Tuned on an H200.
+"""How to cut up a GEMM of few tokens so that every SM reads weights. Tuned on an H200.
 
 A program takes a tile of 64 rows of weights. Where that gives too few programs, there are two ways to more:
 
@@ -11,55 +11,58 @@ A program takes a tile of 64 rows of weights. Where that gives too few programs,
 import functools
 from typing import NamedTuple
 
-from kvbaton.models.config_json import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK
 
-ROWS = 64
-MOST_TOKENS = 128
-MOST_FOLDED_LINES = 64
+BLOCK_N = 64
+MAX_TOKENS = 128
+MAX_FOLDED_M = 64
 SHORTEST_PIECE = 512
-PROGRAMS_PER_PROCESSOR = 3
+PROGRAMS_PER_SM = 3
 SHARED_BYTES = 222 << 10
-"""Of a processor. Each program takes one KiB more than it asks for."""
+"""Of an SM. Each program takes one KiB more than it asks for."""
 
 
 class Plan(NamedTuple):
-    lines: int
+    block_m: int
     """Tokens times pieces, padded."""
-    inputs: int
-    """In a step."""
+    block_k: int
     fold: int
     split: int
-    stages: int
+    num_stages: int
     """Steps that are fetched ahead."""
 
 
 @functools.cache
-def plan(count: int, height: int, width: int, gated: bool, fp8: bool, processors: int) -> Plan | None:
-    """For `count` tokens of `width` inputs and `height` outputs. None if a general kernel is better."""
-    tokens, tiles = 1 << (count - 1).bit_length(), -(-height // ROWS)
-    most, shortest_step = PROGRAMS_PER_PROCESSOR * processors, FP8_BLOCK if fp8 else 64
+def plan(m: int, n: int, k: int, gated: bool, fp8: bool, num_sms: int) -> Plan | None:
+    """For `m` tokens of `k` inputs and `n` outputs. None if a general kernel is better."""
+    padded_m = 1 << (m - 1).bit_length()
+    tiles = -(-n // BLOCK_N)
+    max_programs = PROGRAMS_PER_SM * num_sms
+    shortest_step = FP8_BLOCK if fp8 else 64
     # FP8 scales every step's product, which bounds a program by its arithmetic sooner, and takes registers.
-    most_tokens = 32 if tiles > most else 64 if fp8 and (gated or 2 * tiles > processors) else MOST_TOKENS
-    folded_lines, split_programs = MOST_FOLDED_LINES // (1 + (fp8 and gated)), processors * (1 + fp8)
-    if not 0 < count <= most_tokens or width % shortest_step:
+    max_m = 64 if fp8 and (gated or 2 * tiles > num_sms) else MAX_TOKENS
+    if not 0 < m <= (32 if tiles > max_programs else max_m) or k % shortest_step:
         return None
-    piece, fold, split = width, 1, 1
+    max_folded_m = MAX_FOLDED_M // 2 if fp8 and gated else MAX_FOLDED_M
+    max_split_programs = 2 * num_sms if fp8 else num_sms
+    piece = k
+    fold = split = 1
 
     def can_halve() -> bool:
         return piece >= 2 * SHORTEST_PIECE and not piece % (2 * shortest_step)
 
-    while can_halve() and fold < 4 and 2 * fold * tokens <= folded_lines and 2 * fold * tiles <= most:
+    while can_halve() and 2 * fold <= min(4, max_folded_m // padded_m, max_programs // tiles):
         fold, piece = 2 * fold, piece // 2
-    while can_halve() and not gated and 2 * (programs := tiles * fold * split) <= split_programs:
-        if programs >= 64 and piece < 4096:  # Adding up would take longer than it saves.
+    while can_halve() and not gated and 2 * tiles * fold * split <= max_split_programs:
+        if tiles * fold * split >= 64 and piece < 4096:  # Adding up would take longer than it saves.
             break
         split, piece = 2 * split, piece // 2
 
-    lines = max(8, tokens * fold)
-    sharing = min(-(-tiles * fold * split // processors), PROGRAMS_PER_PROCESSOR)
-    for inputs in [FP8_BLOCK] if fp8 else [size for size in (256, 128, 64) if not piece % size]:
-        stage_bytes = ((1 + gated) * ROWS + lines) * inputs * (1 if fp8 else 2)
-        stages = min((SHARED_BYTES // sharing - 1024) // stage_bytes, piece // inputs)
-        if stages == piece // inputs or (stages > 1 and stages * sharing > 2):
+    block_m = max(8, padded_m * fold)
+    sharing = min(-(-tiles * fold * split // num_sms), PROGRAMS_PER_SM)
+    for block_k in [FP8_BLOCK] if fp8 else [size for size in (256, 128, 64) if not piece % size]:
+        stage_bytes = ((2 if gated else 1) * BLOCK_N + block_m) * block_k * (1 if fp8 else 2)
+        num_stages = min((SHARED_BYTES // sharing - 1024) // stage_bytes, piece // block_k)
+        if num_stages == piece // block_k or (num_stages > 1 and num_stages * sharing > 2):
             break
-    return Plan(lines, inputs, fold, split, stages)
+    return Plan(block_m, block_k, fold, split, num_stages)

@@ -10,17 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import overlap
-from kvbaton.kernels.cuda.overlap import wait_for_inputs
-from kvbaton.kernels.interface import Span
+from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.interface import Span, num_tokens
 
 TILE = 64
-MOST_SPANS = 16
-MOST_QUERIES, MOST_PAIRS = 1 << 16, 1 << 28
+MAX_SPANS = 16
+MAX_QUERIES, MAX_PAIRS = 1 << 16, 1 << 28
 """Counting each head; a pair is a query and a key. A larger pass takes longer than the host needs to launch
 it, so it can have the better kernel."""
-FEWEST_QUERIES = 256
-"""A shorter chunk leaves processors idle, and takes as long."""
+MIN_QUERIES = 256
+"""A shorter chunk leaves SMs idle, and takes as long."""
 
 
 @triton.jit
@@ -35,19 +34,21 @@ def _attend(
     DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    """One head, and one tile: its first line, its first and its end position, and where its pages are."""
-    head, tile = tl.program_id(0), table + tl.program_id(1) * 4
-    line, start, end, pages = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), table + tl.load(tile + 3)
+    """One head, and one tile: its first token, its first and its end position, and where its pages are."""
+    head = tl.program_id(0)
+    tile = table + tl.program_id(1) * 4
+    token, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    pages = table + tl.load(tile + 3)
     if start < end:
-        wait_for_inputs(OVERLAP)
+        pdl.wait_for_inputs()
         lane, dim = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
-        at = ((line + lane).to(tl.int64) * HEADS + head) * DIM + dim
+        at = ((token + lane).to(tl.int64) * HEADS + head) * DIM + dim
         q = tl.load(queries + at, start + lane < end, 0.0)
         peak = tl.full([TILE], -float("inf"), tl.float32)
         total, mixed = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
-        past, kv_head = start // TILE * TILE, head // (HEADS // KV_HEADS)
+        past = start // TILE * TILE
+        kv_head = head // (HEADS // KV_HEADS)
         for CAUSAL in tl.static_range(2):
             for first in range(past if CAUSAL else 0, end if CAUSAL else past, TILE):
                 position = first + tl.arange(0, TILE)
@@ -68,26 +69,26 @@ def _attend(
 
 
 class TiledChunks:
-    def __init__(self, heads: int, device: torch.device) -> None:
-        self._queries, self._pairs = MOST_QUERIES // heads, MOST_PAIRS // heads
+    def __init__(self, num_heads: int, device: torch.device) -> None:
+        self._max_queries = MAX_QUERIES // num_heads
+        self._max_pairs = MAX_PAIRS // num_heads
         # Enough for the most tiles, and for pages of one token.
-        self._table = torch.zeros(2 * self._pairs // FEWEST_QUERIES, dtype=torch.int32, device=device)
+        self._table = torch.zeros(2 * self._max_pairs // MIN_QUERIES, dtype=torch.int32, device=device)
 
     def takes(self, spans: list[Span]) -> bool:
-        queries = sum(span.end - span.start for span in spans)
-        pairs = sum(max(span.end - span.start, FEWEST_QUERIES) * span.end for span in spans)
-        return len(spans) <= MOST_SPANS and queries <= self._queries and pairs <= self._pairs
+        pairs = sum(max(span.end - span.start, MIN_QUERIES) * span.end for span in spans)
+        return len(spans) <= MAX_SPANS and num_tokens(spans) <= self._max_queries and pairs <= self._max_pairs
 
-    def plan(self, line: int, spans: list[Span]) -> None:
-        """The spans' lines begin at `line`, and are the last ones."""
-        room = _most_tiles(line + sum(span.end - span.start for span in spans))
+    def plan(self, token: int, spans: list[Span]) -> None:
+        """The spans' tokens begin at `token`, and are the last ones."""
+        room = _max_tiles(token + num_tokens(spans))
         tiles: list[tuple[int, ...]] = []
         pages: list[int] = []
         for span in spans:
             for start in range(span.start, span.end, TILE):
                 end = min(start + TILE, span.end)
-                tiles.append((line, start, end, 4 * room + len(pages)))
-                line += end - start
+                tiles.append((token, start, end, 4 * room + len(pages)))
+                token += end - start
             pages += span.pages
         tiles.sort(key=lambda tile: -tile[2])  # The longest first, so that none starts last.
         values = [each for tile in tiles for each in tile] + [0] * 4 * (room - len(tiles)) + pages
@@ -95,13 +96,12 @@ class TiledChunks:
         self._table[: len(values)].copy_(staged, non_blocking=True)
 
     def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
-        """On all lines of the step."""
-        lines, heads, dim = queries.shape
-        shape = (math.log2(math.e) / math.sqrt(dim), heads, kv.shape[1], dim, kv.shape[3], TILE)
-        _attend[heads, _most_tiles(lines)](
-            queries, kv, self._table, out, *shape, num_stages=3 if dim <= 128 else 1, **overlap.options()
-        )
+        """On all tokens of the step."""
+        total, num_heads, dim = queries.shape
+        shape = (math.log2(math.e) / math.sqrt(dim), num_heads, kv.shape[1], dim, kv.shape[3], TILE)
+        options = {"num_stages": 3 if dim <= 128 else 1, "launch_pdl": pdl.supported()}
+        _attend[num_heads, _max_tiles(total)](queries, kv, self._table, out, *shape, **options)
 
 
-def _most_tiles(lines: int) -> int:
-    return lines // TILE + MOST_SPANS
+def _max_tiles(total: int) -> int:
+    return total // TILE + MAX_SPANS

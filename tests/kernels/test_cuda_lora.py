@@ -5,7 +5,7 @@ import torch
 
 from kvbaton.kernels import columns
 from kvbaton.kernels.cpu.kernels import CpuKernels
-from kvbaton.kernels.interface import LowRank
+from kvbaton.kernels.interface import LoraB
 from tests.kernels.gpu import DEVICE, DTYPE, worst_error
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
     [(1, [256], 1, 8, False), (37, [200, 72, 72], 8, 16, False), (300, [328, 328], 6, 24, True)],
 )
 def test_each_token_gets_its_own_adapters_term(count, sizes, slots, rank, gated):
-    from kvbaton.kernels.cuda.low_rank import add_low_rank
+    from kvbaton.kernels.cuda.lora import lora_expand
 
     torch.manual_seed(0)
     width, outputs = slots * rank + -slots * rank % 16, sum(sizes)
@@ -29,8 +29,8 @@ def test_each_token_gets_its_own_adapters_term(count, sizes, slots, rank, gated)
     def run(kernel, device, dtype):
         own = y.to(device, dtype)
         return kernel(
-            own, own[:, outputs:], LowRank(b.to(device, dtype), sizes, rank), inputs.to(device), gated
+            own, own[:, outputs:], LoraB(b.to(device, dtype), sizes, rank), inputs.to(device), gated
         )
 
-    expected = run(CpuKernels(None, 1).add_low_rank, "cpu", torch.float32)
-    assert worst_error(run(add_low_rank, DEVICE, DTYPE), expected) < 0.01
+    expected = run(CpuKernels(None, 1).lora_expand, "cpu", torch.float32)
+    assert worst_error(run(lora_expand, DEVICE, DTYPE), expected) < 0.01

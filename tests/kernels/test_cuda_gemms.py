@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvbaton.kernels.cpu import experts as reference
+from kvbaton.kernels.cpu import moe as reference
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Matrix
-from kvbaton.models.config import Mixture
+from kvbaton.kernels.shapes import MoeConfig
 from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support.checkpoints import quantize
 
 pytestmark = pytest.mark.gpu
 PLAIN = CpuKernels(None, 1.0)
-SOFTMAX = Mixture((), 20, 3, 0, normalized=False)
-GROUPED = Mixture((), 64, 8, 0, normalized=True, gain=2.5, groups=8, chosen_groups=4)
+SOFTMAX = MoeConfig((), 20, 3, 0, renormalize=False)
+GROUPED = MoeConfig((), 64, 8, 0, renormalize=True, scaling_factor=2.5, num_groups=8, top_k_groups=4)
 
 
 def random_matrix(*shape, fp8):
@@ -64,8 +64,8 @@ def test_norms(width):
     x, residual, weight = (each.cpu().float() for each in ours)
     got = pointwise.rms_norm(ours[0][:, width:], ours[2], 0.1)
     assert worst_error(got, PLAIN.rms_norm(x[:, width:], weight, 0.1)) < 0.005
-    got = pointwise.add_rms_norm(ours[0][:, :width], *ours[1:], 0.1)
-    assert worst_error(got, PLAIN.add_rms_norm(x[:, :width], residual, weight, 0.1)) < 0.005
+    got = pointwise.rms_norm(ours[0][:, :width], ours[2], 0.1, ours[1])
+    assert worst_error(got, PLAIN.rms_norm(x[:, :width], weight, 0.1, residual)) < 0.005
     assert worst_error(ours[1], residual) < 0.005
 
 
@@ -87,35 +87,35 @@ def test_an_fp8_projection(tokens):
 
 
 @pytest.mark.parametrize(
-    ("mixture", "held", "hidden", "size", "fp8"),
+    ("config", "held", "hidden", "size", "fp8"),
     [(SOFTMAX, range(20), 320, 96, False), (GROUPED, range(16, 48), 384, 256, True)],
 )
-def test_experts_at_every_tile_size_beside_a_line_of_nan(mixture, held, hidden, size, fp8):
-    from kvbaton.kernels.cuda.experts import mix_experts
+def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, size, fp8):
+    from kvbaton.kernels.cuda.moe import moe
 
     torch.manual_seed(0)
     # Small multiples of a power of two: the logits are exact, so both sides rank the same numbers.
-    router = torch.randint(-64, 65, (mixture.experts, hidden)) / 1024
-    bias = torch.randn(mixture.experts) / 10 if mixture.groups > 1 else None
+    router = torch.randint(-64, 65, (config.num_experts, hidden)) / 1024
+    bias = torch.randn(config.num_experts) / 10 if config.num_groups > 1 else None
     gate_up = random_matrix(len(held), 2 * size, hidden, fp8=fp8)
     down = random_matrix(len(held), hidden, size, fp8=fp8)
-    plain = Experts(mixture, router, bias, held.start, gate_up[1], down[1])
+    plain = Experts(config, router, bias, held.start, gate_up[1], down[1])
     experts = replace(plain, router=router.to(DEVICE, DTYPE), gate_up=gate_up[0], down=down[0])
     experts = experts if bias is None else replace(experts, bias=bias.to(DEVICE))
     for tokens in (2, 60, 300, 900):
         x = torch.randint(-128, 129, (tokens, hidden)) / 64
         x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
         x[0] = torch.nan
-        got = mix_experts(x.to(DEVICE, DTYPE), experts)
-        assert worst_error(got[1:], reference.mix_experts(x[1:], plain)) < (0.09 if fp8 else 0.01)
+        got = moe(x.to(DEVICE, DTYPE), experts)
+        assert worst_error(got[1:], reference.moe(x[1:], plain)) < (0.09 if fp8 else 0.01)
 
 
-def test_lines_of_zeros_reach_no_expert():
+def test_tokens_of_zeros_reach_no_expert():
     from kvbaton.kernels.cuda.routing import route
 
     x = torch.zeros(3, 1280, dtype=DTYPE, device=DEVICE)
     x[1, -1] = 1  # Its logits are zero too.
-    matrix = Matrix(x.new_empty(SOFTMAX.experts, 0, 0))
-    routes = route(x, Experts(SOFTMAX, x.new_zeros(SOFTMAX.experts, 1280), None, 0, matrix, matrix))
-    assert routes.counts.sum() == SOFTMAX.chosen
-    assert routes.weights.count_nonzero(1).tolist() == [0, SOFTMAX.chosen, 0]
+    matrix = Matrix(x.new_empty(SOFTMAX.num_experts, 0, 0))
+    routes = route(x, Experts(SOFTMAX, x.new_zeros(SOFTMAX.num_experts, 1280), None, 0, matrix, matrix))
+    assert routes.counts.sum() == SOFTMAX.top_k
+    assert routes.weights.count_nonzero(1).tolist() == [0, SOFTMAX.top_k, 0]

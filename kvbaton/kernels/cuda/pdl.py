@@ -8,20 +8,19 @@ import triton.language as tl
 
 
 @functools.cache
-def options() -> dict[str, bool]:
-    """Launch options for a kernel that calls `wait_for_inputs(OVERLAP)`."""
-    supported = torch.cuda.get_device_capability()[0] >= 9
-    return {"OVERLAP": supported, "launch_pdl": supported}
+def supported() -> bool:
+    """The `launch_pdl` of a kernel that calls `wait_for_inputs`."""
+    return torch.cuda.get_device_capability()[0] >= 9
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
+def wait_for_inputs() -> None:
     """Call before touching anything that another kernel of the forward pass writes, or writing anything.
 
     The next kernel may start first, and so may the one after it, as far as the GPU has room. What they do
     before their own wait is read weights, and the step's tables: those are complete, because the embedding
     lookup that follows them is an ordinary launch.
     """
-    if OVERLAP:
+    if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()

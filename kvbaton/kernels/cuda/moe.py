@@ -1,0 +1,116 @@
+"""A mixture of experts as two grouped GEMMs and a sum, with nothing read back by the host.
+
+Each expert's pairs are cut into tiles. The grid has room for the most tiles that any routing could give, and
+a program works out from the experts' counts which tile is its own, if any.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.cuda.gemm import QUANT_BLOCK, Tile, gemm_tile, quantize
+from kvbaton.kernels.cuda.routing import Routes, route
+from kvbaton.kernels.interface import Experts, Matrix
+
+TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
+FP8_TILES = {10: Tile(16, 128, 128, 4, 4), 64: Tile(64, 64, 128, 4, 4), 1 << 31: Tile(128, 128, 128, 8, 4)}
+"""By the most pairs that an expert gets on average."""
+SUM_WIDTH = tl.constexpr(512)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_gemm(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weights: tl.tensor,
+    weight_scales: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    out: tl.tensor,
+    num_tokens: int,
+    NUM_HELD: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A tile of one expert's pairs, and of its outputs. If GATED, those are silu(gate) * up."""
+    n_tile, m_tile = tl.program_id(0), tl.program_id(1)
+    every = tl.arange(0, triton.next_power_of_2(NUM_HELD))
+    pdl.wait_for_inputs()
+    sizes = tl.load(counts + every, every < NUM_HELD, 0)
+    tiles = tl.cdiv(sizes, BLOCK_M)
+    before = tl.cumsum(tiles, 0) <= m_tile
+    expert = tl.sum(before.to(tl.int32)).to(tl.int64)
+    if expert < NUM_HELD:
+        index = (m_tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+        valid = index < tl.load(counts + expert)
+        pair = tl.load(pairs + expert * num_tokens + index, valid, 0).to(tl.int64)
+        source = pair // PAIRS_PER_INPUT
+        output = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        row = tl.minimum(output, N - 1)
+        if GATED:  # Each gate's row is next to that of its up.
+            row = row // 2 + row % 2 * (N // 2)
+        row_scales, token_scales = None, None
+        if weight_scales is not None:
+            block = n_tile * (BLOCK_N // 2 if GATED else BLOCK_N) // QUANT_BLOCK
+            row_scales = weight_scales + (expert * tl.cdiv(N, QUANT_BLOCK) + block) * (K // QUANT_BLOCK)
+            token_scales = x_scales + source * (K // QUANT_BLOCK)
+        rows, tokens = weights + (expert * N + row) * K, x + source * K
+        UP_AT: tl.constexpr = N // 2 // QUANT_BLOCK * (K // QUANT_BLOCK) if GATED else 0
+        RAGGED: tl.constexpr = K % BLOCK_K != 0
+        y = gemm_tile(rows, row_scales, tokens, token_scales, valid, K, BLOCK_K, STAGES, RAGGED, UP_AT)
+        if GATED:
+            gate, up = tl.split(tl.reshape(y, BLOCK_M, BLOCK_N // 2, 2))
+            inner = n_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+            inside = valid[:, None] & (inner < N // 2)
+            tl.store(out + pair[:, None] * (N // 2) + inner, gate * tl.sigmoid(gate) * up, inside)
+        else:
+            inside = valid[:, None] & (output[None, :] < N)
+            tl.store(out + pair[:, None] * N + output[None, :], y, inside)
+
+
+@triton.jit
+def _sum(y: tl.tensor, weights: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr) -> None:
+    """A stretch of one token. Nothing was written for pairs of other ranks, so those must not be read."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * SUM_WIDTH + tl.arange(0, SUM_WIDTH)
+    choice = tl.arange(0, triton.next_power_of_2(TOP_K))
+    pair = token * TOP_K + choice
+    pdl.wait_for_inputs()
+    weight = tl.load(weights + pair, choice < TOP_K, 0.0)[:, None]
+    written = (weight != 0) & (column[None, :] < HIDDEN)
+    terms = tl.load(y + pair[:, None] * HIDDEN + column[None, :], written, 0.0)
+    tl.store(out + token * HIDDEN + column, tl.sum(terms.to(tl.float32) * weight, 0), column < HIDDEN)
+
+
+def moe(x: Tensor, experts: Experts) -> Tensor:
+    routes = route(x, experts)
+    top_k = experts.config.top_k
+    load = len(x) * top_k / experts.config.num_experts
+    inner = _multiply(x, experts.gate_up, routes, load, gated=True)
+    y = _multiply(inner, experts.down, routes, load, gated=False)
+    out = x.new_empty(x.shape)
+    grid = (len(x), triton.cdiv(x.shape[1], SUM_WIDTH.value))
+    _sum[grid](y, routes.weights, out, x.shape[1], top_k, num_warps=2, launch_pdl=pdl.supported())
+    return out
+
+
+def _multiply(x: Tensor, matrix: Matrix, routes: Routes, load: float, gated: bool) -> Tensor:
+    """An output for each pair. The gated GEMM has an input for each token, the other one for each pair."""
+    num_held, n, k = matrix.values.shape
+    num_tokens, top_k = routes.weights.shape
+    tiles = TILES if matrix.scales is None else FP8_TILES
+    tile = next(tile for most, tile in tiles.items() if load <= most)
+    out = x.new_empty(num_tokens * top_k, n // 2 if gated else n)
+    values, scales = (x, None) if matrix.scales is None else quantize(x)
+    max_tiles = min(len(out), len(out) // tile.m + num_held, num_held * triton.cdiv(num_tokens, tile.m))
+    tensors = (values, scales, matrix.values, matrix.scales, routes.counts, routes.pairs, out)
+    shape = (num_tokens, num_held, n, k, top_k if gated else 1, gated)
+    _grouped_gemm[triton.cdiv(n, tile.n), max_tiles](*tensors, *shape, **tile.options())
+    return out

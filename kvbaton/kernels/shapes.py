@@ -1,0 +1,48 @@
+"""What the kernels need to know of a model's shape. It imports no torch, because configs are made of it."""
+
+from dataclasses import dataclass
+
+from kvbaton.core.errors import StartupError
+
+FP8_BLOCK = 128
+"""FP8 weights have a scale for each square of this size, and FP8 activations for this many of a token's."""
+MLA_NORM_EPS = 1e-6
+"""DeepSeek's norms inside attention do not follow `rms_norm_eps`."""
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    """The layers whose MLP is a mixture of experts, and how a token chooses among them."""
+
+    layers: tuple[int, ...]
+    num_experts: int
+    top_k: int
+    expert_size: int
+    renormalize: bool
+    """Whether the chosen experts' weights are made to add up to one, before the scaling factor."""
+    scaling_factor: float = 1.0
+    num_groups: int = 1
+    top_k_groups: int = 1
+    shared_size: int = 0
+
+    def __post_init__(self) -> None:
+        group_size, rest = divmod(self.num_experts, self.num_groups)
+        num_candidates = group_size * self.top_k_groups
+        if rest or group_size < 2 or not self.top_k <= num_candidates <= self.num_experts:
+            raise StartupError(
+                f"config.json: a token cannot choose {self.top_k} of {self.num_experts} experts "
+                f"from {self.top_k_groups} of {self.num_groups} groups"
+            )
+
+
+@dataclass(frozen=True)
+class MlaConfig:
+    """The sizes of multi-head latent attention. RoPE turns only the last part of a head's query and key."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    rope_interleave: bool
+    """Whether RoPE pairs neighbours, instead of the two halves."""

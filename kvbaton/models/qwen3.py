@@ -1,0 +1,13 @@
+"""Qwen3: Llama, with a norm on each head's query and key."""
+
+from dataclasses import replace
+
+from kvbaton.models import llama
+from kvbaton.models.config import ModelConfig
+from kvbaton.models.config_json import Json, read_transformer
+
+load_layer = llama.load_layer
+
+
+def parse(raw: Json) -> ModelConfig:
+    return replace(read_transformer(raw, "qwen3", default_head_dim=128), qk_norm=True)
