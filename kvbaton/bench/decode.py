@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     step_ms: float
     """By the decoder's count of steps, so that it holds where the router or this client cannot keep up."""
     tokens_per_second: float
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"--streams {max(arguments.streams)} is above --max-num-seqs {config.max_num_seqs}"
         )
     checkpoint = Checkpoint(config.model)
-    readings: dict[tuple[str, int, int], Reading] = {}
+    readings: dict[tuple[str, int, int], Measurement] = {}
     for depth in (1, 2):
         with private_cluster(
             [*replace(config, pipeline_depth=depth).to_argv(), "--prefillers", "0"]
@@ -125,7 +125,7 @@ class Load:
         self._url, self._metrics_url, self._seconds = url, metrics_url, seconds
         self._started = self._tokens = 0
 
-    async def measure(self, streams: int, context: int, **settings: Any) -> Reading:
+    async def measure(self, streams: int, context: int, **settings: Any) -> Measurement:
         """Keeps `streams` requests going, and measures from when all of them have begun."""
         self._started = self._tokens = 0
         async with aiohttp.ClientSession(
@@ -157,7 +157,7 @@ class Load:
         if not live:
             raise StartupError("no step ended within a measurement; raise --seconds")
         idle = spent.get("gpu_idle_seconds_total")
-        return Reading(
+        return Measurement(
             step_ms=1000 * (end - start) / steps,
             tokens_per_second=(last - first) / (end - start),
             gpu_idle_ms=None if idle is None else 1000 * idle / steps,
@@ -199,7 +199,7 @@ async def _until(streams: list[asyncio.Task[None]], condition: Callable[[], bool
             failed.result()
 
 
-def _print(readings: dict[tuple[str, int, int], Reading], arguments: argparse.Namespace) -> None:
+def _print(readings: dict[tuple[str, int, int], Measurement], arguments: argparse.Namespace) -> None:
     columns = ("streams", "depth", "step ms", "GPU idle ms", "tokens/s", "gain", "with a schema")
     steady = Table(*columns, title=f"Steady, from {arguments.context} tokens of context", box=None)
     names = ("streams", "T_block ms", "T_pipe ms", "zombies", "predicted gain", "measured gain")

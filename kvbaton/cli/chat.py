@@ -44,29 +44,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    conversation = Conversation(arguments)
+    session = ChatSession(arguments)
     if arguments.quick is not None:
-        conversation.say(arguments.quick)
+        session.say(arguments.quick)
         return 0
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  It gives `input` editing and history.
-        conversation.note(f"{conversation.model} at {arguments.url}. /help lists the commands.")
+        session.note(f"{session.model} at {arguments.url}. /help lists the commands.")
     while True:
         try:
             if (text := _read_message(interactive)).strip() in ("/exit", "/quit"):
                 return 0
-            conversation.take(text)
+            session.take(text)
         except EOFError:
             print(end="\n" * interactive)
             return 0
         except (KeyboardInterrupt, ServerError) as error:
             if not interactive:
                 raise
-            conversation.note(str(error), "red")
+            session.note(str(error), "red")
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         self._system: str | None = arguments.system_prompt

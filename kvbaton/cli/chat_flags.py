@@ -7,7 +7,7 @@ from typing import Any
 
 from kvbaton.core.errors import RequestError
 from kvbaton.router.api.fields import parse_object
-from kvbaton.text.dialect import REASONING_PARSERS, DialectFlags
+from kvbaton.text.dialect import REASONING_PARSERS, DialectConfig
 from kvbaton.text.tools import FORMATS
 
 
@@ -41,8 +41,8 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_chat_arguments(arguments: argparse.Namespace) -> DialectFlags:
-    return DialectFlags(
+def read_chat_arguments(arguments: argparse.Namespace) -> DialectConfig:
+    return DialectConfig(
         arguments.chat_template,
         arguments.default_chat_template_kwargs,
         arguments.tool_call_parser,

@@ -20,7 +20,7 @@ from kvbaton.core.process import count_cores
 QUESTION = "Why is the sky blue? Answer in a few sentences."
 BAR_WIDTH = 24
 MAX_THREADS = 8
-Readings = dict[tuple[str, str], float]
+MetricValues = dict[tuple[str, str], float]
 """By process ("router", "prefiller" or "decoder") and the metric's name without `kvbaton_`."""
 
 
@@ -82,13 +82,13 @@ def _show(console: Console, client: Client, router_metrics: str, arguments: argp
         console.print(f"Then came {later:.0f} more tokens, {1000 * gap:.1f} ms apart.")
 
 
-def _read(urls: dict[str, str]) -> Readings:
+def _read(urls: dict[str, str]) -> MetricValues:
     return {
         (process, name): value for process, url in urls.items() for name, value in read_metrics(url).items()
     }
 
 
-def _breakdown(spent: Readings) -> Table:
+def _breakdown(spent: MetricValues) -> Table:
     def seconds(process: str, name: str) -> float:
         return spent[process, f"{name}_seconds_sum"]
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from kvbaton.models.vision import MAX_EDGE
-from kvbaton.router.media import MediaFlags
+from kvbaton.router.media import MediaConfig
 
 
 def add_media_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_media_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit-mm-per-prompt",
         metavar="JSON",
         type=lambda text: _number(text, ("image",), 0, 1024),
-        default=MediaFlags.most_images,
+        default=MediaConfig.max_num_images,
         help='as {"image": N} (default: %(default)s)',
     )
     group.add_argument(
@@ -31,8 +31,8 @@ def add_media_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_media_arguments(arguments: argparse.Namespace) -> MediaFlags:
-    return MediaFlags(
+def read_media_arguments(arguments: argparse.Namespace) -> MediaConfig:
+    return MediaConfig(
         arguments.allowed_media_domains, arguments.limit_mm_per_prompt, arguments.mm_processor_kwargs
     )
 

@@ -19,10 +19,10 @@ from kvbaton.core.config import API_KEY_VARIABLE, NodeConfig, cluster_secret, po
 from kvbaton.core.errors import StartupError
 from kvbaton.core.ports import Ports, allow_many_sockets
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.router.adapters import Adapters
-from kvbaton.router.api.access import Keys, Tls
-from kvbaton.router.api.servers import Door, listening
-from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEAT, Limits
+from kvbaton.router.api.access import ApiKeys, Tls
+from kvbaton.router.api.servers import Listener, listening
+from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
+from kvbaton.router.lora_registry import LoRARegistry
 from kvbaton.router.router import Router
 from kvbaton.router.routing.discovery import Discovery
 from kvbaton.router.routing.policy import POLICIES, Policy
@@ -78,7 +78,7 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=positive,
         help="prompts that may wait for a first token "
-        f"(default: {QUEUED_PER_SEAT} times the decoders' --max-num-seqs, and at least {MIN_QUEUE})",
+        f"(default: {QUEUED_PER_SEQUENCE} times the decoders' --max-num-seqs, and at least {MIN_QUEUE})",
     )
     for flag, default, text in (
         ("--queue-timeout", Limits.queue_timeout, "how long a prompt may wait for its first token"),
@@ -90,29 +90,29 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    async def attach(_: Door) -> None:
+    async def attach(_: Listener) -> None:
         given = [("prefiller", address) for address in arguments.prefill]
         discovery = Discovery(router.cluster, given + [("decoder", address) for address in arguments.decode])
         router.cluster.open()
         await discovery.run()
 
-    door = make_door(arguments)
+    listener = make_listener(arguments)
     router = make_router(Checkpoint(arguments.model), arguments, cluster_secret())
-    run_front_door(router, door, arguments.drain_timeout, attach)
+    run_front_door(router, listener, arguments.drain_timeout, attach)
     return 0
 
 
-def make_door(arguments: argparse.Namespace) -> Door:
-    keys = Keys(arguments.api_key or [])
+def make_listener(arguments: argparse.Namespace) -> Listener:
+    keys = ApiKeys(arguments.api_key or [])
     certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
     if keyfile and not certfile:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
-    door = Door(_free_ports(arguments), keys, certfile and Tls.load(certfile, keyfile or certfile))
-    if door.ports.exposed and not keys:
+    listener = Listener(_free_ports(arguments), keys, certfile and Tls.load(certfile, keyfile or certfile))
+    if listener.ports.exposed and not keys:
         log.warning("whoever reaches %s can use the model; set --api-key", arguments.host)
-    elif door.ports.exposed and not door.tls:
+    elif listener.ports.exposed and not listener.tls:
         log.warning("API keys reach %s unencrypted; set --ssl-certfile, or use a TLS proxy", arguments.host)
-    return door
+    return listener
 
 
 def _free_ports(arguments: argparse.Namespace) -> Ports:
@@ -134,7 +134,7 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
     lora = (arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank)
-    adapters = Adapters(checkpoint.config, names, *lora)
+    adapters = LoRARegistry(checkpoint.config, names, *lora)
     flags = read_chat_arguments(arguments)
     router = Router(
         checkpoint,
@@ -152,7 +152,7 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
 
 
 def run_front_door(
-    router: Router, door: Door, drain_seconds: float, attend: Callable[[Door], Awaitable[None]]
+    router: Router, listener: Listener, drain_seconds: float, attend: Callable[[Listener], Awaitable[None]]
 ) -> None:
     """Serves until `attend`, which gives the router its nodes, raises, or until a signal says to stop.
 
@@ -169,7 +169,7 @@ def run_front_door(
             await terminated.wait()
             await router.drain(drain_seconds)
 
-        async with listening(router, door) as bound:
+        async with listening(router, listener) as bound:
             print(bound.ports.announcement, flush=True)
             tasks = [asyncio.ensure_future(work) for work in (attend(bound), drain(), stop.wait())]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -7,15 +7,15 @@ import secrets
 from dataclasses import replace
 from functools import partial
 
-from kvbaton.cli.router import add_front_door_arguments, make_door, make_router, run_front_door
-from kvbaton.cli.supervisor import Post, supervise, wait_until_ready
+from kvbaton.cli.router import add_front_door_arguments, make_listener, make_router, run_front_door
+from kvbaton.cli.supervisor import NodeProcess, supervise, wait_until_ready
 from kvbaton.core.config import NodeConfig, positive, whole
 from kvbaton.core.errors import StartupError
 from kvbaton.core.process import count_cores
 from kvbaton.daemon.child import STOP_SECONDS, stop
 from kvbaton.daemon.devices import count_gpus, count_ranks, place
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.router.api.servers import Door
+from kvbaton.router.api.servers import Listener
 from kvbaton.router.router import Router
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = NodeConfig.from_arguments(arguments)
     if arguments.prefillers + arguments.decoders > MAX_NODES:
         raise StartupError(f"--prefillers and --decoders can be {MAX_NODES} at most, together")
-    door = make_door(arguments)
+    listener = make_listener(arguments)
     checkpoint = Checkpoint.for_node(config)
     secret = config.secret or secrets.token_hex(32).encode()  # Other users of this host reach loopback too.
     router = make_router(checkpoint, arguments, secret)
@@ -57,16 +57,16 @@ def run(arguments: argparse.Namespace) -> int:
         max(1, count_cores() // sum(map(count_ranks, configs)))
     )
     environment = {"OMP_NUM_THREADS": threads, "KVBATON_CLUSTER_SECRET": os.fsdecode(secret)}
-    posts: list[Post] = []
+    processes: list[NodeProcess] = []
     try:
         for role, placed in zip(roles, configs, strict=True):
             argv = [*placed.to_argv(), "--drain-timeout", str(arguments.drain_timeout)]
             argv += ["--log-format", arguments.log_format]
             argv += ["--enable-log-requests"] * arguments.enable_log_requests
-            posts.append(Post(role, argv, environment))
-        run_front_door(router, door, arguments.drain_timeout, partial(_attend, posts, router))
+            processes.append(NodeProcess(role, argv, environment))
+        run_front_door(router, listener, arguments.drain_timeout, partial(_attend, processes, router))
     finally:
-        stop([post.child for post in posts], STOP_SECONDS)
+        stop([process.child for process in processes], STOP_SECONDS)
     return 0
 
 
@@ -78,8 +78,8 @@ def _sharded(config: NodeConfig, tp: int | None, dp: int | None) -> NodeConfig:
     )
 
 
-async def _attend(posts: list[Post], router: Router, door: Door) -> None:
-    await wait_until_ready(posts, router.cluster)
+async def _attend(processes: list[NodeProcess], router: Router, listener: Listener) -> None:
+    await wait_until_ready(processes, router.cluster)
     router.cluster.open()
-    log.info("serving %r at %s/v1", router.names[0], door.url)
-    await supervise(posts, router.cluster)
+    log.info("serving %r at %s/v1", router.names[0], listener.url)
+    await supervise(processes, router.cluster)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from kvbaton.core.errors import StartupError
 from kvbaton.daemon.child import Child
 from kvbaton.router.routing.cluster import Cluster
-from kvbaton.router.routing.node import Node
+from kvbaton.router.routing.remote_node import RemoteNode
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,12 @@ HUNG_SECONDS = 30.0
 TICK_SECONDS = 0.1
 
 
-class Post:
+class NodeProcess:
     """A node's place in the cluster, which one process after another holds."""
 
     def __init__(self, role: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         self.role = role
-        self.node: Node | None = None
+        self.node: RemoteNode | None = None
         self._argv, self._environment = [role, *argv, "--host", "127.0.0.1"], environment
         self._pause = FIRST_PAUSE
         self._ready_at, self._hung_seconds = math.inf, 0.0
@@ -68,25 +68,25 @@ class Post:
         return Child([*self._argv, "--port", http_port, "--grpc-port", grpc_port], self._environment)
 
 
-async def wait_until_ready(posts: Sequence[Post], cluster: Cluster) -> None:
+async def wait_until_ready(processes: Sequence[NodeProcess], cluster: Cluster) -> None:
     """There is no deadline: loading weights and compiling kernels can take many minutes."""
-    while not all(post.node and post.node.state == "ready" for post in posts):
+    while not all(process.node and process.node.state == "ready" for process in processes):
         await asyncio.sleep(TICK_SECONDS / 2)
-        for post in posts:
-            if post.child.ending:
+        for process in processes:
+            if process.child.ending:
                 raise StartupError(
-                    f"a {post.role} {post.child.ending} while the cluster started; see its error above"
+                    f"a {process.role} {process.child.ending} while the cluster started; see its error above"
                 )
-            await post.attach(cluster)
-            if post.node and post.node.state == "incompatible":
+            await process.attach(cluster)
+            if process.node and process.node.state == "incompatible":
                 raise StartupError(
-                    f"a {post.role} does not match the router; did the checkpoint change just now?"
+                    f"a {process.role} does not match the router; did the checkpoint change just now?"
                 )
 
 
-async def supervise(posts: Sequence[Post], cluster: Cluster) -> None:
+async def supervise(processes: Sequence[NodeProcess], cluster: Cluster) -> None:
     while True:
-        for post in posts:
-            await post.attach(cluster)
-            post.tend(time.monotonic())
+        for process in processes:
+            await process.attach(cluster)
+            process.tend(time.monotonic())
         await asyncio.sleep(TICK_SECONDS)

@@ -1,4 +1,4 @@
-"""A query in flight, as its client's task sees it: tokens wait here to be taken."""
+"""A call in flight, as its client's task sees it: tokens wait here to be taken."""
 
 import asyncio
 import math
@@ -10,22 +10,22 @@ from typing import Self
 from xxhash import xxh3_64_intdigest
 
 from kvbaton.core.errors import RequestError
-from kvbaton.text.answer import AnswerForm
-from kvbaton.text.chat import Chat
+from kvbaton.text.chat import Conversation
+from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import ToolChoice
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
-Prompt = str | list[int] | Chat
+PromptType = str | list[int] | Conversation
 FINISH_REASONS = {generation_pb2.FINISH_REASON_STOP: "stop", generation_pb2.FINISH_REASON_LENGTH: "length"}
 
 
 @dataclass(frozen=True)
-class Query:
+class GenerationInput:
     """What a client asks for, whichever protocol it speaks."""
 
     model: str
-    prompts: Sequence[Prompt]
+    prompts: Sequence[PromptType]
     sampling: generation_pb2.Sampling
     stop: Sequence[str] = ()
     include_stop_str_in_output: bool = False
@@ -36,10 +36,10 @@ class Query:
     """Keep only the last this many; -1 for as many as leave room for the output."""
     tool_choice: ToolChoice | None = None
     """Set for a chat whose answer is to be taken apart into reasoning, content and calls."""
-    form: AnswerForm | None = None
+    form: OutputForm | None = None
     """What the router made of that."""
     adapter: node_pb2.Adapter | None = None
-    """What `model` named when the query came."""
+    """What `model` named when the call came."""
     images: Sequence[node_pb2.Image] = ()
 
     @property
@@ -56,17 +56,24 @@ class Query:
 
 @dataclass(slots=True)
 class Delta:
-    """One token of one sample."""
+    """One token of one sequence."""
 
     index: int
-    """The prompt's number times n, plus the sample's."""
+    """The prompt's number times n, plus the sequence's."""
     token: node_pb2.Token
     text: str
     offset: int
-    """Where the token starts in the sample's text."""
+    """Where the token starts in the sequence's text."""
     finish_reason: generation_pb2.FinishReason
     stop: str | None = None
     """The stop string that it completed."""
+
+
+def by_sequence(deltas: list[Delta]) -> dict[int, list[Delta]]:
+    grouped: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        grouped.setdefault(delta.index, []).append(delta)
+    return grouped
 
 
 class Generation:
@@ -74,13 +81,13 @@ class Generation:
 
     def __init__(
         self,
-        query: Query,
+        inputs: GenerationInput,
         prompts: list[list[int]],
         tokenizer: Tokenizer,
         arrived_at: float,
         hang_up: Callable[[], object],
     ) -> None:
-        self.query = query
+        self.inputs = inputs
         self.prompts = prompts
         self.tokenizer = tokenizer
         self.arrived_at = arrived_at
@@ -90,7 +97,7 @@ class Generation:
         self.on_stop: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self._hang_up = hang_up
-        self._unfinished = len(prompts) * query.n
+        self._unfinished = len(prompts) * inputs.n
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -105,7 +112,7 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        """Every sample has ended, and its last token was taken."""
+        """Every sequence has ended, and its last token was taken."""
         return not self._unfinished and not self._deltas
 
     def put(self, delta: Delta) -> None:

@@ -13,9 +13,9 @@ from yarl import URL
 
 from kvbaton.core.errors import RequestError
 from kvbaton.models.vision import Vision
-from kvbaton.multimodal import images
+from kvbaton.multimodal.images import measure
 from kvbaton.router.limits import MAX_REQUEST_BYTES
-from kvbaton.text.chat import Attachment
+from kvbaton.text.chat import ImageInput
 from kvbaton.wire.v1.node_pb2 import Image
 
 FETCH_SECONDS = 10.0
@@ -25,48 +25,54 @@ READERS = 4
 
 
 @dataclass(frozen=True)
-class MediaFlags:
+class MediaConfig:
     hosts: Sequence[str] = ()
-    most_images: int = 16
+    max_num_images: int = 16
     edge: int | None = None
 
 
-class Seen(NamedTuple):
+class PromptImage(NamedTuple):
     image: Image
     text: str
     """What stands for it in the prompt."""
 
 
-class Media:
-    def __init__(self, vision: Vision | None, flags: MediaFlags) -> None:
-        self._vision, self._flags = vision, flags
+class MediaConnector:
+    def __init__(self, vision: Vision | None, config: MediaConfig) -> None:
+        self._vision = vision
+        self._config = config
         self._readers = ThreadPoolExecutor(READERS, "images")
 
-    async def read(self, attachments: Sequence[Attachment]) -> list[Seen]:
+    async def read(self, inputs: Sequence[ImageInput]) -> list[PromptImage]:
         if not self._vision:
             raise RequestError("the request has an image, but this model takes text only")
-        if len(attachments) > (most := self._flags.most_images):
-            raise RequestError(f"the request has {len(attachments)} images; the limit is {most}")
-        seen, room, loop = [], MAX_REQUEST_BYTES, asyncio.get_running_loop()
-        for source, low_detail in attachments:
+        limit = self._config.max_num_images
+        if len(inputs) > limit:
+            raise RequestError(f"the request has {len(inputs)} images; the limit is {limit}")
+        images = []
+        room = MAX_REQUEST_BYTES
+        loop = asyncio.get_running_loop()
+        for source, low_detail in inputs:
             if isinstance(source, str) and source[:5].lower() != "data:":
                 source = await self._fetch(source, room)
-            edge = self._vision.tile_edge if low_detail else self._flags.edge or self._vision.edge
-            seen.append(await loop.run_in_executor(self._readers, _inspect, self._vision, source, edge))
-            if (room := room - seen[-1].image.ByteSize()) < 0:
+            edge = self._vision.tile_edge if low_detail else self._config.edge or self._vision.edge
+            images.append(await loop.run_in_executor(self._readers, _inspect, self._vision, source, edge))
+            room -= images[-1].image.ByteSize()
+            if room < 0:
                 raise _too_large()
-        return seen
+        return images
 
-    def spell(self, text: str, seen: Sequence[Seen]) -> str:
+    def expand_placeholders(self, text: str, images: Sequence[PromptImage]) -> str:
         """A rendered chat, with each image's own text for its placeholder."""
         assert self._vision
-        first, *others = text.split(placeholder := self._vision.placeholder)
-        if len(others) != len(seen):
+        placeholder = self._vision.placeholder
+        first, *others = text.split(placeholder)
+        if len(others) != len(images):
             raise RequestError(
-                f"the prompt has {placeholder} {len(others)} times for {len(seen)} images; "
+                f"the prompt has {placeholder} {len(others)} times for {len(images)} images; "
                 "take it out of the text"
             )
-        return first + "".join(each.text + after for each, after in zip(seen, others, strict=True))
+        return first + "".join(each.text + after for each, after in zip(images, others, strict=True))
 
     async def _fetch(self, address: str, room: int) -> bytes:
         try:
@@ -88,7 +94,7 @@ class Media:
     def _allowed(self, url: URL) -> URL:
         if url.scheme not in ("http", "https"):
             raise RequestError("an image's URL must begin with data:, http: or https:")
-        if not {url.raw_host, f"{url.raw_host}:{url.port}"} & {host.lower() for host in self._flags.hosts}:
+        if not {url.raw_host, f"{url.raw_host}:{url.port}"} & {host.lower() for host in self._config.hosts}:
             raise RequestError(
                 f"images are not fetched from {url.raw_host!r:.100}; send a data URL, "
                 "or have the host added to --allowed-media-domains"
@@ -105,10 +111,11 @@ async def _body(response: aiohttp.ClientResponse, room: int) -> bytes:
     return bytes(data)
 
 
-def _inspect(vision: Vision, source: str | bytes, edge: int) -> Seen:
+def _inspect(vision: Vision, source: str | bytes, edge: int) -> PromptImage:
     data = source if isinstance(source, bytes) else _from_data_url(source)
-    tiles, text = vision.describe(*images.measure(data), edge)
-    return Seen(Image(data=data, edge=edge, tiles=tiles), text)
+    width, height = measure(data)
+    tiles, text = vision.describe(width, height, edge)
+    return PromptImage(Image(data=data, edge=edge, tiles=tiles), text)
 
 
 def _from_data_url(url: str) -> bytes:

@@ -14,7 +14,7 @@ from kvbaton.core.errors import RequestError
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 
 
-class Metrics:
+class RouterMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -25,14 +25,10 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvbaton_{name}_total", text, labels, registry=registry)
 
-        self.time_to_first_token = seconds(
-            "time_to_first_token", "From a prompt's arrival to its first token."
-        )
-        self.e2e_request_latency = seconds(
-            "e2e_request_latency", "From a prompt's arrival to its last token."
-        )
+        self.time_to_first_token = seconds("time_to_first_token", "From arrival to a prompt's first token.")
+        self.e2e_request_latency = seconds("e2e_request_latency", "From arrival to a prompt's last token.")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a first token.")
-        self.successes = counter("request_success", "Samples that ended, by reason.", "finished_reason")
+        self.successes = counter("request_success", "Sequences that ended, by reason.", "finished_reason")
         self.failures = counter("request_failure", "Submitted prompts that failed, by gRPC status.", "code")
         self.refusals = counter("request_refusal", "Calls turned away by the router, by gRPC status.", "code")
         self.resumes = counter("request_resume", "Prompts started again on a decoder, by cause.", "cause")
@@ -45,15 +41,12 @@ class Metrics:
         ):
             for label in labels:
                 family.labels(label)
-        self.waiting = Gauge(
-            "kvbaton_num_requests_waiting", "Prompts that have no first token yet.", registry=registry
-        )
-        self.running = Gauge(
-            "kvbaton_num_requests_running", "Prompts taken on and not ended.", registry=registry
-        )
+        self.waiting = Gauge("kvbaton_num_requests_waiting", "Prompts with no token yet.", registry=registry)
+        self.running = Gauge("kvbaton_num_requests_running", "Prompts under way.", registry=registry)
         # These move with every token, and the library's locks would show in the router's speed.
         self.generation_tokens = 0
-        self._gaps, self._gap_seconds = [0] * (len(_SECONDS) + 1), 0.0
+        self._gaps = [0] * (len(_SECONDS) + 1)
+        self._gap_seconds = 0.0
         registry.register(self)
 
     def observe_gap(self, seconds: float) -> None:
@@ -66,12 +59,8 @@ class Metrics:
         )
         bounds = [*map(floatToGoString, _SECONDS), "+Inf"]
         buckets = list(zip(bounds, itertools.accumulate(self._gaps), strict=True))
-        yield HistogramMetricFamily(
-            "kvbaton_inter_token_latency_seconds",
-            "Between two tokens of a sample.",
-            buckets,
-            self._gap_seconds,
-        )
+        text = "Between two tokens of a sequence."
+        yield HistogramMetricFamily("kvbaton_inter_token_latency_seconds", text, buckets, self._gap_seconds)
 
     @contextmanager
     def counting_refusals(self) -> Iterator[None]:

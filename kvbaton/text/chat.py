@@ -24,14 +24,14 @@ IMAGE_MARK = secrets.token_hex(16)
 Message = Mapping[str, Any]
 
 
-class Attachment(NamedTuple):
+class ImageInput(NamedTuple):
     source: str | bytes
     """A URL, or the file."""
     low_detail: bool = False
 
 
 @dataclass(frozen=True)
-class Chat:
+class Conversation:
     messages: Sequence[Message]
     """In OpenAI's shape, with `content` as text and a call's `arguments` as an object."""
     add_generation_prompt: bool = True
@@ -39,7 +39,7 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
     reasoning_effort: str | None = None
-    images: Sequence[Attachment] = ()
+    images: Sequence[ImageInput] = ()
 
 
 class ChatTemplate:
@@ -62,7 +62,7 @@ class ChatTemplate:
                 f"the chat template {origin} is broken at line {error.lineno}: {error.message}"
             ) from error
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         uses_tools = chat.tools or any("tool_calls" in message for message in chat.messages)
         if (template := self._tool_template if uses_tools else self._template) is None:
             raise RequestError(

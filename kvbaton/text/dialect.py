@@ -12,9 +12,9 @@ from typing import Any
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.answer import AnswerForm, Thinking
-from kvbaton.text.answer_grammar import answer_grammar
-from kvbaton.text.chat import Chat, ChatTemplate, Message
+from kvbaton.text.chat import ChatTemplate, Conversation, Message
+from kvbaton.text.output_grammar import output_grammar
+from kvbaton.text.output_parser import OutputForm, Thinking
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import FORMATS, HERMES, LLAMA, MARKERS, NO_PARAMETERS, THINK, THINK_END, ToolChoice
 
@@ -33,7 +33,7 @@ _PROBE_CALL = ("probe", {"probe_key": "x"})
 
 
 @dataclass(frozen=True)
-class DialectFlags:
+class DialectConfig:
     chat_template: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tool_call_parser: str = "auto"
@@ -42,7 +42,7 @@ class DialectFlags:
 
 
 class Dialect:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, flags: DialectFlags) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, flags: DialectConfig) -> None:
         self._template = template = ChatTemplate(checkpoint, flags.chat_template)
         self._tokenizer, self._flags = tokenizer, flags
         self._marker_ids = tokenizer.added_ids(MARKERS)
@@ -64,7 +64,7 @@ class Dialect:
                 "shows no known one; name it with --tool-call-parser"
             )
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Conversation) -> str:
         messages, tools = self._with_calls(chat.messages), chat.tools
         if tools and messages and not self._shows_tools:
             messages, tools = self._with_tools(messages, tools), ()
@@ -80,8 +80,8 @@ class Dialect:
         return self._template.render(chat)
 
     def plan(
-        self, chat: Chat, prompt: Sequence[int], choice: ToolChoice, content: Constraint | None
-    ) -> tuple[AnswerForm | None, str | None]:
+        self, chat: Conversation, prompt: Sequence[int], choice: ToolChoice, content: Constraint | None
+    ) -> tuple[OutputForm | None, str | None]:
         """How to read the answer, unless it is plain text, and a grammar to use in place of `content`."""
         if choice.tools and not (self._format or choice.required):
             raise RequestError(
@@ -95,10 +95,10 @@ class Dialect:
             thinking = "no"  # As in vLLM without the flag: the asked-for form starts at once.
         if not format and thinking == "no":
             return None, None
-        form = AnswerForm(thinking, format, choice, self._marker_ids.values())
-        return form, answer_grammar(form, content, self._marker_ids) if content or held else None
+        form = OutputForm(thinking, format, choice, self._marker_ids.values())
+        return form, output_grammar(form, content, self._marker_ids) if content or held else None
 
-    def _thinking(self, chat: Chat, prompt: Sequence[int]) -> Thinking:
+    def _thinking(self, chat: Conversation, prompt: Sequence[int]) -> Thinking:
         if not self.reasons:
             return "no"
         end = b"".join(map(self._tokenizer.piece, prompt[-16:])).decode(errors="ignore").rstrip()
@@ -131,7 +131,7 @@ class Dialect:
 
     def _try(self, messages: list[Message], tool: Mapping[str, Any] = _PROBE_TOOL) -> str:
         try:
-            return self._template.render(Chat(messages, tools=[tool]))
+            return self._template.render(Conversation(messages, tools=[tool]))
         except RequestError:
             return ""
 

@@ -13,7 +13,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.answer_grammar import JSON_STYLE
+from kvbaton.text.output_grammar import JSON_STYLE
 
 COMPILERS = 4
 COMPILER_STACK_BYTES = 512 << 20
@@ -22,7 +22,7 @@ chain that fits in a constraint, and costs memory only as far as it is used."""
 
 
 class Matcher:
-    """Where one sample stands in its grammar."""
+    """Where one sequence stands in its grammar."""
 
     def __init__(self, state: LLMatcher, rewinds: bool) -> None:
         """llguidance cannot take tokens back in a grammar whose rules have stops or token limits."""
@@ -51,7 +51,7 @@ class Grammars:
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
 
-    def compile(self, constraint: Constraint, samples: int, output: list[int]) -> Future[list[Matcher]]:
+    def compile(self, constraint: Constraint, sequences: int, output: list[int]) -> Future[list[Matcher]]:
         """Matchers that have seen `output`. The future raises `RequestError` for a bad grammar."""
 
         def matchers() -> list[Matcher]:
@@ -59,15 +59,15 @@ class Grammars:
             first = Matcher(self._compile(constraint), constraint.kind != "grammar")
             for token in output:
                 first.advance(token)
-            return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(samples - 1))]
+            return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(sequences - 1))]
 
         return self._compilers.submit(matchers)
 
-    def masks(self, samples: list[tuple[Matcher | None, list[int]]], width: int) -> np.ndarray:
-        """[sample, line, word]: a bit for each token that a matcher allows next, and after each draft.
+    def masks(self, sequences: list[tuple[Matcher | None, list[int]]], width: int) -> np.ndarray:
+        """[sequence, line, word]: a bit for each token that a matcher allows next, and after each draft.
         With no matcher, and after a draft that cannot be accepted, all are allowed."""
-        masks = np.full((len(samples), width, self._mask_words), -1, np.int32)
-        walking = {index: matcher.state for index, (matcher, _) in enumerate(samples) if matcher}
+        masks = np.full((len(sequences), width, self._mask_words), -1, np.int32)
+        walking = {index: matcher.state for index, (matcher, _) in enumerate(sequences) if matcher}
         taken: Counter[LLMatcher] = Counter()
         for line in range(width):
             if not walking:
@@ -75,7 +75,7 @@ class Grammars:
             places = [(state, index * width + line) for index, state in walking.items()]
             fill_next_token_bitmask_par(self._maskers, places, masks.reshape(-1, self._mask_words))
             for index in list(walking) if width > 1 else ():
-                (matcher, drafts), state = samples[index], walking.pop(index)
+                (matcher, drafts), state = sequences[index], walking.pop(index)
                 assert matcher
                 if state.is_error():  # On a copy nobody else would see it, and no token may pass.
                     masks[index, line] = 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Scan = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 
@@ -20,7 +20,7 @@ class Scanner:
         self.taken: list[str] = []
         """What was read since the parser last cleared this, for when it proves to be plain text."""
 
-    def accept(self, *markers: str) -> Reading[str]:
+    def accept(self, *markers: str) -> Scan[str]:
         """The marker that comes next, or "" and nothing is read."""
         while True:
             for marker in markers:
@@ -30,7 +30,7 @@ class Scanner:
                 return ""
             yield
 
-    def skip(self, characters: str | None = None) -> Reading[str]:
+    def skip(self, characters: str | None = None) -> Scan[str]:
         """Passes whitespace, or these. Returns the next character without reading it; "" at the end."""
         while True:
             self._take(len(self.text) - len(self.text.lstrip(characters)))
@@ -38,7 +38,7 @@ class Scanner:
                 return self.text[:1]
             yield
 
-    def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Reading[str]:
+    def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Scan[str]:
         """Passes on the text before the first marker, and returns that marker; "" at the end.
 
         With `trim`, the whitespace before the marker is left out. One marker may end, but not hold, another.
@@ -60,7 +60,7 @@ class Scanner:
                 return marker
             yield
 
-    def json(self, sink: Sink) -> Reading[bool]:
+    def json(self, sink: Sink) -> Scan[bool]:
         """Passes on one JSON value, by its quotes and brackets alone. Returns whether it came to its end."""
         depth, quoted, escaped = 0, False, False
         while True:

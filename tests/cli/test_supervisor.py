@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.cli import supervisor
-from kvbaton.cli.supervisor import HUNG_SECONDS, LONGEST_PAUSE, STEADY_SECONDS, TICK_SECONDS, Post
+from kvbaton.cli.supervisor import HUNG_SECONDS, LONGEST_PAUSE, STEADY_SECONDS, TICK_SECONDS, NodeProcess
 
 
 class FakeChild:
@@ -19,48 +19,48 @@ class FakeChild:
 
 
 @pytest.fixture
-def post(monkeypatch):
+def process(monkeypatch):
     monkeypatch.setattr(supervisor, "Child", FakeChild)
-    return Post("decoder", ["model"], {})
+    return NodeProcess("decoder", ["model"], {})
 
 
-def become_ready(post, now):
-    post.child.http_address, post.child.grpc_address = "127.0.0.1:1", "127.0.0.1:2"
-    post.node = SimpleNamespace(state="ready", info=post.child.process)
-    post.tend(now)
+def become_ready(process, now):
+    process.child.http_address, process.child.grpc_address = "127.0.0.1:1", "127.0.0.1:2"
+    process.node = SimpleNamespace(state="ready", info=process.child.process)
+    process.tend(now)
 
 
-def seconds_until_replaced(post, now):
-    child = post.child
+def seconds_until_replaced(process, now):
+    child = process.child
     for tick in range(1000):
-        post.tend(now + tick * TICK_SECONDS)
-        if post.child is not child:
+        process.tend(now + tick * TICK_SECONDS)
+        if process.child is not child:
             return tick * TICK_SECONDS
     return None
 
 
-def test_the_pause_doubles_while_a_node_keeps_dying_and_is_short_again_after_a_steady_life(post):
+def test_the_pause_doubles_while_a_node_keeps_dying_and_is_short_again_after_a_steady_life(process):
     pauses = []
     for _ in range(9):
-        post.child.kill()
-        pauses.append(seconds_until_replaced(post, 0))
+        process.child.kill()
+        pauses.append(seconds_until_replaced(process, 0))
     assert pauses == pytest.approx([0.25, 0.5, 1, 2, 4, 8, 16, LONGEST_PAUSE, LONGEST_PAUSE], abs=0.11)
-    become_ready(post, 0)
-    post.child.kill()
-    assert seconds_until_replaced(post, STEADY_SECONDS + 1) < 0.5
+    become_ready(process, 0)
+    process.child.kill()
+    assert seconds_until_replaced(process, STEADY_SECONDS + 1) < 0.5
 
 
-def test_it_keeps_its_ports_unless_it_cannot_listen_on_them(post):
-    become_ready(post, 0)
+def test_it_keeps_its_ports_unless_it_cannot_listen_on_them(process):
+    become_ready(process, 0)
     for ports in [("1", "2"), ("0", "0")]:
-        post.child.kill()
-        seconds_until_replaced(post, 0)
-        assert post.child.ports == ports
+        process.child.kill()
+        seconds_until_replaced(process, 0)
+        assert process.child.ports == ports
 
 
 @pytest.mark.parametrize("state", ["stalled", "unreachable"])
-def test_a_node_that_hangs_is_killed_but_one_that_loads_is_not(post, state):
-    become_ready(post, 0)
-    post.node.state = state
-    assert seconds_until_replaced(post, 1) == pytest.approx(HUNG_SECONDS, abs=1)
-    assert seconds_until_replaced(post, 100) is None
+def test_a_node_that_hangs_is_killed_but_one_that_loads_is_not(process, state):
+    become_ready(process, 0)
+    process.node.state = state
+    assert seconds_until_replaced(process, 1) == pytest.approx(HUNG_SECONDS, abs=1)
+    assert seconds_until_replaced(process, 100) is None

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from kvbaton.client import AsyncClient, Client, RequestError
 from kvbaton.core.node_auth import NodeCredentials
 from kvbaton.core.ports import Ports
-from kvbaton.router.api.access import Keys
+from kvbaton.router.api.access import ApiKeys
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 from tests.router.fakes import ROOT, FakeNode, RouterProcess, eventually
 
@@ -138,10 +138,10 @@ def test_a_proof_of_the_secret_is_good_on_one_connection_only(guarded):
 
 @given(st.text(st.characters(codec=None)), st.sampled_from(["", "Bearer ", "Bearer key"]))
 def test_no_other_header_passes_for_the_key(text, start):
-    Keys(["key"]).check("bearer key")
+    ApiKeys(["key"]).check("bearer key")
     if (start + text).lower().split() != ["bearer", "key"]:
         with pytest.raises(RequestError):
-            Keys(["key"]).check(start + text)
+            ApiKeys(["key"]).check(start + text)
 
 
 @pytest.mark.parametrize(("host", "exposed"), [("127.0.0.1", False), ("localhost", False), ("0.0.0.0", True)])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.client import Client, RequestError
-from kvbaton.router.suspicion import CLEARING_STEPS, GUILTY_AT, MAX_LOSSES, Suspicion
+from kvbaton.router.crashes import CLEARING_STEPS, MAX_CRASHES, POISON_AT, CrashRecord
 from kvbaton.wire.v1 import node_pb2
 from tests.router.fakes import LENGTH, STOP, FakeNode, RouterProcess, eventually, tokens
 
@@ -129,7 +129,7 @@ def test_a_request_that_kills_decoders_is_stopped_and_those_beside_it_are_not(cl
         others = [pool.submit(router.complete, prompt=[i], max_tokens=20) for i in range(5)]
         eventually(lambda: len(first.submits) == 5)
         killer = router.complete(prompt=[13])
-    assert (killer.status_code, len(deaths)) == (500, GUILTY_AT)
+    assert (killer.status_code, len(deaths)) == (500, POISON_AT)
     assert "not tried again" in killer.text
     assert [other.result().json()["usage"]["completion_tokens"] for other in others] == [20] * 5
 
@@ -151,20 +151,20 @@ def test_suspects_have_a_decoder_one_at_a_time(cluster):
     assert [answer.result().status_code for answer in answers] == [200, 200]
 
 
-@given(st.lists(st.integers(0, 2 * CLEARING_STEPS), min_size=MAX_LOSSES, max_size=MAX_LOSSES))
+@given(st.lists(st.integers(0, 2 * CLEARING_STEPS), min_size=MAX_CRASHES, max_size=MAX_CRASHES))
 def test_only_losses_with_no_progress_between_them_add_up(gains):
-    suspicion, received = Suspicion(), 0
+    crashes, received = CrashRecord(), 0
     for losses, gain in enumerate(gains, 1):
         received += gain
-        suspicion.lose(received, samples=1)
-        stuck = losses >= GUILTY_AT and max(gains[losses - GUILTY_AT + 1 : losses]) < CLEARING_STEPS
-        assert suspicion.guilty == (stuck or losses == MAX_LOSSES)
+        crashes.add(received, num_sequences=1)
+        stuck = losses >= POISON_AT and max(gains[losses - POISON_AT + 1 : losses]) < CLEARING_STEPS
+        assert crashes.is_poison == (stuck or losses == MAX_CRASHES)
 
 
 def test_a_router_that_was_frozen_itself_does_not_blame_its_decoder(model, own):
     decoder = own(FakeNode(model))
     decoder.say([9], finish=None)
-    quick = {"kvbaton.router.routing.node.SILENT_TICKS": 8}
+    quick = {"kvbaton.router.routing.remote_node.SILENT_TICKS": 8}
     router = own(RouterProcess(model, "--decode", decoder.address, constants=quick)).wait_until_ready()
     with Client(router.grpc_address) as client:
         next(stream := client.generate([5]))

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.chat import Chat, ChatTemplate
+from kvbaton.text.chat import ChatTemplate, Conversation
 from kvbaton.text.tokenizer import Tokenizer
 from tests.text.dialects import TOOLS
 from tests.text.tokenizer_kinds import KINDS, write_checkpoint
@@ -46,8 +46,8 @@ def theirs(folder, messages, **options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_equal_those_of_transformers(tmp_path, kind):
     write_checkpoint(tmp_path, kind, chat_template=RICH)
-    assert ours(tmp_path, Chat(MESSAGES)) == theirs(tmp_path, MESSAGES)
-    assert ours(tmp_path, Chat(MESSAGES, False, {"enable_thinking": False})) == theirs(
+    assert ours(tmp_path, Conversation(MESSAGES)) == theirs(tmp_path, MESSAGES)
+    assert ours(tmp_path, Conversation(MESSAGES, False, {"enable_thinking": False})) == theirs(
         tmp_path, MESSAGES, add_generation_prompt=False, enable_thinking=False
     )
     text = "hello </s> wörld"
@@ -63,32 +63,32 @@ def test_a_final_message_is_continued_as_transformers_does(tmp_path, trim, begun
     )
     messages = [*MESSAGES, {"role": "assistant", "content": begun}]
     expected = theirs(tmp_path, messages, add_generation_prompt=False, continue_final_message=True)
-    assert ours(tmp_path, Chat(messages, False, continue_final_message=True)) == expected
+    assert ours(tmp_path, Conversation(messages, False, continue_final_message=True)) == expected
 
 
 def test_tools_get_the_template_that_is_named_for_them(tmp_path):
     named = [{"name": "tool_use", "template": "{{ tools | tojson }}"}, {"name": "default", "template": RICH}]
     write_checkpoint(tmp_path, chat_template=named)
-    assert ours(tmp_path, Chat(MESSAGES, tools=TOOLS)) == theirs(tmp_path, MESSAGES, tools=TOOLS)
+    assert ours(tmp_path, Conversation(MESSAGES, tools=TOOLS)) == theirs(tmp_path, MESSAGES, tools=TOOLS)
 
 
 def test_a_template_in_its_own_file_wins(tmp_path):
-    before = ours(write_checkpoint(tmp_path), Chat(MESSAGES))
+    before = ours(write_checkpoint(tmp_path), Conversation(MESSAGES))
     (tmp_path / "chat_template.jinja").write_text(RICH)
-    assert ours(tmp_path, Chat(MESSAGES)) == theirs(tmp_path, MESSAGES) != before
+    assert ours(tmp_path, Conversation(MESSAGES)) == theirs(tmp_path, MESSAGES) != before
 
 
 def test_the_default_of_a_named_list_is_used(tmp_path):
     named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": RICH}]
     write_checkpoint(tmp_path, chat_template=named)
-    assert ours(tmp_path, Chat(MESSAGES)) == theirs(tmp_path, MESSAGES)
+    assert ours(tmp_path, Conversation(MESSAGES)) == theirs(tmp_path, MESSAGES)
 
 
 def test_a_token_that_only_the_tokenizer_config_names_is_one_token(tmp_path):
     size = Checkpoint(str(write_checkpoint(tmp_path))).tokenizer.get_vocab_size()
     token = {"content": "<turn>", "special": True, "normalized": False}
     write_checkpoint(tmp_path, chat_template="<turn>", added_tokens_decoder={str(size): token})
-    assert ours(tmp_path, Chat(MESSAGES)) == theirs(tmp_path, MESSAGES) == [size]
+    assert ours(tmp_path, Conversation(MESSAGES)) == theirs(tmp_path, MESSAGES) == [size]
 
 
 @pytest.mark.parametrize(("condition", "role"), [("true", "system"), ("m.role == 'developer'", "developer")])
@@ -97,7 +97,7 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(tmp_path, co
         tmp_path, chat_template=f"{{% for m in messages if {condition} %}}{{{{ m.role }}}}{{% endfor %}}"
     )
     template = ChatTemplate(Checkpoint(str(tmp_path)))
-    assert template.render(Chat([{"role": "developer", "content": "hi"}])) == role
+    assert template.render(Conversation([{"role": "developer", "content": "hi"}])) == role
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_developer_is_the_system_unless_the_template_knows_better(tmp_path, co
 def test_a_template_that_refuses_or_leaves_the_sandbox_fails_the_request(tmp_path, template, complaint):
     write_checkpoint(tmp_path, chat_template=template)
     with pytest.raises(RequestError, match=complaint):
-        ours(tmp_path, Chat(MESSAGES))
+        ours(tmp_path, Conversation(MESSAGES))
 
 
 @pytest.mark.parametrize("settings", [{"chat_template": "{% for %}"}, {"chat_template": 7}])

@@ -5,8 +5,8 @@ import pytest
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.chat import Chat
-from kvbaton.text.dialect import Dialect, DialectFlags
+from kvbaton.text.chat import Conversation
+from kvbaton.text.dialect import Dialect, DialectConfig
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import FORMATS, Tool, ToolChoice
 from tests.text.dialects import TEMPLATES, TOOLS
@@ -27,7 +27,7 @@ def make(tmp_path_factory):
     tokenizer = Tokenizer(checkpoint)
 
     def make(template, **flags):
-        dialect = Dialect(checkpoint, tokenizer, DialectFlags(template, **flags))
+        dialect = Dialect(checkpoint, tokenizer, DialectConfig(template, **flags))
 
         def plan(chat, choice=ToolChoice(), content=None):  # noqa: B008
             ids = tokenizer.encode(dialect.render(chat), add_special_tokens=False)
@@ -42,7 +42,7 @@ def make(tmp_path_factory):
 def test_the_format_is_found_and_the_model_sees_tools_calls_and_results(make, name, template):
     dialect, _ = make(template)
     assert dialect.format_name == name
-    text = dialect.render(Chat(HISTORY, tools=TOOLS))
+    text = dialect.render(Conversation(HISTORY, tools=TOOLS))
     assert text.count("Forecast") == 1
     assert "rain" in text.partition(FORMATS[name].write([("weather", {"city": "Köln"})]))[2]
 
@@ -51,15 +51,15 @@ def test_a_template_that_reads_every_tools_parameters_gets_some(make):
     dialect, _ = make(
         "{% for t in tools %}{{ t.function.description }}{{ t.function.parameters.properties }}{% endfor %}"
     )
-    assert dialect.render(Chat(HELLO, tools=TOOLS)).endswith("}{}")
+    assert dialect.render(Conversation(HELLO, tools=TOOLS)).endswith("}{}")
 
 
 def test_with_an_unknown_format_calls_can_only_be_required(make):
     template = "{{ tools | tojson }}{% for m in messages %}[CALLS]{{ m | tojson }}{% endfor %}"
     _, plan = make(template)
     with pytest.raises(RequestError, match="--tool-call-parser"):
-        plan(Chat(HELLO), ToolChoice([Tool("f", {})]))
-    assert all(plan(Chat(HELLO), ToolChoice([Tool("f", {})], required=True)))
+        plan(Conversation(HELLO), ToolChoice([Tool("f", {})]))
+    assert all(plan(Conversation(HELLO), ToolChoice([Tool("f", {})], required=True)))
     with pytest.raises(StartupError, match="--tool-call-parser"):
         make(template, enable_auto_tool_choice=True)
     assert make(template, enable_auto_tool_choice=True, tool_call_parser="hermes")[0].format_name == "hermes"
@@ -86,7 +86,7 @@ def test_with_an_unknown_format_calls_can_only_be_required(make):
     ],
 )
 def test_the_prompt_says_whether_the_answer_starts_with_reasoning(make, name, flags, chat, thinking):
-    form, _ = make(TEMPLATES[name], **flags)[1](Chat(HELLO, **chat))
+    form, _ = make(TEMPLATES[name], **flags)[1](Conversation(HELLO, **chat))
     assert (form and form.thinking) == thinking
 
 
@@ -94,14 +94,16 @@ def test_the_prompt_says_whether_the_answer_starts_with_reasoning(make, name, fl
     ("begun", "thinking"), [("<think>" + "so " * 30, "begun"), ("<think>a</think>b", None)]
 )
 def test_a_continued_message_goes_on_where_it_stands(make, begun, thinking):
-    chat = Chat([*HELLO, {"role": "assistant", "content": begun}], False, continue_final_message=True)
+    chat = Conversation([*HELLO, {"role": "assistant", "content": begun}], False, continue_final_message=True)
     form, _ = make(TEMPLATES["hermes"])[1](chat)
     assert (form and form.thinking) == thinking
 
 
 def test_a_form_waits_for_reasoning_that_has_begun_or_that_the_flag_allows(make):
     def grammar(name, **flags):
-        return make(TEMPLATES[name], **flags)[1](Chat(HELLO), content=Constraint("json_object", ""))[1]
+        return make(TEMPLATES[name], **flags)[1](Conversation(HELLO), content=Constraint("json_object", ""))[
+            1
+        ]
 
     assert grammar("hermes") is None
     assert "</think>" in grammar("hermes", reasoning_parser="qwen3")

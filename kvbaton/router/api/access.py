@@ -13,7 +13,7 @@ import grpc
 from kvbaton.core.errors import RequestError, StartupError
 
 
-class Keys:
+class ApiKeys:
     """With no keys, anybody is let in."""
 
     def __init__(self, keys: Sequence[str]) -> None:

@@ -9,13 +9,13 @@ from google.protobuf.message import DecodeError
 
 from kvbaton.core.errors import RequestError
 from kvbaton.core.node_auth import HEALTH_METHODS
-from kvbaton.router.api.access import Keys
+from kvbaton.router.api.access import ApiKeys
 from kvbaton.router.api.fields import parse_object
 from kvbaton.router.api.request_id import HEADER, request_id
-from kvbaton.router.generation import Delta, Prompt, Query
-from kvbaton.router.metrics import Metrics
+from kvbaton.router.generation import Delta, GenerationInput, PromptType, by_sequence
+from kvbaton.router.metrics import RouterMetrics
 from kvbaton.router.router import Router
-from kvbaton.text.chat import IMAGE_MARK, Attachment, Chat
+from kvbaton.text.chat import IMAGE_MARK, Conversation, ImageInput
 from kvbaton.wire.v1 import router_pb2
 
 SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
@@ -24,18 +24,18 @@ SERVICE = router_pb2.DESCRIPTOR.services_by_name["Router"].full_name
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Guards all but health checks. A call without a key is refused before its message is read."""
 
-    def __init__(self, keys: Keys, metrics: Metrics) -> None:
-        self._keys, self._metrics = keys, metrics
+    def __init__(self, keys: ApiKeys, metrics: RouterMetrics) -> None:
+        self._keys = keys
+        self._metrics = metrics
 
     async def intercept_service(
         self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails
     ) -> Any:
         try:
             if not details.method.startswith(HEALTH_METHODS):
+                metadata = dict(details.invocation_metadata or ())
                 with self._metrics.counting_refusals():
-                    self._keys.check(
-                        cast(str, dict(details.invocation_metadata or ()).get("authorization", ""))
-                    )
+                    self._keys.check(cast(str, metadata.get("authorization", "")))
         except RequestError as error:
             code, message = error.code, str(error)
 
@@ -74,7 +74,7 @@ class RouterService:
             with self._router.metrics.counting_refusals():
                 self._router.admit()
                 request = _parse(message)
-                generation = await self._router.generate(_query(request, name), task.cancel)
+                generation = await self._router.generate(_inputs(request, name), task.cancel)
             with generation:
                 first = True
                 async for deltas in generation:
@@ -107,8 +107,8 @@ def _parse(message: bytes) -> router_pb2.GenerateRequest:
         raise RequestError("the message is not a GenerateRequest; build it from router.proto") from None
 
 
-def _query(request: router_pb2.GenerateRequest, name: str) -> Query:
-    return Query(
+def _inputs(request: router_pb2.GenerateRequest, name: str) -> GenerationInput:
+    return GenerationInput(
         request_id=name,
         model=request.model,
         prompts=[_prompt(request)],
@@ -120,42 +120,42 @@ def _query(request: router_pb2.GenerateRequest, name: str) -> Query:
     )
 
 
-def _prompt(request: router_pb2.GenerateRequest) -> Prompt:
+def _prompt(request: router_pb2.GenerateRequest) -> PromptType:
     match request.WhichOneof("prompt"):
         case "text":
             return request.text
         case "token_ids":
             return list(request.token_ids.ids)
         case "chat":
-            chat = request.chat
-            return Chat(
-                [
-                    {"role": turn.role, "content": IMAGE_MARK * len(turn.images) + turn.content}
-                    | ({"name": turn.name} if turn.name else {})
-                    for turn in chat.messages
-                ],
-                chat.add_generation_prompt
-                if chat.HasField("add_generation_prompt")
-                else not chat.continue_final_message,
-                parse_object(chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json"),
-                chat.continue_final_message,
-                images=[Attachment(image) for turn in chat.messages for image in turn.images],
-            )
+            return _conversation(request.chat)
     raise RequestError("the request has no prompt; set text, token_ids or chat")
 
 
+def _conversation(chat: router_pb2.Chat) -> Conversation:
+    messages = [
+        {"role": turn.role, "content": IMAGE_MARK * len(turn.images) + turn.content}
+        | ({"name": turn.name} if turn.name else {})
+        for turn in chat.messages
+    ]
+    is_given = chat.HasField("add_generation_prompt")
+    return Conversation(
+        messages,
+        add_generation_prompt=chat.add_generation_prompt if is_given else not chat.continue_final_message,
+        template_kwargs=parse_object(chat.template_kwargs_json.encode() or b"{}", "template_kwargs_json"),
+        continue_final_message=chat.continue_final_message,
+        images=[ImageInput(image) for turn in chat.messages for image in turn.images],
+    )
+
+
 def _responses(deltas: list[Delta], *, logprobs: bool) -> list[router_pb2.GenerateResponse]:
-    """One for each sample that has news: a message costs far more than a token."""
-    by_sample: dict[int, list[Delta]] = {}
-    for delta in deltas:
-        by_sample.setdefault(delta.index, []).append(delta)
+    """One for each sequence that has news: a message costs far more than a token."""
     return [
         router_pb2.GenerateResponse(
-            sample=sample,
+            sample=index,
             text="".join([delta.text for delta in news]),
             token_ids=[delta.token.token_id for delta in news],
             logprobs=[delta.token.logprobs for delta in news] if logprobs else None,
             finish_reason=news[-1].finish_reason,
         )
-        for sample, news in by_sample.items()
+        for index, news in by_sequence(deltas).items()
     ]

@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
-from kvbaton.router.api.access import Keys
+from kvbaton.router.api.access import ApiKeys
 from kvbaton.router.api.fields import Fields, parse_object
 from kvbaton.router.api.openai_requests import (
     Presentation,
@@ -25,11 +25,16 @@ from kvbaton.router.api.openai_requests import (
     read_detokenize,
     read_tokenize,
 )
-from kvbaton.router.api.openai_responses import ChatCompletion, Completion, Reply, to_json
+from kvbaton.router.api.openai_responses import (
+    ChatCompletionWriter,
+    CompletionWriter,
+    ResponseWriter,
+    to_json,
+)
 from kvbaton.router.api.request_id import HEADER, request_id
 from kvbaton.router.api.timeline import fetch_timeline
 from kvbaton.router.api.uploads import Uploads
-from kvbaton.router.generation import Generation, Query
+from kvbaton.router.generation import Generation, GenerationInput
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.router import Router
 
@@ -58,7 +63,7 @@ _BODY = "the request's body"
 _INTERNAL = RequestError("the router failed on this request; its log has the cause", grpc.StatusCode.INTERNAL)
 
 
-def application(router: Router, keys: Keys) -> web.Application:
+def application(router: Router, keys: ApiKeys) -> web.Application:
     endpoints = _Endpoints(router)
 
     @web.middleware
@@ -98,10 +103,10 @@ class _Endpoints:
         self._uploads = Uploads()
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, Completion, read_completion)
+        return await self._answer(request, CompletionWriter, read_completion)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatCompletion, read_chat_completion)
+        return await self._answer(request, ChatCompletionWriter, read_chat_completion)
 
     async def tokenize(self, request: web.Request) -> web.Response:
         model, prompt, add_special_tokens, spelled = read_tokenize(
@@ -154,7 +159,9 @@ class _Endpoints:
     async def timeline(self, request: web.Request) -> web.Response:
         name = request.match_info["id"]
         prefix, _, rest = name.partition("-")
-        names = [name, rest] if prefix in (Completion.ID_PREFIX, ChatCompletion.ID_PREFIX) else [name]
+        names = (
+            [name, rest] if prefix in (CompletionWriter.ID_PREFIX, ChatCompletionWriter.ID_PREFIX) else [name]
+        )
         return web.json_response(await fetch_timeline(self._router.cluster, *names))
 
     async def version(self, _: web.Request) -> web.Response:
@@ -177,8 +184,8 @@ class _Endpoints:
     async def _answer(
         self,
         request: web.Request,
-        form: type[Reply],
-        read: Callable[[dict[str, Any]], tuple[Query, Presentation]],
+        form: type[ResponseWriter],
+        read: Callable[[dict[str, Any]], tuple[GenerationInput, Presentation]],
     ) -> web.StreamResponse:
         def hang_up() -> None:
             if request.transport:
@@ -189,12 +196,12 @@ class _Endpoints:
             router.admit()
             body = await self._uploads.read(request)
             router.admit()  # Others may have come in while it arrived.
-            query, shown = read(parsed := parse_object(body, _BODY))
+            inputs, shown = read(parsed := parse_object(body, _BODY))
             if "request_id" in parsed and HEADER not in request.headers:
                 _ID.set(request_id(parsed["request_id"]))
-            generation = await router.generate(replace(query, request_id=_ID.get()), hang_up)
+            generation = await router.generate(replace(inputs, request_id=_ID.get()), hang_up)
         with generation:
-            reply = form(generation, shown, query.model or self._router.names[0])
+            reply = form(generation, shown, inputs.model or self._router.names[0])
             if shown.stream:
                 return await _stream(request, generation, reply)
             deltas = [delta async for waiting in generation for delta in waiting]
@@ -206,7 +213,7 @@ class _Endpoints:
             return response
 
 
-async def _stream(request: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:
+async def _stream(request: web.Request, generation: Generation, reply: ResponseWriter) -> web.StreamResponse:
     # The headers wait for the first token, so that a decoder's refusal still gets its own status.
     first = reply.events(await anext(generation))
     response = web.StreamResponse(headers=_STREAM_HEADERS)

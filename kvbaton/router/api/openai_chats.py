@@ -5,7 +5,7 @@ from typing import Any
 
 from kvbaton.core.errors import RequestError
 from kvbaton.router.api.fields import Fields, parse_object
-from kvbaton.text.chat import IMAGE_MARK, Attachment, Chat, Message
+from kvbaton.text.chat import IMAGE_MARK, Conversation, ImageInput, Message
 from kvbaton.text.tools import NO_PARAMETERS, Tool, ToolChoice
 
 MAX_TOOLS = 512
@@ -14,7 +14,7 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 """The types of a part that is text, and where each has it."""
 
 
-def read_chat(fields: Fields) -> tuple[Chat, ToolChoice]:
+def read_chat(fields: Fields) -> tuple[Conversation, ToolChoice]:
     messages = fields.require("messages", list)
     described = fields.take("tools", list, default=[])
     if len(described) > MAX_TOOLS:
@@ -25,8 +25,8 @@ def read_chat(fields: Fields) -> tuple[Chat, ToolChoice]:
             raise RequestError(f"tools has two functions named {tool.name!r}; give each its own name")
     choice = _choice(fields, tools)
     continued = fields.flag("continue_final_message")
-    images: list[Attachment] = []
-    chat = Chat(
+    images: list[ImageInput] = []
+    chat = Conversation(
         [_message(Fields(message, f"messages[{i}]"), images) for i, message in enumerate(messages)],
         fields.flag("add_generation_prompt", not continued),
         fields.take("chat_template_kwargs", dict, default={}),
@@ -84,7 +84,7 @@ def _choice(fields: Fields, tools: dict[str, Tool]) -> ToolChoice:
     )
 
 
-def _message(fields: Fields, images: list[Attachment]) -> Message:
+def _message(fields: Fields, images: list[ImageInput]) -> Message:
     """Adds its images to `images`."""
     message: dict[str, Any] = {"role": (role := fields.require("role", str))}
     if role == "assistant":
@@ -121,7 +121,7 @@ def _call(fields: Fields) -> dict[str, Any]:
     return call | {"function": {"name": name, "arguments": arguments}}
 
 
-def _part(part: Fields, images: list[Attachment]) -> str:
+def _part(part: Fields, images: list[ImageInput]) -> str:
     if (kind := part.require("type", str)) not in (*_TEXT_KEYS, "image_url"):
         raise RequestError(f"{part.name('type')} is {kind!r:.40}, but only text and image_url are taken")
     if kind in _TEXT_KEYS:
@@ -131,7 +131,7 @@ def _part(part: Fields, images: list[Attachment]) -> str:
         image = Fields(given if isinstance(given, dict) else {"url": given}, part.name("image_url"))
         if (detail := image.take("detail", str, default="auto")) not in ("auto", "low", "high"):
             raise RequestError(f"{image.name('detail')} must be auto, low or high, not {detail!r:.40}")
-        images.append(Attachment(image.require("url", str), detail == "low"))
+        images.append(ImageInput(image.require("url", str), detail == "low"))
         image.finish()
         text = IMAGE_MARK
     part.finish("cache_control")

@@ -3,14 +3,14 @@
 import secrets
 from typing import Any
 
-from kvbaton.text.answer import AnswerForm, AnswerReader
+from kvbaton.text.output_parser import OutputForm, OutputParser
 
 
 class MessageWriter:
-    """Of one sample."""
+    """Of one sequence."""
 
-    def __init__(self, form: AnswerForm, *, stream: bool, include_reasoning: bool) -> None:
-        self._reader = AnswerReader(form)
+    def __init__(self, form: OutputForm, *, stream: bool, include_reasoning: bool) -> None:
+        self._reader = OutputParser(form)
         self._named, self._stream, self._include_reasoning = form.choice.named, stream, include_reasoning
         self._calls = 0
         self._empty = True

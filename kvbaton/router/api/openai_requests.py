@@ -1,4 +1,4 @@
-"""OpenAI's and vLLM's request bodies, read into a `Query`. A parameter is honoured or refused."""
+"""OpenAI's and vLLM's request bodies, read into a `GenerationInput`. A parameter is honoured or refused."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.multimodal.spatial import SCHEMAS
 from kvbaton.router.api.fields import Fields, expect, integer, number
 from kvbaton.router.api.openai_chats import read_chat
-from kvbaton.router.generation import Prompt, Query
+from kvbaton.router.generation import GenerationInput, PromptType
 from kvbaton.wire.v1 import generation_pb2
 
 COMPLETION_MAX_TOKENS = 16
@@ -71,7 +71,7 @@ class Presentation:
     """`max_tokens` was 0. A decoder scores a prompt on its way to a first token, which is then dropped."""
 
 
-def read_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
+def read_completion(body: dict[str, Any]) -> tuple[GenerationInput, Presentation]:
     fields = Fields(body)
     prompts = _prompts(fields.require("prompt", str, list))
     # As in vLLM, a null asks for all the room that there is.
@@ -81,18 +81,18 @@ def read_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
     )
 
 
-def read_chat_completion(body: dict[str, Any]) -> tuple[Query, Presentation]:
+def read_chat_completion(body: dict[str, Any]) -> tuple[GenerationInput, Presentation]:
     fields = Fields(body)
     chat, choice = read_chat(fields)
     older, newer = fields.integer("max_tokens", 1), fields.integer("max_completion_tokens", 1)
     wanted, alternatives = fields.flag("logprobs"), fields.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
     if alternatives and not wanted:
         raise RequestError("top_logprobs needs logprobs; set logprobs to true")
-    query, shown = _read(fields, [chat], newer or older, alternatives if wanted else None, echo=False)
-    return replace(query, tool_choice=choice), shown
+    inputs, shown = _read(fields, [chat], newer or older, alternatives if wanted else None, echo=False)
+    return replace(inputs, tool_choice=choice), shown
 
 
-def read_tokenize(body: dict[str, Any]) -> tuple[str, Prompt, bool | None, bool]:
+def read_tokenize(body: dict[str, Any]) -> tuple[str, PromptType, bool | None, bool]:
     """The model, the prompt, whether to add special tokens, and whether to spell the tokens."""
     fields = Fields(body)
     prompt = read_chat(fields)[0] if "messages" in fields else fields.require("prompt", str)
@@ -112,8 +112,8 @@ def read_detokenize(body: dict[str, Any]) -> tuple[str, list[int]]:
 
 
 def _read(
-    fields: Fields, prompts: list[Prompt], max_tokens: int | None, logprobs: int | None, echo: bool
-) -> tuple[Query, Presentation]:
+    fields: Fields, prompts: list[PromptType], max_tokens: int | None, logprobs: int | None, echo: bool
+) -> tuple[GenerationInput, Presentation]:
     stream_options = fields.nested("stream_options")
     presentation = Presentation(
         stream=fields.flag("stream"),
@@ -135,7 +135,7 @@ def _read(
         fields, 1 if presentation.prompt_only else max_tokens, logprobs, max(scored, default=None)
     )
     stop = fields.take("stop", str, list) or []
-    query = Query(
+    inputs = GenerationInput(
         model=fields.take("model", str, default=""),
         prompts=prompts,
         sampling=sampling,
@@ -145,11 +145,11 @@ def _read(
         add_special_tokens=fields.take("add_special_tokens", bool),
         truncate_prompt_tokens=fields.integer("truncate_prompt_tokens", -1),
     )
-    fields.finish(*HARMLESS, neutral=NEUTRAL | {"best_of": (query.n,)})
-    return query, presentation
+    fields.finish(*HARMLESS, neutral=NEUTRAL | {"best_of": (inputs.n,)})
+    return inputs, presentation
 
 
-def _prompts(value: str | list[Any]) -> list[Prompt]:
+def _prompts(value: str | list[Any]) -> list[PromptType]:
     batch = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
     for prompt in batch:
         if isinstance(expect(prompt, "each prompt", str, list), list) and set(map(type, prompt)) - {int}:

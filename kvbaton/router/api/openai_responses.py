@@ -9,7 +9,7 @@ from typing import Any
 
 from kvbaton.router.api.openai_messages import MessageWriter
 from kvbaton.router.api.openai_requests import Presentation
-from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
+from kvbaton.router.generation import FINISH_REASONS, Delta, Generation, by_sequence
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.wire.v1 import generation_pb2
@@ -20,7 +20,7 @@ LOWEST_LOGPROB = -9999.0
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Reply(ABC):
+class ResponseWriter(ABC):
     ID_PREFIX: str
     WHOLE: str
     CHUNK: str
@@ -32,7 +32,7 @@ class Reply(ABC):
         self._shown = shown
         self._begun: set[int] = set()
         self._head = {
-            "id": f"{self.ID_PREFIX}-{generation.query.request_id}",
+            "id": f"{self.ID_PREFIX}-{generation.inputs.request_id}",
             "object": self.CHUNK if shown.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model,
@@ -42,7 +42,7 @@ class Reply(ABC):
         if shown.include_usage and not shown.continuous_usage:
             self._event_start += '"usage":null,'
         self._sent = 0
-        self._plain = not (shown.return_token_ids or shown.continuous_usage or generation.query.form)
+        self._plain = not (shown.return_token_ids or shown.continuous_usage or generation.inputs.form)
         self._plain_choice = (
             f'"choices":[{{"index":%d,{self.TEXT},"logprobs":%s,"finish_reason":null}}]}}\n\n'
         )
@@ -78,30 +78,27 @@ class Reply(ABC):
 
     def whole(self, deltas: list[Delta]) -> bytes:
         self._sent = len(deltas)
-        samples: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            samples.setdefault(delta.index, []).append(delta)
-        choices = [self._choice(samples[index], True) for index in sorted(samples)]
+        choices = [self._choice(own, True) for _, own in sorted(by_sequence(deltas).items())]
         body = self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices(deltas[0])
         return to_json(body).encode()
 
     @abstractmethod
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
-        """Consecutive tokens of one sample. `first` says that they begin it."""
+        """Consecutive tokens of one sequence. `first` says that they begin it."""
 
     @abstractmethod
     def _scores(self, delta: Delta, count: int) -> str:
-        """The `logprobs` of a choice with one token that is not its sample's first, as JSON."""
+        """The `logprobs` of a choice with one token that is not its sequence's first, as JSON."""
 
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return {}
 
     def _ending(self, last: Delta) -> dict[str, Any]:
-        """vLLM's addition: which of the request's stops ended the sample."""
+        """vLLM's addition: which of the request's stops ended the sequence."""
         if not last.finish_reason:
             return {}
         token = last.token
-        asked = token.is_stop_token and token.token_id in self._generation.query.sampling.stop_token_ids
+        asked = token.is_stop_token and token.token_id in self._generation.inputs.sampling.stop_token_ids
         return {"stop_reason": token.token_id if asked else last.stop}
 
     def _usage(self) -> dict[str, Any]:
@@ -116,7 +113,7 @@ class Reply(ABC):
 
     def _about_prompt(self, first: Delta) -> dict[str, Any]:
         """vLLM's additions."""
-        prompt = self._generation.prompts[first.index // self._generation.query.n]
+        prompt = self._generation.prompts[first.index // self._generation.inputs.n]
         about: dict[str, Any] = {"prompt_token_ids": prompt} if self._shown.return_token_ids else {}
         if (count := self._shown.prompt_logprobs) is not None:
             scored = zip(prompt[1:], first.token.prompt_logprobs, strict=True)
@@ -134,7 +131,7 @@ class Reply(ABC):
         return _spell(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
 
 
-class Completion(Reply):
+class CompletionWriter(ResponseWriter):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
     TEXT = '"text":%s'
 
@@ -164,7 +161,7 @@ class Completion(Reply):
         rows: list[tuple[int, generation_pb2.Logprobs | None, int]] = []
         echoed, offsets = self._echo(opening.index) if self._shown.echo else ("", [])
         if first and self._shown.echo:
-            prompt = self._generation.prompts[opening.index // self._generation.query.n]
+            prompt = self._generation.prompts[opening.index // self._generation.inputs.n]
             rows += zip(prompt, [None, *opening.token.prompt_logprobs], offsets, strict=True)
         rows += [(delta.token.token_id, delta.token.logprobs, len(echoed) + delta.offset) for delta in deltas]
         return {
@@ -179,32 +176,32 @@ class Completion(Reply):
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        number = index // self._generation.query.n
+        number = index // self._generation.inputs.n
         if number not in self._echoes:
             detokenizer = Detokenizer(self._generation.tokenizer, (), skip_special_tokens=False)
             decoded, offsets = "", []
             for token_id in self._generation.prompts[number]:
                 offsets.append(len(decoded))
                 decoded += detokenizer.feed(token_id)
-            query = self._generation.query
-            given = query.prompts[number]
-            cut = query.truncate_prompt_tokens is not None and not decoded.endswith(str(given))
+            inputs = self._generation.inputs
+            given = inputs.prompts[number]
+            cut = inputs.truncate_prompt_tokens is not None and not decoded.endswith(str(given))
             text = given if isinstance(given, str) and not cut else decoded
             added = len(decoded) - len(text)  # By the tokenizer, in front.
             self._echoes[number] = text, [max(0, offset - added) for offset in offsets]
         return self._echoes[number]
 
 
-class ChatCompletion(Reply):
+class ChatCompletionWriter(ResponseWriter):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
     TEXT = '"delta":{"content":%s}'
 
     def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
         super().__init__(generation, shown, model)
-        form = generation.query.form
+        form = generation.inputs.form
         self._writers = form and [
             MessageWriter(form, stream=shown.stream, include_reasoning=shown.include_reasoning)
-            for _ in range(generation.query.n)
+            for _ in range(generation.inputs.n)
         ]
 
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:

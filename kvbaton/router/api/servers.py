@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton.core.ports import EXCLUSIVE, Ports
-from kvbaton.router.api.access import Keys, Tls
+from kvbaton.router.api.access import ApiKeys, Tls
 from kvbaton.router.api.grpc_api import SERVICE, KeyCheck, RouterService
 from kvbaton.router.api.http_api import application
 from kvbaton.router.limits import MAX_REQUEST_BYTES
@@ -26,9 +26,9 @@ GOODBYE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Door:
+class Listener:
     ports: Ports
-    keys: Keys
+    keys: ApiKeys
     tls: Tls | None
 
     @property
@@ -37,27 +37,27 @@ class Door:
 
 
 @asynccontextmanager
-async def listening(router: Router, door: Door) -> AsyncIterator[Door]:
+async def listening(router: Router, listener: Listener) -> AsyncIterator[Listener]:
     """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
-    ports, tls = door.ports, door.tls
+    ports = listener.ports
+    tls = listener.tls
     async with AsyncExitStack() as stack:
         logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         # Cancelling a handler when its client leaves is what cancels the request.
         runner = web.AppRunner(
-            application(router, door.keys),
+            application(router, listener.keys),
             handler_cancellation=True,
             access_log=None,
             shutdown_timeout=GOODBYE_SECONDS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        listener = ports.bind_http()
-        await web.SockSite(
-            runner, listener, backlog=socket.SOMAXCONN, ssl_context=tls.http if tls else None
-        ).start()
+        http_socket = ports.bind_http()
+        ssl_context = tls.http if tls else None
+        await web.SockSite(runner, http_socket, backlog=socket.SOMAXCONN, ssl_context=ssl_context).start()
 
         server = grpc.aio.server(
-            interceptors=[KeyCheck(door.keys, router.metrics)] if door.keys else [],
+            interceptors=[KeyCheck(listener.keys, router.metrics)] if listener.keys else [],
             options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
         )
         status = health.aio.HealthServicer()
@@ -69,7 +69,7 @@ async def listening(router: Router, door: Door) -> AsyncIterator[Door]:
         await server.start()
         stack.push_async_callback(server.stop, GOODBYE_SECONDS)
         stack.push_async_callback(router.close)
-        yield replace(door, ports=Ports(ports.host, listener.getsockname()[1], grpc_port))
+        yield replace(listener, ports=Ports(ports.host, http_socket.getsockname()[1], grpc_port))
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import grpc
 
 from kvbaton.core.errors import RequestError
-from kvbaton.router.routing.node import Node
+from kvbaton.router.routing.remote_node import RemoteNode
 from kvbaton.wire.v1 import router_pb2
 
 REPORT_SECONDS = 2.0
@@ -15,18 +15,19 @@ REPORT_SECONDS = 2.0
 
 class Cluster:
     def __init__(self, config_digest: str, secret: bytes) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[RemoteNode] = []
         self.watchers: list[Callable[[], None]] = []
         """Called when `ready`, or a node's state, may have changed."""
         self._config_digest = config_digest
         self._secret = secret
         self._shut = "its nodes are starting"
 
-    def add(self, role: str, address: str) -> Node:
-        self.nodes.append(node := Node(role, address, self._config_digest, self._secret, self._changed))
+    def add(self, role: str, address: str) -> RemoteNode:
+        node = RemoteNode(role, address, self._config_digest, self._secret, self._changed)
+        self.nodes.append(node)
         return node
 
-    async def remove(self, node: Node) -> None:
+    async def remove(self, node: RemoteNode) -> None:
         self.nodes.remove(node)
         await node.close()
 
@@ -42,12 +43,12 @@ class Cluster:
 
     @property
     def ready(self) -> bool:
-        return not self._shut and bool(self.able("decoder"))
+        return not self._shut and bool(self.ready_nodes("decoder"))
 
     @property
     def max_model_len(self) -> int | None:
         """What every ready decoder accepts."""
-        return min((node.info.max_model_len for node in self.able("decoder")), default=None)
+        return min((node.info.max_model_len for node in self.ready_nodes("decoder")), default=None)
 
     def require_ready(self) -> None:
         if not self.ready:
@@ -62,13 +63,13 @@ class Cluster:
 
     def require_current(self, what: str) -> None:
         """A decoder that does not report its page size is of a release that would pass over those fields."""
-        if old := [node.address for node in self.able("decoder") if not node.info.page_size]:
+        if old := [node.address for node in self.ready_nodes("decoder") if not node.info.page_size]:
             raise RequestError(
                 f"the decoder at {old[0]} is too old for {what}; upgrade it",
                 grpc.StatusCode.FAILED_PRECONDITION,
             )
 
-    def able(self, role: str, length: int = 0) -> list[Node]:
+    def ready_nodes(self, role: str, length: int = 0) -> list[RemoteNode]:
         """The ready nodes that can hold this many tokens. Unlisted ones count only if there is no other."""
         ready = [
             node

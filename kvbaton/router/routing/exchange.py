@@ -21,7 +21,7 @@ MESSAGE_BYTES = 1 << 20
 _CODES = {code.value[0]: code for code in grpc.StatusCode if code != grpc.StatusCode.OK}
 
 
-class Receiver(Protocol):
+class OutputHandler(Protocol):
     def on_token(self, token: node_pb2.Token, now: float) -> None: ...
 
     def on_failure(self, error: RequestError) -> None: ...
@@ -33,7 +33,7 @@ class Exchange:
     """Lives as long as its stream does. A decoder that comes back gets a new one."""
 
     def __init__(self, channel: grpc.aio.Channel, proof: Metadata, on_close: Callable[[], None]) -> None:
-        self.receivers: dict[int, Receiver] = {}
+        self.handlers: dict[int, OutputHandler] = {}
         self.heard = False
         """Set by every message, as a sign of life."""
         self._on_close = on_close
@@ -44,18 +44,18 @@ class Exchange:
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
         self._closed = False
 
-    def submit(self, receiver: Receiver, submit: node_pb2.Submit) -> int:
-        submit.request = request = next(self._ids)
-        self.receivers[request] = receiver
+    def submit(self, handler: OutputHandler, submit: node_pb2.Submit) -> int:
+        submit.request = next(self._ids)
+        self.handlers[submit.request] = handler
         self._send(submit)
-        return request
+        return submit.request
 
-    def cancel(self, request: int, sample: int | None = None) -> None:
-        self._send(node_pb2.Cancel(request=request, sample=sample))
+    def cancel(self, request: int, sequence: int | None = None) -> None:
+        self._send(node_pb2.Cancel(request=request, sample=sequence))
 
     def forget(self, request: int) -> None:
         """Whatever still comes for the request is dropped."""
-        self.receivers.pop(request, None)
+        self.handlers.pop(request, None)
 
     def close(self, why: str) -> None:
         if self._closed:
@@ -65,9 +65,9 @@ class Exchange:
         for task in self._tasks:
             task.cancel()
         self._on_close()
-        for request in list(self.receivers):
-            if receiver := self.receivers.get(request):  # One loss can make several be forgotten.
-                receiver.on_loss(why)
+        for request in list(self.handlers):
+            if handler := self.handlers.get(request):  # One loss can make several be forgotten.
+                handler.on_loss(why)
 
     def _send(self, command: node_pb2.Submit | node_pb2.Cancel) -> None:
         self._commands.append(command)
@@ -75,7 +75,8 @@ class Exchange:
 
     async def _write(self) -> None:
         while await self._has_commands.wait():
-            message, size = node_pb2.Commands(), 0
+            message = node_pb2.Commands()
+            size = 0
             while self._commands and size < MESSAGE_BYTES:
                 command = self._commands.popleft()
                 size += command.ByteSize()
@@ -91,18 +92,19 @@ class Exchange:
                 return  # The reader sees the same end, and reports it.
 
     async def _read(self) -> None:
-        receivers = self.receivers
+        handlers = self.handlers
         why = "stopped"
         try:
             async for outputs in self._call:
-                now, self.heard = time.monotonic(), True
+                now = time.monotonic()
+                self.heard = True
                 for token in outputs.tokens:
-                    if receiver := receivers.get(token.request):
-                        receiver.on_token(token, now)
+                    if handler := handlers.get(token.request):
+                        handler.on_token(token, now)
                 for failure in outputs.failures:
-                    if receiver := receivers.get(failure.request):
+                    if handler := handlers.get(failure.request):
                         code = _CODES.get(failure.code, grpc.StatusCode.INTERNAL)
-                        receiver.on_failure(RequestError(failure.message, code))
+                        handler.on_failure(RequestError(failure.message, code))
         except grpc.aio.AioRpcError as error:
             why = f"was lost ({error.details()})"
         except Exception:

@@ -9,9 +9,9 @@ POLICIES = ("cache-aware", "least-load", "round-robin")
 TOKEN_WORTH = 8
 """The queued tokens that a prompt accepts on a prefiller for each that is cached there. More than one,
 because work that is saved is saved for all who come after, and a second copy evicts something else."""
-SPARE_SAMPLES, SPARE_SHARE = 2, 0.25
-"""A decoder that has the whole prompt may be ahead of another by this many samples, plus this share of the
-mean. So a popular prefix spreads as soon as there is load."""
+SPARE_SEQUENCES, SPARE_SHARE = 2, 0.25
+"""A decoder that has the whole prompt may be ahead of another by this many sequences, plus this share of
+the mean. So a popular prefix spreads as soon as there is load."""
 MAX_CATCH_UP = 100_000
 """The tokens of work by which a prefiller, such as a new one, can be behind the others."""
 
@@ -19,11 +19,11 @@ MAX_CATCH_UP = 100_000
 class Target:
     """What a policy knows of a node. Its owner keeps `load` true, and replaces `cache` after a restart."""
 
-    def __init__(self, cache_tokens: int = 0, seats: int = 0) -> None:
+    def __init__(self, cache_tokens: int = 0, max_num_seqs: int = 0) -> None:
         self.load = 0
-        """Unfinished samples on a decoder; tokens still to compute on a prefiller."""
-        self.seats = seats
-        """The samples that a decoder runs at once, or 0 if that is not known."""
+        """Unfinished sequences on a decoder; tokens still to compute on a prefiller."""
+        self.max_num_seqs = max_num_seqs
+        """The sequences that a decoder runs at once, or 0 if that is not known."""
         self.cache = CacheEstimate(cache_tokens)
         self.turn = 0
         """Of equals, the lowest goes first."""
@@ -35,13 +35,14 @@ T = TypeVar("T", bound=Target)
 class Policy:
     def __init__(self, name: str = POLICIES[0]) -> None:
         assert name in POLICIES, name
-        self._weighs_cache, self._weighs_load = name == "cache-aware", name != "round-robin"
+        self._weighs_cache = name == "cache-aware"
+        self._weighs_load = name != "round-robin"
 
     def decoder(self, nodes: Sequence[T], prompt: Prompt) -> T:
-        spare = SPARE_SAMPLES + SPARE_SHARE * sum(node.load for node in nodes) / len(nodes)
+        spare = SPARE_SEQUENCES + SPARE_SHARE * sum(node.load for node in nodes) / len(nodes)
 
         def worth(node: T) -> float:
-            return 0 if 0 < node.seats <= node.load else spare / len(prompt.tokens)
+            return 0 if 0 < node.max_num_seqs <= node.load else spare / len(prompt.tokens)
 
         node, _ = self._choose(nodes, prompt, worth)
         node.turn = max(each.turn for each in nodes) + 1
@@ -50,7 +51,8 @@ class Policy:
     def prefiller(self, nodes: Sequence[T], prompt: Prompt) -> tuple[T, int]:
         """Also the tokens that it will have to compute, to add to its load until it has."""
         node, cached = self._choose(nodes, prompt, lambda _: TOKEN_WORTH)
-        work, latest = len(prompt.tokens) - cached, max(each.turn for each in nodes)
+        work = len(prompt.tokens) - cached
+        latest = max(each.turn for each in nodes)
         # Turns that go by work make up for the conversations that stay where they are.
         node.turn = max(node.turn, latest - MAX_CATCH_UP) + work if self._weighs_cache else latest + 1
         return node, work
@@ -65,7 +67,8 @@ class Policy:
 
         def cost(offer: tuple[T, int]) -> tuple[float, int]:
             node, cached = offer
-            return node.load * self._weighs_load - cached * worth(node), node.turn
+            load = node.load if self._weighs_load else 0
+            return load - cached * worth(node), node.turn
 
         node, cached = min(offers, key=cost)
         if weighs_cache:

@@ -22,16 +22,19 @@ class Prompt:
 
     def __init__(self, tokens: Sequence[int], scope: bytes = b"") -> None:
         """`scope` is all else that its KV depends on. Prompts of different scopes share nothing."""
-        self.tokens, self._scope = tokens, scope
+        self.tokens = tokens
+        self._scope = scope
 
     @cached_property
     def blocks(self) -> list[tuple[int, int]]:
         """The chained hash and the length of each full block before the last token."""
-        data, blocks = memoryview(array("i", self.tokens)), []
-        name, start, size = xxh3_64_intdigest(self._scope), 0, SMALLEST_BLOCK
+        data = memoryview(array("i", self.tokens))
+        blocks = []
+        block_hash = xxh3_64_intdigest(self._scope)
+        start, size = 0, SMALLEST_BLOCK
         while start + size < len(data):
-            name = xxh3_64_intdigest(data[start : start + size], name)
-            blocks.append((name, size))
+            block_hash = xxh3_64_intdigest(data[start : start + size], block_hash)
+            blocks.append((block_hash, size))
             start += size
             if start == 32 * size and size < LARGEST_BLOCK:
                 size *= 2
@@ -57,8 +60,8 @@ class CacheEstimate:
         if not self.capacity:
             return
         sizes = self._sizes
-        for name, size in reversed(prompt.blocks):
-            self._tokens += size - sizes.pop(name, 0)
-            sizes[name] = size
+        for block_hash, size in reversed(prompt.blocks):
+            self._tokens += size - sizes.pop(block_hash, 0)
+            sizes[block_hash] = size
         while self._tokens > self.capacity or len(sizes) > MAX_BLOCKS:
             self._tokens -= sizes.popitem(last=False)[1]

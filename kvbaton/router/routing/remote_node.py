@@ -35,7 +35,7 @@ _MISMATCHES = {
 }
 
 
-class Node(Target):
+class RemoteNode(Target):
     def __init__(
         self, role: str, address: str, config_digest: str, secret: bytes, on_change: Callable[[], None]
     ) -> None:
@@ -72,7 +72,8 @@ class Node(Target):
         capacity = info.pages_total * info.page_size if info.caches_prefixes else 0
         if self.state != "ready" or info.pid != self.info.pid or capacity != self.cache.capacity:
             self.cache = CacheEstimate(capacity)  # It may have started again.
-        self.info, self.seats = info, info.max_num_seqs
+        self.info = info
+        self.max_num_seqs = info.max_num_seqs
         if info.role != self.role:
             self._enter("incompatible", f"it says that it is a {info.role!r}; check --prefill and --decode")
         elif info.state == "ready" and info.config_digest != self._config_digest:
@@ -136,8 +137,9 @@ class Node(Target):
             self._silent_ticks += 1
             if exchange := self.exchange:
                 if exchange.heard:
-                    exchange.heard, self._silent_ticks = False, 0
-                if self.state != "ready" and not exchange.receivers:
+                    exchange.heard = False
+                    self._silent_ticks = 0
+                if self.state != "ready" and not exchange.handlers:
                     exchange.close("is done")  # A decoder that has drained waits for this.
             if self._silent_ticks >= SILENT_TICKS and self.state != "incompatible":
                 self._give_up("unreachable", f"has not answered for {SILENT_TICKS * TICK_SECONDS:g} s")

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from kvbaton.text.answer import AnswerForm, AnswerReader
+from kvbaton.text.output_parser import OutputForm, OutputParser
 from kvbaton.text.tools import FORMATS, MARKERS, Tool, ToolChoice
 from tests.text.dialects import CALLS, WEATHER, WRITTEN
 
@@ -15,7 +15,7 @@ OFFERED = [Tool("weather", WEATHER), Tool("weather_now", {})]
 
 def read(form, *pieces):
     """(reasoning, content, [[name, arguments]], whether the last call was cut short)"""
-    reader, texts, calls = AnswerReader(form), {"reasoning": "", "content": ""}, []
+    reader, texts, calls = OutputParser(form), {"reasoning": "", "content": ""}, []
     for number, piece in enumerate(pieces, 1):
         for kind, text in reader.feed(piece, last=number == len(pieces)):
             if kind == "name":
@@ -28,7 +28,7 @@ def read(form, *pieces):
 
 
 def form(name, thinking="maybe", **choice):
-    return AnswerForm(thinking, FORMATS.get(name), ToolChoice(OFFERED, **choice))
+    return OutputForm(thinking, FORMATS.get(name), ToolChoice(OFFERED, **choice))
 
 
 @pytest.mark.parametrize("name", WRITTEN)
@@ -46,7 +46,7 @@ def test_each_format_gives_its_calls(name):
 def test_arguments_come_as_they_are_written_and_a_cut_call_is_known(name):
     _, content, [(called, arguments)], cut = read(form(name), WRITTEN[name].partition("é")[0])
     assert (content, called, arguments, cut) == ("", "weather", '{"city": " 12 \\"', True)
-    assert AnswerReader(form(name)).feed(WRITTEN[name].partition("é")[0])[-1][0] == "arguments"
+    assert OutputParser(form(name)).feed(WRITTEN[name].partition("é")[0])[-1][0] == "arguments"
 
 
 @pytest.mark.parametrize(

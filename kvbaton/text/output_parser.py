@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from kvbaton.text import tools
-from kvbaton.text.scanner import Reading, Scanner
+from kvbaton.text.scanner import Scan, Scanner
 from kvbaton.text.tools import Tool, ToolChoice, ToolFormat, json_type
 
 Thinking = Literal["no", "maybe", "begun"]
@@ -22,7 +22,7 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
-class AnswerForm:
+class OutputForm:
     thinking: Thinking = "no"
     format: ToolFormat | None = None
     """None if it can hold no calls."""
@@ -31,8 +31,8 @@ class AnswerForm:
     """The reader must see these tokens, even if they are special."""
 
 
-class AnswerReader:
-    def __init__(self, form: AnswerForm) -> None:
+class OutputParser:
+    def __init__(self, form: OutputForm) -> None:
         self.calls = 0
         self.in_call = False
         """The last call's arguments have not come to their end."""
@@ -41,12 +41,12 @@ class AnswerReader:
         self._scanner = Scanner()
         self._parts: list[tuple[Kind, str]] = []
         self._content, self._arguments = partial(self._emit, "content"), partial(self._emit, "arguments")
-        self._reading = self._answer()
+        self._scan = self._answer()
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[Kind, str]]:
         self._scanner.text += text
         self._scanner.ended = last
-        next(self._reading, None)
+        next(self._scan, None)
         parts, self._parts = self._parts, []
         return parts
 
@@ -63,7 +63,7 @@ class AnswerReader:
     def _end_call(self, whole: bool) -> None:
         self.in_call &= not whole
 
-    def _answer(self) -> Reading[None]:
+    def _answer(self) -> Scan[None]:
         scanner, form = self._scanner, self._form
         if form.thinking != "no":
             yield from scanner.skip()
@@ -88,7 +88,7 @@ class AnswerReader:
                     scanner.text = "".join(scanner.taken) + scanner.text
                 scanner.taken.clear()
 
-    def _bare_calls(self) -> Reading[None]:
+    def _bare_calls(self) -> Scan[None]:
         scanner = self._scanner
         yield from scanner.skip()
         yield from scanner.accept(tools.PYTHON_TAG)
@@ -96,7 +96,7 @@ class AnswerReader:
             yield from scanner.skip("; ,\n")
             scanner.taken.clear()
 
-    def _marked_calls(self, opener: str) -> Reading[None]:
+    def _marked_calls(self, opener: str) -> Scan[None]:
         assert self._form.format
         scanner, syntax = self._scanner, self._form.format.syntax
         if syntax == "deepseek":
@@ -112,7 +112,7 @@ class AnswerReader:
             yield from scanner.skip("}")  # Models miscount them.
             yield from self._next(tools.CALL_END)
 
-    def _json_call(self, *, known_only: bool) -> Reading[bool]:
+    def _json_call(self, *, known_only: bool) -> Scan[bool]:
         """`{"name": ..., "arguments": ...}`, in any order. Returns whether it was a call."""
         scanner, named, streamed, arguments = self._scanner, False, False, "{}"
         if not (yield from self._next("{")):
@@ -144,7 +144,7 @@ class AnswerReader:
             self._end_call(True)
         return named
 
-    def _deepseek_call(self) -> Reading[bool]:
+    def _deepseek_call(self) -> Scan[bool]:
         """V3.1 has the name before the separator. V3 and R1 have `function` there, and a code fence."""
         assert self._form.format
         scanner, fenced = self._scanner, bool(self._form.format.tail)
@@ -162,7 +162,7 @@ class AnswerReader:
         yield from scanner.until([tools.DEEPSEEK_CALL_END], len)
         return True
 
-    def _xml_call(self) -> Reading[bool]:
+    def _xml_call(self) -> Scan[bool]:
         if not (name := (yield from self._word(">"))):
             return False
         self._emit("name", name)
@@ -178,7 +178,7 @@ class AnswerReader:
             self._end_call(True)
         return True
 
-    def _xml_value(self, tool: Tool, key: str) -> Reading[bool]:
+    def _xml_value(self, tool: Tool, key: str) -> Scan[bool]:
         """Values have no quotes here, so only the schema tells the string 1 from the number."""
         scanner, ends = self._scanner, ("\n" + tools.PARAMETER_END, tools.PARAMETER_END)
         types = tool.types(key) if key in tool.properties else {"string"}
@@ -193,16 +193,16 @@ class AnswerReader:
                 self._arguments(_typed("".join(pieces), types))
         return bool(closed)
 
-    def _next(self, marker: str) -> Reading[str]:
+    def _next(self, marker: str) -> Scan[str]:
         yield from self._scanner.skip()
         return (yield from self._scanner.accept(marker))
 
-    def _word(self, end: str) -> Reading[str]:
+    def _word(self, end: str) -> Scan[str]:
         pieces: list[str] = []
         found = yield from self._scanner.until([end, "\n"], pieces.append)
         return "".join(pieces).strip() if found == end else ""
 
-    def _json_text(self) -> Reading[str]:
+    def _json_text(self) -> Scan[str]:
         pieces: list[str] = []
         yield from self._scanner.json(pieces.append)
         return "".join(pieces)

@@ -15,17 +15,20 @@ MAX_ADAPTERS = 4096
 MAX_NAME = 256
 
 
-class Adapters:
+class LoRARegistry:
     def __init__(
         self,
         model: ModelConfig,
         taken: Sequence[str],
-        modules: Sequence[str] = (),
-        folder: str | None = None,
-        most_rank: int = 0,
+        modules: Sequence[str],
+        folder: str | None,
+        max_lora_rank: int,
     ) -> None:
         """`taken` are the model's own names."""
-        self._model, self._taken, self._folder, self._most_rank = model, taken, folder, most_rank
+        self._model = model
+        self._taken = taken
+        self._folder = folder
+        self._max_lora_rank = max_lora_rank
         self.by_name: dict[str, Adapter] = {}
         self._reading = asyncio.Lock()
         if folder and not Path(folder).expanduser().is_dir():
@@ -33,7 +36,7 @@ class Adapters:
         for name, _, path in (each.partition("=") for each in modules):
             try:
                 self._check_name(name)
-                self.by_name[name] = Adapter(digest=read_adapter(path, model, most_rank)[1])
+                self.by_name[name] = Adapter(digest=read_adapter(path, model, max_lora_rank)[1])
             except (RequestError, StartupError) as error:
                 raise StartupError(f"--lora-modules {name}: {error}") from error
 
@@ -44,7 +47,9 @@ class Adapters:
                 self._check_name(name)
             try:
                 found = inside(self._folder, path)
-                _, digest = await asyncio.to_thread(read_adapter, str(found), self._model, self._most_rank)
+                _, digest = await asyncio.to_thread(
+                    read_adapter, str(found), self._model, self._max_lora_rank
+                )
             except StartupError as error:
                 raise RequestError(str(error)) from error
             root = inside(self._folder, ".")

@@ -8,7 +8,7 @@ from typing import Any
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import MAX_CONSTRAINT_BYTES, Constraint
 from kvbaton.text import tools
-from kvbaton.text.answer import AnswerForm
+from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tools import Tool, ToolFormat
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -20,13 +20,13 @@ _NOTES = {"type", "title", "description", "default", "examples"}
 _PLAIN_OBJECT = _NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
-def answer_grammar(form: AnswerForm, content: Constraint | None, tokens: Mapping[str, int]) -> str:
+def output_grammar(form: OutputForm, content: Constraint | None, tokens: Mapping[str, int]) -> str:
     """`tokens` has the markers that are single tokens, which a grammar can name only by their ids."""
     return _Writer(form, tokens).write(content)
 
 
 class _Writer:
-    def __init__(self, form: AnswerForm, tokens: Mapping[str, int]) -> None:
+    def __init__(self, form: OutputForm, tokens: Mapping[str, int]) -> None:
         self._form, self._tokens = form, tokens
         self._rules: dict[tuple[str, str], str] = {}
         self._size = 0

@@ -10,13 +10,13 @@ import pytest
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.answer import AnswerForm
-from kvbaton.text.answer_grammar import answer_grammar
 from kvbaton.text.grammar import Grammars
+from kvbaton.text.output_grammar import output_grammar
+from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import FORMATS, MARKERS, NO_PARAMETERS, Tool, ToolChoice
 from tests.text.dialects import WEATHER, WRITTEN, write_dialect
-from tests.text.test_answers import read
+from tests.text.test_output_parser import read
 from tests.text.tokenizer_kinds import EOS
 
 OFFERED = [Tool("weather", WEATHER, strict=True), Tool("weather_now", NO_PARAMETERS)]
@@ -28,7 +28,7 @@ class Model:
         self.tokenizer, self.grammars = Tokenizer(checkpoint), Grammars(checkpoint)
 
     def matcher(self, form, content=None):
-        grammar = answer_grammar(form, content, self.tokenizer.added_ids(MARKERS))
+        grammar = output_grammar(form, content, self.tokenizer.added_ids(MARKERS))
         return self.grammars.compile(Constraint("grammar", grammar), 1, []).result()[0]
 
     def allows(self, form, text, content=None):
@@ -64,17 +64,17 @@ def one_call(model, name):
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_a_required_call_is_in_the_models_own_format(model, name):
-    form, text = AnswerForm("begun", FORMATS[name], ToolChoice(OFFERED, required=True)), one_call(model, name)
+    form, text = OutputForm("begun", FORMATS[name], ToolChoice(OFFERED, required=True)), one_call(model, name)
     assert model.allows(form, f"a < b\n</think>\n\n{text}")
     for wrong in ("hello", text.replace("3", "0"), text.replace("weather", "other"), text[:-1]):
         assert not model.allows(form, f"</think>{wrong}")
-    single = AnswerForm("no", FORMATS[name], ToolChoice(OFFERED, required=True, parallel=False))
+    single = OutputForm("no", FORMATS[name], ToolChoice(OFFERED, required=True, parallel=False))
     assert model.allows(single, text) == (name == "llama3_json")
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_with_strict_tools_text_is_free_and_calls_are_not(model, name):
-    form, text = AnswerForm("maybe", FORMATS[name], ToolChoice(OFFERED)), one_call(model, name)
+    form, text = OutputForm("maybe", FORMATS[name], ToolChoice(OFFERED)), one_call(model, name)
     said = "" if name == "llama3_json" else "Well <b>.\n"
     for right in ("hello {", said + text, f"<think>x</think>{said}{text}"):
         assert model.allows(form, right)
@@ -88,7 +88,7 @@ def test_whatever_a_required_grammar_allows_reads_as_valid_calls(model, name):
         {"properties": {"id": {"type": "string", "pattern": "^[ab]{2}$"}}, "required": ["id"]}
         | {"additionalProperties": False},
     )
-    form = AnswerForm("no", FORMATS[name], ToolChoice([*OFFERED, coded], required=True))
+    form = OutputForm("no", FORMATS[name], ToolChoice([*OFFERED, coded], required=True))
     draw, seen = random.Random(name), set()
     for _ in range(12):
         _, content, calls, cut = read(form, text := model.babble(form, draw))
@@ -117,9 +117,9 @@ def test_whatever_a_required_grammar_allows_reads_as_valid_calls(model, name):
 )
 def test_a_form_of_content_holds_after_reasoning_and_beside_tools(model, kind, text, right):
     content = Constraint(kind, text)
-    assert model.allows(AnswerForm("begun"), f"hm</think>\n\n{right}", content)
-    assert not model.allows(AnswerForm("begun"), "hm</think>\n\nhello", content)
-    form = AnswerForm("no", FORMATS["hermes"], ToolChoice(OFFERED))
+    assert model.allows(OutputForm("begun"), f"hm</think>\n\n{right}", content)
+    assert not model.allows(OutputForm("begun"), "hm</think>\n\nhello", content)
+    form = OutputForm("no", FORMATS["hermes"], ToolChoice(OFFERED))
     allowed = [model.allows(form, said, content) for said in (right, WRITTEN["hermes"], "hello")]
     assert allowed == [True, True, False]
 
@@ -136,7 +136,7 @@ def test_any_schema_gives_a_grammar_or_a_clear_error(model):
 
     for _ in range(300):
         tool = Tool("f", {"properties": {"a": value(2)}, draw.choice(keys): value(2)})
-        form = AnswerForm("no", FORMATS["qwen3_coder"], ToolChoice([tool], required=True))
+        form = OutputForm("no", FORMATS["qwen3_coder"], ToolChoice([tool], required=True))
         assert read(form, "<function=f><parameter=a>1</parameter></function>")[2][0][1][-1] == "}"
         with contextlib.suppress(RequestError):
             model.matcher(form)
@@ -145,7 +145,7 @@ def test_any_schema_gives_a_grammar_or_a_clear_error(model):
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(model):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     loose, strict = (
-        AnswerForm("no", FORMATS["hermes"], ToolChoice([Tool("f", schema, strict)], required=True))
+        OutputForm("no", FORMATS["hermes"], ToolChoice([Tool("f", schema, strict)], required=True))
         for strict in (False, True)
     )
     model.matcher(loose)

@@ -1,14 +1,14 @@
 """One prompt in flight. Its decoder's tokens become text here, as they arrive, so a stop string ends the
 work however slowly the client reads.
 
-All that it takes to go on elsewhere is kept here: the prompt, the seed and each sample's tokens. A request
+All that it takes to go on elsewhere is kept here: the prompt, the seed and each sequence's tokens. A request
 listens to one decoder at a time, so no token can come twice.
 """
 
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -16,88 +16,81 @@ from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Sampling
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
-from kvbaton.router.metrics import Metrics
 from kvbaton.router.routing.exchange import Exchange
-from kvbaton.router.routing.node import Node
 from kvbaton.router.routing.prefixes import Prompt
+from kvbaton.router.routing.remote_node import RemoteNode
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop import StopStrings
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
+if TYPE_CHECKING:
+    from kvbaton.router.dispatcher import Dispatcher
+
 log = logging.getLogger(__name__)
 
 
-class Keeper(Protocol):
-    """What a request tells the dispatcher."""
-
-    def answered(self, request: "Request") -> None: ...
-
-    def refused(self, request: "Request", error: RequestError) -> None: ...
-
-    def lost(self, request: "Request", why: str) -> None: ...
-
-    def ended(self, request: "Request") -> None: ...
-
-
 @dataclass(slots=True)
-class _Sample:
+class _SequenceState:
     detokenizer: Detokenizer
     stops: StopStrings | None
     output: list[int] = field(default_factory=list)
     submit: int = 0
     """Its number on the decoder's stream."""
-    characters: int = 0
+    num_characters: int = 0
     last_token_at: float = 0.0
 
 
-class Request:
+class RequestState:
     def __init__(
-        self, generation: Generation, index: int, sampling: Sampling, keeper: Keeper, metrics: Metrics
+        self, generation: Generation, index: int, sampling: Sampling, dispatcher: "Dispatcher"
     ) -> None:
-        query = generation.query
+        inputs = generation.inputs
         self.generation = generation
         self.prompt = prompt = generation.prompts[index]
-        self.prefix = Prompt(prompt, query.cache_scope)
-        self.length = len(prompt) + sampling.max_tokens
+        self.prefix = Prompt(prompt, inputs.cache_scope)
+        self.max_length = len(prompt) + sampling.max_tokens
         """What a decoder must be able to hold."""
-        self.tokens = 0
-        """Received so far, for all samples."""
-        self.decoder: Node | None = None
-        markers = query.form.marker_ids if query.form else ()
-        self.samples = {
-            number: _Sample(
+        self.num_output_tokens = 0
+        """Received so far, for all sequences."""
+        self.decoder: RemoteNode | None = None
+        markers = inputs.form.marker_ids if inputs.form else ()
+        self.sequences = {
+            number: _SequenceState(
                 Detokenizer(
-                    generation.tokenizer, prompt, skip_special_tokens=query.skip_special_tokens, keep=markers
+                    generation.tokenizer, prompt, skip_special_tokens=inputs.skip_special_tokens, keep=markers
                 ),
-                StopStrings(query.stop, include=query.include_stop_str_in_output) if query.stop else None,
+                StopStrings(inputs.stop, include=inputs.include_stop_str_in_output) if inputs.stop else None,
             )
-            for number in range(query.n)
+            for number in range(inputs.n)
         }
         """Those that have not ended."""
-        self._first_index = index * query.n
-        self._seed, self._min_tokens = sampling.seed, sampling.min_tokens
-        self._keeper, self._metrics = keeper, metrics
-        self._prefiller: Node | None = None
+        self._first_index = index * inputs.n
+        self._sampling = sampling
+        self._dispatcher = dispatcher
+        self._metrics = dispatcher.metrics
+        self._prefiller: RemoteNode | None = None
         self._prefill_work = self._cached_tokens = 0
         self._first_token_at = 0.0
         self._route: tuple[str, str | None] = ("", None)
         """The addresses of the last decoder and prefiller that it was given to."""
         self._exchange: Exchange | None = None
         self._submits: list[int] = []
-        metrics.running.inc()
+        self._metrics.running.inc()
 
-    def start(self, decoder: Node, prefiller: Node | None, prefill_work: int) -> None:
-        """From the tokens so far. Once there are any, the samples differ, and each is a submit of its own."""
+    def start(self, decoder: RemoteNode, prefiller: RemoteNode | None, prefill_work: int) -> None:
+        """From the tokens so far. Once there are any, the sequences differ, and each is its own submit."""
         exchange = decoder.exchange
         assert exchange and not self.decoder, "a ready decoder has a stream, and a request has one decoder"
         address = prefiller.info.fabric_address if prefiller else ""
-        for number, sample in self.samples.items():
-            if self.tokens or not self._submits:
-                self._submits.append(exchange.submit(self, self._submit(number, sample.output, address)))
-            sample.submit = self._submits[-1]
-        self.decoder, self._prefiller, self._exchange = decoder, prefiller, exchange
+        for number, sequence in self.sequences.items():
+            if self.num_output_tokens or not self._submits:
+                self._submits.append(exchange.submit(self, self._submit(number, sequence.output, address)))
+            sequence.submit = self._submits[-1]
+        self.decoder = decoder
+        self._prefiller = prefiller
+        self._exchange = exchange
         self._route = decoder.address, prefiller.address if prefiller else None
-        decoder.load += len(self.samples)
+        decoder.load += len(self.sequences)
         if prefiller:
             self._prefill_work = prefill_work
             prefiller.load += prefill_work
@@ -108,99 +101,105 @@ class Request:
             while self._submits:
                 submit = self._submits.pop()
                 self._exchange.forget(submit)
-                if self.samples:
+                if self.sequences:
                     self._exchange.cancel(submit)
-            self.decoder.load -= len(self.samples)
+            self.decoder.load -= len(self.sequences)
             self.decoder = self._exchange = None
             self._release_prefiller()
 
     def fail(self, error: RequestError) -> None:
-        if self.samples:
+        if self.sequences:
             # A client's own mistake can quote its text.
             if error.code != grpc.StatusCode.INVALID_ARGUMENT:
                 expected = error.code == grpc.StatusCode.RESOURCE_EXHAUSTED  # Overload would flood the log.
                 level = logs.requests.info if expected else log.warning
-                level("failed: %s", error, extra=logs.about(self.generation.query.request_id))
+                level("failed: %s", error, extra=logs.about(self.generation.inputs.request_id))
             self._end(error.code)
             self.generation.fail(error)
 
     def cancel(self) -> None:
-        if self.samples:
+        if self.sequences:
             self._end(grpc.StatusCode.CANCELLED)
 
     def on_token(self, token: node_pb2.Token, now: float) -> None:
-        number, token_id = token.sample, token.token_id
-        sample = self.samples.get(number)
-        if sample is None:  # It met a stop string, and the decoder had not heard yet.
+        number = token.sample
+        token_id = token.token_id
+        sequence = self.sequences.get(number)
+        if sequence is None:  # It met a stop string, and the decoder had not heard yet.
             return
-        if sample.output:
-            self._metrics.observe_gap(now - sample.last_token_at)
-        elif not self.tokens:
+        if sequence.output:
+            self._metrics.observe_gap(now - sequence.last_token_at)
+        elif not self.num_output_tokens:
             self._on_first_token(token, now)
         if self._prefiller:
             self._release_prefiller()
         self._metrics.generation_tokens += 1
-        self.tokens += 1
-        sample.output.append(token_id)
-        sample.last_token_at = now
-        offset, reason, matched = sample.characters, token.finish_reason, None
-        text = "" if token.is_stop_token else sample.detokenizer.feed(token_id)
-        sample.characters += len(text)
-        if sample.stops:
-            text, matched = sample.stops.feed(text, armed=len(sample.output) > self._min_tokens)
+        self.num_output_tokens += 1
+        sequence.output.append(token_id)
+        sequence.last_token_at = now
+        offset = sequence.num_characters
+        reason = token.finish_reason
+        matched = None
+        text = "" if token.is_stop_token else sequence.detokenizer.feed(token_id)
+        sequence.num_characters += len(text)
+        if sequence.stops:
+            text, matched = sequence.stops.feed(text, armed=len(sequence.output) > self._sampling.min_tokens)
             if matched:
                 if not reason and self._exchange:
-                    self._exchange.cancel(sample.submit, number)
+                    self._exchange.cancel(sequence.submit, number)
                 reason = generation_pb2.FINISH_REASON_STOP
             elif reason:
-                text += sample.stops.held
+                text += sequence.stops.held
         self.generation.put(Delta(self._first_index + number, token, text, offset, reason, matched))
         if reason:
             self._finish(number, reason)
 
     def on_failure(self, error: RequestError) -> None:
-        self._keeper.refused(self, error)
+        self._dispatcher.on_refusal(self, error)
 
     def on_loss(self, why: str) -> None:
-        self._keeper.lost(self, why)
+        self._dispatcher.on_loss(self, why)
 
     def _submit(self, number: int, output: list[int], prefiller: str) -> node_pb2.Submit:
-        query = self.generation.query
+        inputs = self.generation.inputs
         submit = node_pb2.Submit(
             prompt=self.prompt,
-            sampling=query.sampling,
+            sampling=inputs.sampling,
             prefiller=prefiller,
-            request_id=query.request_id,
-            adapter=query.adapter,
-            images=query.images,
+            request_id=inputs.request_id,
+            adapter=inputs.adapter,
+            images=inputs.images,
         )
         # Left to them, two decoders could fill these in differently.
-        submit.sampling.seed, submit.sampling.max_tokens = self._seed, self.length - len(self.prompt)
-        if self.tokens:
-            submit.sampling.n, submit.first_sample = 1, number
+        submit.sampling.seed = self._sampling.seed
+        submit.sampling.max_tokens = self._sampling.max_tokens
+        if self.num_output_tokens:
+            submit.sampling.n = 1
+            submit.first_sample = number
             submit.output.extend(output)
         return submit
 
     def _on_first_token(self, token: node_pb2.Token, now: float) -> None:
-        self._first_token_at, self._cached_tokens = now, token.cached_tokens
+        self._first_token_at = now
+        self._cached_tokens = token.cached_tokens
         self.generation.cached_tokens += token.cached_tokens
         self._metrics.time_to_first_token.observe(now - self.generation.arrived_at)
         self._metrics.prompt_tokens.inc(len(self.prompt))
-        self._keeper.answered(self)
+        self._dispatcher.on_first_token(self)
 
     def _finish(self, number: int, reason: generation_pb2.FinishReason) -> None:
         assert self.decoder
-        del self.samples[number]
+        del self.sequences[number]
         self.decoder.load -= 1
         self._metrics.successes.labels(FINISH_REASONS[reason]).inc()
-        if not self.samples:
+        if not self.sequences:
             self._metrics.e2e_request_latency.observe(time.monotonic() - self.generation.arrived_at)
             self._end(grpc.StatusCode.OK)
 
     def _end(self, code: grpc.StatusCode) -> None:
         self.withdraw()
-        self.samples.clear()
-        self._keeper.ended(self)
+        self.sequences.clear()
+        self._dispatcher.on_end(self)
         self._metrics.running.dec()
         if code != grpc.StatusCode.OK:
             self._metrics.failures.labels(code.name).inc()
@@ -210,14 +209,14 @@ class Request:
     def _log_end(self, code: grpc.StatusCode) -> None:
         arrived_at = self.generation.arrived_at
         facts = logs.about(
-            self.generation.query.request_id,
+            self.generation.inputs.request_id,
             status=code.name,
             decoder=self._route[0],
             prefiller=self._route[1],
             prompt_tokens=len(self.prompt),
             cached_tokens=self._cached_tokens,
-            output_tokens=self.tokens,
-            first_token_seconds=round(self._first_token_at - arrived_at, 4) if self.tokens else None,
+            output_tokens=self.num_output_tokens,
+            first_token_seconds=round(self._first_token_at - arrived_at, 4) if self._first_token_at else None,
             seconds=round(time.monotonic() - arrived_at, 4),
         )
         logs.requests.info("ended", extra=facts)
