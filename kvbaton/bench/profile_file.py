@@ -1,12 +1,14 @@
 """A profile is what `kvbaton bench profile` measured on one node. `StepTimes` interpolates it."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import msgspec
 import numpy as np
 
 from kvbaton.bench.files import read_json, write_json
@@ -14,30 +16,32 @@ from kvbaton.core.errors import StartupError
 from kvbaton.models.config import ModelConfig
 
 VERSION = 1
+_WRITER = "kvbaton bench profile"
+Size = Annotated[int, msgspec.Meta(gt=0, le=10**8)]
 
 
 @dataclass(frozen=True)
 class Reading:
-    tokens: int
+    tokens: Size
     """In the step: one for each stream, or a chunk of one prompt."""
-    context: int
+    context: Annotated[int, msgspec.Meta(ge=0, le=10**8)]
     """The tokens that each stream, or the chunk, comes after."""
-    ms: float
+    ms: Annotated[float, msgspec.Meta(gt=0, le=1e8)]
 
 
 @dataclass(frozen=True)
 class Profile:
     device: str
     shape: str
-    gpus: int
+    gpus: Size
     kv_dtype: str
-    page_size: int
-    pages: int
-    seats: int
-    step_tokens: int
-    max_model_len: int
-    pipeline_depth: int
-    request_ms: float
+    page_size: Size
+    pages: Size
+    seats: Size
+    step_tokens: Size
+    max_model_len: Size
+    pipeline_depth: Size
+    request_ms: Annotated[float, msgspec.Meta(ge=0, le=1e8)]
     """What the way through the router and back adds to a first token."""
     decode: list[Reading]
     prefill: list[Reading]
@@ -51,16 +55,15 @@ class Profile:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        content = read_json(path, VERSION, "kvbaton bench profile")
+        content = read_json(path, VERSION, _WRITER)
         try:
-            profile = cls(**_read(cls, content))
+            profile = msgspec.convert(_with_whole_counts(content), cls)
             if profile.seats > profile.step_tokens:
                 raise ValueError("seats is above step_tokens")
             StepTimes(profile)
-        except ValueError as error:
-            raise StartupError(
-                f"{path} is no usable profile: {error}; see `kvbaton bench profile`"
-            ) from error
+        except (ValueError, RecursionError) as error:
+            cause = _explain(error, content)
+            raise StartupError(f"{path} is no usable profile: {cause}; see `{_WRITER}`") from error
         return profile
 
 
@@ -80,7 +83,7 @@ class StepTimes:
         """`context` is that of all streams together. A chunk is its start and its end in its prompt."""
         if not chunks:
             return self._decode(streams, context)
-        # Beside a chunk, a stream costs one more token in the products, and its own attention.
+        # Beside a chunk, a stream costs one more token in the GEMMs, and its own attention.
         tokens = streams + sum(end - start for start, end in chunks)
         pairs = sum((end - start) * (start + end) / 2 for start, end in chunks)
         mixed = self._prefill(tokens, pairs) + self._decode.pair_ms * context / 1000
@@ -104,20 +107,23 @@ class _Curve:
 
     def __call__(self, tokens: int, pairs: float) -> float:
         right = min(max(1, bisect_left(self._sizes, tokens)), len(self._sizes) - 1)
-        (small, large), (low, high) = self._sizes[right - 1 : right + 1], self._ms[right - 1 : right + 1]
+        small, large = self._sizes[right - 1 : right + 1]
+        low, high = self._ms[right - 1 : right + 1]
         return (low + (high - low) * max(0, tokens - small) / (large - small) + self.pair_ms * pairs) / 1000
 
 
-def _read(kind: type, content: Any) -> dict[str, Any]:
-    values = {}
-    for field in fields(kind):
-        value: Any = content.get(field.name) if isinstance(content, dict) else None
-        least = 0 if field.name in ("context", "request_ms") else math.ulp(0)
-        if field.type == list[Reading] and isinstance(value, list):
-            value = [Reading(**_read(Reading, each)) for each in value]
-        elif field.type in (int, float) and type(value) in (int, float) and least <= value <= 1e8:
-            value = math.ceil(value) if field.type is int else value
-        elif not (field.type is str and isinstance(value, str)):
-            raise ValueError(f"{field.name} is {value!r:.40}")
-        values[field.name] = value
-    return values
+def _with_whole_counts(value: Any) -> Any:
+    """A profile that was scaled by hand may have fractions where there are counts. They are rounded up."""
+    if isinstance(value, dict):
+        return {key: item if key.endswith("ms") else _with_whole_counts(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_counts, value))
+    return math.ceil(value) if isinstance(value, float) and 0 <= value < math.inf else value
+
+
+def _explain(error: Exception, content: Any) -> str:
+    """With the value that msgspec refused, which it names only by its path."""
+    problem, _, path = str(error).removesuffix("`").partition(" - at `$.")
+    for key in re.findall(r"\w+", path):
+        content = content[int(key) if key.isdigit() else key]
+    return f"{path} is {content!r:.40} ({problem})" if path else problem

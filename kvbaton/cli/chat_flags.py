@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.core.errors import RequestError
-from kvbaton.router.api.fields import parse_object
+from kvbaton.router.api.schema import parse_object
 from kvbaton.text.dialect import REASONING_PARSERS, DialectConfig
 from kvbaton.text.tools import FORMATS
 
@@ -43,11 +43,11 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_chat_arguments(arguments: argparse.Namespace) -> DialectConfig:
     return DialectConfig(
-        arguments.chat_template,
-        arguments.default_chat_template_kwargs,
-        arguments.tool_call_parser,
-        arguments.reasoning_parser,
-        arguments.enable_auto_tool_choice,
+        chat_template=arguments.chat_template,
+        template_kwargs=arguments.default_chat_template_kwargs,
+        tool_call_parser=arguments.tool_call_parser,
+        reasoning_parser=arguments.reasoning_parser,
+        enable_auto_tool_choice=arguments.enable_auto_tool_choice,
     )
 
 

@@ -13,7 +13,6 @@ from kvbaton.core.errors import RequestError
 from kvbaton.text.chat import Conversation
 from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import ToolChoice
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
 PromptType = str | list[int] | Conversation
@@ -34,10 +33,8 @@ class GenerationInput:
     request_id: str = ""
     truncate_prompt_tokens: int | None = None
     """Keep only the last this many; -1 for as many as leave room for the output."""
-    tool_choice: ToolChoice | None = None
-    """Set for a chat whose answer is to be taken apart into reasoning, content and calls."""
     form: OutputForm | None = None
-    """What the router made of that."""
+    """What the router made of a conversation's `tool_choice`."""
     adapter: node_pb2.Adapter | None = None
     """What `model` named when the call came."""
     images: Sequence[node_pb2.Image] = ()

@@ -107,8 +107,8 @@ class Router:
             prompts = _truncated(prompts, inputs, admission.max_model_len)
         samplings = [admission.check(prompt, inputs.sampling) for prompt in prompts]
         chat = inputs.prompts[0]
-        if inputs.tool_choice and isinstance(chat, Conversation):
-            form, grammar = self.dialect.plan(chat, prompts[0], inputs.tool_choice, samplings[0].constraint)
+        if isinstance(chat, Conversation) and chat.tool_choice:
+            form, grammar = self.dialect.plan(chat, prompts[0], chat.tool_choice, samplings[0].constraint)
             inputs = dataclasses.replace(inputs, form=form) if form else inputs
             if grammar:
                 inputs.sampling.constraint.grammar = grammar

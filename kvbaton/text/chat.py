@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import jinja2
 import jinja2.ext
@@ -16,8 +16,10 @@ import jinja2.sandbox
 
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.text.tools import ToolChoice
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES = get_args(Role)
 _OPEN_END = "KVBATON_OPEN_END"
 IMAGE_MARK = secrets.token_hex(16)
 """Where an image stands in a message's text. No client can know it."""
@@ -38,6 +40,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: ToolChoice | None = None
+    """Set if the output is to be taken apart into reasoning, content and calls."""
     reasoning_effort: str | None = None
     images: Sequence[ImageInput] = ()
 

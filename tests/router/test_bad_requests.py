@@ -225,3 +225,37 @@ def test_one_failed_prompt_cancels_the_rest_of_its_batch(router, decoder):
 def test_a_batch_larger_than_a_grpc_message_is_split(router, decoder):
     response = router.complete(prompt=[[5]] * 300, structured_outputs={"regex": "a" * 250_000})
     assert len(response.json()["choices"]) == 300
+
+
+def test_nulls_and_whole_floats_are_taken_at_any_depth_but_a_schema_is_left_as_it_is(router, decoder):
+    call = {"id": None, "index": 0, "function": {"name": "f", "arguments": None}}
+    said = {"role": "assistant", "content": None, "audio": None, "annotations": [], "tool_calls": [call]}
+    schema = {"default": None, "minimum": 1.0}
+    body = {
+        "messages": [*HELLO, said],
+        "max_tokens": 2.0,
+        "stop_token_ids": [7.0],
+        "stream": None,
+        "unheard_of": None,
+        "structured_outputs": {"json": schema, "regex": None},
+    }
+    router.http.post("/v1/chat/completions", json=body).raise_for_status()
+    [sampling] = [submit.sampling for submit in decoder.submits]
+    assert (sampling.max_tokens, list(sampling.stop_token_ids)) == (2, [7])
+    assert sampling.constraint.json_schema == json.dumps(schema)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"audio": {}}, "'messages[0].audio' is not supported"),
+        ({"name": 1}, "messages[0].name must be a string, not an integer"),
+        ({"tool_call_id": "a"}, "messages[0].tool_call_id is not supported"),
+        ({"reasoning": "a"}, "messages[0].role must be assistant"),
+        ({"content": [{"type": "audio"}]}, "messages[0].content[0].type must be one of"),
+        ({"content": [{"type": "text", "text": "a", "image_url": "b"}]}, "[0].image_url is not supported"),
+    ],
+)
+def test_a_bad_message_is_named_by_its_path(router, changes, complaint):
+    response = router.http.post("/v1/chat/completions", json={"messages": [HELLO[0] | changes]})
+    assert_refused(response, 400, complaint)

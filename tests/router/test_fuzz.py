@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton.bench.trace import read_trace
 from kvbaton.core.errors import RequestError, StartupError
-from kvbaton.router.api.fields import parse_object
+from kvbaton.router.api.schema import parse_object
 from kvbaton.wire.v1 import router_pb2
 
 fuzz = settings(

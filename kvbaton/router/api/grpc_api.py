@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from kvbaton.core.errors import RequestError
 from kvbaton.core.node_auth import HEALTH_METHODS
 from kvbaton.router.api.access import ApiKeys
-from kvbaton.router.api.fields import parse_object
 from kvbaton.router.api.request_id import HEADER, request_id
+from kvbaton.router.api.schema import parse_object
 from kvbaton.router.generation import Delta, GenerationInput, PromptType, by_sequence
 from kvbaton.router.metrics import RouterMetrics
 from kvbaton.router.router import Router

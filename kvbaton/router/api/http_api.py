@@ -3,7 +3,6 @@
 import importlib.metadata
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,15 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
+from kvbaton.router.api import openai_requests as bodies
 from kvbaton.router.api.access import ApiKeys
-from kvbaton.router.api.fields import Fields, parse_object
-from kvbaton.router.api.openai_requests import (
-    Presentation,
-    read_chat_completion,
-    read_completion,
-    read_detokenize,
-    read_tokenize,
-)
+from kvbaton.router.api.openai_chats import ChatParams
 from kvbaton.router.api.openai_responses import (
     ChatCompletionWriter,
     CompletionWriter,
@@ -32,9 +25,10 @@ from kvbaton.router.api.openai_responses import (
     to_json,
 )
 from kvbaton.router.api.request_id import HEADER, request_id
+from kvbaton.router.api.schema import parse_object
 from kvbaton.router.api.timeline import fetch_timeline
 from kvbaton.router.api.uploads import Uploads
-from kvbaton.router.generation import Generation, GenerationInput
+from kvbaton.router.generation import Generation
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.router import Router
 
@@ -51,6 +45,7 @@ _STATUSES = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
+_ERROR_TYPES = {429: "rate_limit_error"}
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -59,6 +54,7 @@ _STREAM_HEADERS = {
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
 """Probes and scrapers need no key."""
 _ID: ContextVar[str] = ContextVar("request_id")
+_Generating = bodies.CompletionRequest | bodies.ChatCompletionRequest
 _BODY = "the request's body"
 _INTERNAL = RequestError("the router failed on this request; its log has the cause", grpc.StatusCode.INTERNAL)
 
@@ -103,49 +99,44 @@ class _Endpoints:
         self._uploads = Uploads()
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionWriter, read_completion)
+        return await self._generate(request, bodies.CompletionRequest, CompletionWriter)
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatCompletionWriter, read_chat_completion)
+        return await self._generate(request, bodies.ChatCompletionRequest, ChatCompletionWriter)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        model, prompt, add_special_tokens, spelled = read_tokenize(
-            parse_object(await self._uploads.read(request), _BODY)
-        )
-        self._router.check_model(model)
-        [ids] = await self._router.tokenize([prompt], add_special_tokens)
-        body = {"count": len(ids), "max_model_len": self._router.max_model_len, "tokens": ids}
-        if spelled:
-            body["token_strs"] = list(map(self._router.tokenizer.require("text").id_to_token, ids))
-        return web.json_response(body)
+        given = await self._read(request)
+        is_text = given.get("messages") is None
+        prompt = bodies.TextPrompt.take(given).prompt if is_text else ChatParams.take(given).conversation()
+        body = bodies.TokenizeRequest.read(given)
+        self._router.check_model(body.model)
+        [ids] = await self._router.tokenize([prompt], body.add_special_tokens)
+        reply = {"count": len(ids), "max_model_len": self._router.max_model_len, "tokens": ids}
+        if body.return_token_strs:
+            reply["token_strs"] = list(map(self._router.tokenizer.require("text").id_to_token, ids))
+        return web.json_response(reply)
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        model, ids = read_detokenize(parse_object(await self._uploads.read(request), _BODY))
-        self._router.check_model(model)
-        return web.json_response({"prompt": await self._router.detokenize(ids)})
+        body = bodies.DetokenizeRequest.read(await self._read(request))
+        self._router.check_model(body.model)
+        return web.json_response({"prompt": await self._router.detokenize(body.tokens)})
 
     async def load_adapter(self, request: web.Request) -> web.Response:
-        fields = Fields(parse_object(await self._uploads.read(request), _BODY))
-        name, path = fields.require("lora_name", str), fields.require("lora_path", str)
-        replaces = fields.flag("load_inplace")
-        fields.finish()
-        await self._router.adapters.load(name, path, replaces)
-        return web.json_response(self._card(name))
+        body = bodies.LoadLoRAAdapterRequest.read(await self._read(request))
+        await self._router.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
+        return web.json_response(self._card(body.lora_name))
 
     async def unload_adapter(self, request: web.Request) -> web.Response:
-        fields = Fields(parse_object(await self._uploads.read(request), _BODY))
-        name = fields.require("lora_name", str)
-        fields.finish("lora_int_id")
-        self._router.adapters.unload(name)
-        return web.json_response({"id": name, "object": "model", "deleted": True})
+        body = bodies.UnloadLoRAAdapterRequest.read(await self._read(request))
+        self._router.adapters.unload(body.lora_name)
+        return web.json_response({"id": body.lora_name, "object": "model", "deleted": True})
 
     async def models(self, _: web.Request) -> web.Response:
-        return web.json_response(
-            {"object": "list", "data": [self._card(name) for name in self._router.names]}
-        )
+        return web.json_response({"object": "list", "data": list(map(self._card, self._router.names))})
 
     async def model(self, request: web.Request) -> web.Response:
-        self._router.check_model(name := request.match_info["name"])
+        name = request.match_info["name"]
+        self._router.check_model(name)
         return web.json_response(self._card(name))
 
     async def cluster(self, _: web.Request) -> web.Response:
@@ -181,11 +172,14 @@ class _Endpoints:
             card["parent"] = self._router.names[0]
         return card | {"max_model_len": self._router.max_model_len}
 
-    async def _answer(
+    async def _read(self, request: web.Request) -> dict[str, Any]:
+        return parse_object(await self._uploads.read(request), _BODY)
+
+    async def _generate(
         self,
         request: web.Request,
-        form: type[ResponseWriter],
-        read: Callable[[dict[str, Any]], tuple[GenerationInput, Presentation]],
+        body_type: type[_Generating],
+        writer_type: type[ResponseWriter],
     ) -> web.StreamResponse:
         def hang_up() -> None:
             if request.transport:
@@ -194,18 +188,19 @@ class _Endpoints:
         router = self._router
         with router.metrics.counting_refusals():
             router.admit()
-            body = await self._uploads.read(request)
+            data = await self._uploads.read(request)
             router.admit()  # Others may have come in while it arrived.
-            inputs, shown = read(parsed := parse_object(body, _BODY))
-            if "request_id" in parsed and HEADER not in request.headers:
-                _ID.set(request_id(parsed["request_id"]))
+            given = parse_object(data, _BODY)
+            body, inputs = body_type.parse(given)
+            if "request_id" in given and HEADER not in request.headers:
+                _ID.set(request_id(given["request_id"]))
             generation = await router.generate(replace(inputs, request_id=_ID.get()), hang_up)
         with generation:
-            reply = form(generation, shown, inputs.model or self._router.names[0])
-            if shown.stream:
-                return await _stream(request, generation, reply)
+            writer = writer_type(generation, body, inputs.model or self._router.names[0])
+            if body.stream:
+                return await _stream(request, generation, writer)
             deltas = [delta async for waiting in generation for delta in waiting]
-            response = web.Response(body=reply.whole(deltas), content_type="application/json")
+            response = web.Response(body=writer.whole(deltas), content_type="application/json")
             # Sent here, where a drain waits for it and a client that does not read is dropped.
             with suppress(ConnectionError):
                 await response.prepare(request)
@@ -213,15 +208,15 @@ class _Endpoints:
             return response
 
 
-async def _stream(request: web.Request, generation: Generation, reply: ResponseWriter) -> web.StreamResponse:
+async def _stream(request: web.Request, generation: Generation, writer: ResponseWriter) -> web.StreamResponse:
     # The headers wait for the first token, so that a decoder's refusal still gets its own status.
-    first = reply.events(await anext(generation))
+    first = writer.events(await anext(generation))
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     try:
         await response.prepare(request)
         await response.write(first)
         async for deltas in generation:
-            await response.write(reply.events(deltas))
+            await response.write(writer.events(deltas))
     except ConnectionError:
         pass  # The client has left.
     except Exception as error:
@@ -249,10 +244,8 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except RecursionError:  # JSON that could just be parsed may still be too deep to write out again.
         status, body = _describe(RequestError(f"{_BODY} is nested too deeply"))
     except web.HTTPRequestEntityTooLarge:
-        status, body = (
-            413,
-            _error_body(413, f"the request's body is over the limit of {MAX_REQUEST_BYTES} bytes"),
-        )
+        status = 413
+        body = _error_body(status, f"{_BODY} is over the limit of {MAX_REQUEST_BYTES} bytes")
     except web.HTTPException as error:
         status = error.status
         body = _error_body(status, f"{request.method} {request.path!r:.200}: {error.reason.lower()}")
@@ -273,7 +266,5 @@ def _describe(error: RequestError) -> tuple[int, str]:
 
 
 def _error_body(status: int, message: str) -> str:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
+    kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
     return to_json({"error": {"message": message, "type": kind, "param": None, "code": status}})

@@ -1,138 +1,197 @@
 """The conversation in a request's body: its messages, its tools, and which of those may be called."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import field, structs
 
 from kvbaton.core.errors import RequestError
-from kvbaton.router.api.fields import Fields, parse_object
-from kvbaton.text.chat import IMAGE_MARK, Conversation, ImageInput, Message
+from kvbaton.router.api.schema import Body, parse_object
+from kvbaton.text.chat import IMAGE_MARK, Conversation, ImageInput, Message, Role
 from kvbaton.text.tools import NO_PARAMETERS, Tool, ToolChoice
 
 MAX_TOOLS = 512
 _NAME = re.compile(r'[^\s<>"\\\x00-\x1f\x7f]{1,128}')
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-"""The types of a part that is text, and where each has it."""
+Mode = Literal["none", "auto", "required"]
 
 
-def read_chat(fields: Fields) -> tuple[Conversation, ToolChoice]:
-    messages = fields.require("messages", list)
-    described = fields.take("tools", list, default=[])
-    if len(described) > MAX_TOOLS:
-        raise RequestError(f"tools has {len(described)} functions; the limit is {MAX_TOOLS}")
-    tools: dict[str, Tool] = {}
-    for tool in (_tool(Fields(each, f"tools[{i}]")) for i, each in enumerate(described)):
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise RequestError(f"tools has two functions named {tool.name!r}; give each its own name")
-    choice = _choice(fields, tools)
-    continued = fields.flag("continue_final_message")
-    images: list[ImageInput] = []
-    chat = Conversation(
-        [_message(Fields(message, f"messages[{i}]"), images) for i, message in enumerate(messages)],
-        fields.flag("add_generation_prompt", not continued),
-        fields.take("chat_template_kwargs", dict, default={}),
-        continue_final_message=continued,
-        tools=described if choice.tools else (),
-        reasoning_effort=fields.take("reasoning_effort", str),
-        images=images,
-    )
-    return chat, choice
+class FunctionDefinition(Body, forbid_unknown_fields=False):
+    """The template gets the whole definition, so no other field goes unheeded."""
+
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise ValueError("name must be 1 to 128 characters with no spaces, quotes or angle brackets")
 
 
-def _function(fields: Fields) -> Fields:
-    if (kind := fields.take("type", str, default="function")) != "function":
-        raise RequestError(f"{fields.name('type')} must be function, not {kind!r:.40}")
-    function = fields.nested("function")
-    fields.finish("cache_control", "index")
-    return function
+class ToolParam(Body):
+    """Defines a tool in `tools`, and names one in `tool_choice`."""
+
+    IGNORED = ("cache_control", "index")
+    function: FunctionDefinition
+    type: Literal["function"] = "function"
 
 
-def _tool(fields: Fields) -> Tool:
-    function = _function(fields)
-    if not _NAME.fullmatch(name := function.require("name", str)):
-        raise RequestError(
-            f"{function.name('name')} must be 1 to 128 characters with no spaces, quotes or angle brackets"
-        )
-    # The template gets the whole description, so no other field is ignored.
-    return Tool(name, function.take("parameters", dict) or NO_PARAMETERS, function.flag("strict"))
+class AllowedTools(Body, forbid_unknown_fields=False):
+    mode: Mode
+    tools: list[ToolParam]
 
 
-def _choice(fields: Fields, tools: dict[str, Tool]) -> ToolChoice:
-    def named(reference: Fields) -> Tool:
-        if (name := _function(reference).require("name", str)) not in tools:
-            raise RequestError(f"tool_choice names the function {name!r:.80}, which is not among the tools")
-        return tools[name]
+class FunctionCall(Body):
+    IGNORED = ("parsed_arguments",)
+    name: str
+    arguments: str | dict[str, Any] = ""
 
-    mode, parallel = (
-        fields.take("tool_choice", str, dict, default="auto"),
-        fields.flag("parallel_tool_calls", True),
-    )
-    allowed = tools
-    if isinstance(mode, dict):
-        if mode.get("type") != "allowed_tools":
-            return ToolChoice([named(Fields(mode, "tool_choice"))], required=True, parallel=False, named=True)
-        subset = Fields(mode, "tool_choice").nested("allowed_tools")
-        references = [Fields(each, subset.name("tools[]")) for each in subset.require("tools", list)]
-        mode, allowed = subset.require("mode", str), {tool.name: tool for tool in map(named, references)}
-    if mode not in ("none", "auto", "required"):
-        raise RequestError(f"tool_choice must be none, auto, required or a function, not {mode!r:.40}")
-    if mode == "required" and not allowed:
-        raise RequestError("tool_choice is required, but there are no tools; give at least one")
-    if mode == "none" or not allowed:
-        return ToolChoice()
-    return ToolChoice(
-        list(allowed.values()), mode == "required", parallel, narrowed=len(allowed) < len(tools)
-    )
+    def __post_init__(self) -> None:
+        if isinstance(self.arguments, str):
+            try:
+                self.arguments = parse_object(self.arguments.strip().encode() or b"{}", "arguments")
+            except RequestError as error:
+                raise ValueError(error) from None
 
 
-def _message(fields: Fields, images: list[ImageInput]) -> Message:
-    """Adds its images to `images`."""
-    message: dict[str, Any] = {"role": (role := fields.require("role", str))}
-    if role == "assistant":
-        content = fields.take("content", str, list, default="")
-        older, newer = fields.take("reasoning_content", str), fields.take("reasoning", str)
-        if reasoning := older or newer:
+class ToolCall(Body):
+    IGNORED = ToolParam.IGNORED
+    function: FunctionCall
+    id: str = ""
+    type: Literal["function"] = "function"
+
+
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class ContentPart(Body):
+    IGNORED = ("cache_control",)
+    type: Literal["text", "input_text", "output_text", "refusal", "image_url"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    def __post_init__(self) -> None:
+        own = "text" if self.type.endswith("text") else self.type
+        if getattr(self, own) is None:
+            raise ValueError(f"{own} is required")
+        for name in ("text", "refusal", "image_url"):
+            if name != own and getattr(self, name) is not None:
+                raise ValueError(f"{name} is not supported in a part of type {self.type}; leave it out")
+
+
+class MessageParam(Body):
+    IGNORED = ("annotations", "parsed")  # A client may append an earlier response's message as it is.
+    role: Role
+    content: str | list[str | ContentPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str = ""
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+
+    def __post_init__(self) -> None:
+        if self.role != "tool" and self.tool_call_id is not None:
+            raise ValueError("tool_call_id is not supported unless the role is tool")
+        if self.role == "assistant":
+            return
+        if self.tool_calls or self.reasoning_content or self.reasoning is not None:
+            raise ValueError("role must be assistant for a message with tool_calls or reasoning")
+        if self.content is None:
+            raise ValueError("content is required")
+
+    def for_template(self, images: list[ImageInput]) -> Message:
+        """Adds its images to `images`."""
+        message: dict[str, Any] = {"role": self.role}
+        if reasoning := self.reasoning_content or self.reasoning:
             message["reasoning_content"] = message["reasoning"] = reasoning
-        if calls := fields.take("tool_calls", list):
+        if self.tool_calls:
             message["tool_calls"] = [
-                _call(Fields(call, fields.name(f"tool_calls[{i}]"))) for i, call in enumerate(calls)
+                {"id": call.id, "type": call.type, "function": structs.asdict(call.function)}
+                for call in self.tool_calls
             ]
-    else:
-        content = fields.require("content", str, list)
-    for key in ("name", "tool_call_id") if role == "tool" else ("name",):
-        if key in fields:
-            message[key] = fields.take(key, str)
-    # These come back when a client appends an earlier response's message as it is.
-    fields.finish("annotations", "parsed", neutral={"tool_calls": ([],), "reasoning_content": ("",)})
-    if isinstance(content, list):
-        typed = ({"type": "text", "text": part} if isinstance(part, str) else part for part in content)
-        parts = (Fields(part, fields.name(f"content[{i}]")) for i, part in enumerate(typed))
-        texts = [_part(part, images) for part in parts]
-        content = ("" if IMAGE_MARK in texts else "\n").join(texts)  # As vLLM joins them.
-    return message | {"content": content}
+        if self.name is not None:
+            message["name"] = self.name
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        texts = [_text(part, images) for part in parts]
+        return message | {"content": ("" if IMAGE_MARK in texts else "\n").join(texts)}  # As vLLM joins them.
 
 
-def _call(fields: Fields) -> dict[str, Any]:
-    call = {"id": fields.take("id", str, default=""), "type": "function"}
-    function = _function(fields)
-    name, arguments = function.require("name", str), function.take("arguments", str, dict, default={})
-    if isinstance(arguments, str):
-        arguments = parse_object(arguments.strip().encode() or b"{}", function.name("arguments"))
-    function.finish("parsed_arguments")
-    return call | {"function": {"name": name, "arguments": arguments}}
+class ChatParams(Body):
+    """What the bodies of /v1/chat/completions and /tokenize have in common."""
+
+    messages: list[MessageParam]
+    tools: Sequence[dict[str, Any]] = ()
+    """Each is a `ToolParam`, kept as it came for the template."""
+    tool_choice: Mode | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+
+    def conversation(self) -> Conversation:
+        choice = self._choose(self._tools())
+        images: list[ImageInput] = []
+        adds_prompt = self.add_generation_prompt
+        return Conversation(
+            [message.for_template(images) for message in self.messages],
+            add_generation_prompt=not self.continue_final_message if adds_prompt is None else adds_prompt,
+            template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+            tools=self.tools if choice.tools else (),
+            tool_choice=choice,
+            reasoning_effort=self.reasoning_effort,
+            images=images,
+        )
+
+    def _tools(self) -> dict[str, Tool]:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools has {len(self.tools)} functions; the limit is {MAX_TOOLS}")
+        tools = {}
+        for index, given in enumerate(self.tools):
+            function = ToolParam.read(given, f"tools[{index}]").function
+            if function.name in tools:
+                raise RequestError(f"tools has two functions named {function.name!r}; give each its own name")
+            tools[function.name] = Tool(function.name, function.parameters or NO_PARAMETERS, function.strict)
+        return tools
+
+    def _choose(self, tools: dict[str, Tool]) -> ToolChoice:
+        def find(param: ToolParam) -> Tool:
+            if tool := tools.get(param.function.name):
+                return tool
+            raise RequestError(f"tool_choice names {param.function.name!r}, which is not among the tools")
+
+        mode = self.tool_choice
+        allowed = tools
+        if isinstance(mode, dict):
+            if mode.get("type") != "allowed_tools":
+                tool = find(ToolParam.read(mode, "tool_choice"))
+                return ToolChoice([tool], required=True, parallel=False, named=True)
+            subset = AllowedTools.read(mode.get("allowed_tools") or {}, "tool_choice.allowed_tools")
+            mode = subset.mode
+            allowed = {tool.name: tool for tool in map(find, subset.tools)}
+        if mode == "required" and not allowed:
+            raise RequestError("tool_choice is required, but there are no tools; give at least one")
+        if mode == "none" or not allowed:
+            return ToolChoice()
+        return ToolChoice(
+            list(allowed.values()),
+            required=mode == "required",
+            parallel=self.parallel_tool_calls,
+            narrowed=len(allowed) < len(tools),
+        )
 
 
-def _part(part: Fields, images: list[ImageInput]) -> str:
-    if (kind := part.require("type", str)) not in (*_TEXT_KEYS, "image_url"):
-        raise RequestError(f"{part.name('type')} is {kind!r:.40}, but only text and image_url are taken")
-    if kind in _TEXT_KEYS:
-        text = part.require(_TEXT_KEYS[kind], str)
-    else:
-        given = part.require("image_url", dict, str)
-        image = Fields(given if isinstance(given, dict) else {"url": given}, part.name("image_url"))
-        if (detail := image.take("detail", str, default="auto")) not in ("auto", "low", "high"):
-            raise RequestError(f"{image.name('detail')} must be auto, low or high, not {detail!r:.40}")
-        images.append(ImageInput(image.require("url", str), detail == "low"))
-        image.finish()
-        text = IMAGE_MARK
-    part.finish("cache_control")
-    return text
+def _text(part: str | ContentPart, images: list[ImageInput]) -> str:
+    if isinstance(part, str):
+        return part
+    if part.image_url is None:
+        return part.text or part.refusal or ""
+    image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+    images.append(ImageInput(image.url, low_detail=image.detail == "low"))
+    return IMAGE_MARK

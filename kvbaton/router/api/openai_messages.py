@@ -10,24 +10,26 @@ class MessageWriter:
     """Of one sequence."""
 
     def __init__(self, form: OutputForm, *, stream: bool, include_reasoning: bool) -> None:
-        self._reader = OutputParser(form)
-        self._named, self._stream, self._include_reasoning = form.choice.named, stream, include_reasoning
-        self._calls = 0
+        self._parser = OutputParser(form)
+        self._named = form.choice.named
+        self._stream = stream
+        self._include_reasoning = include_reasoning
+        self._num_calls = 0
         self._empty = True
 
     def write(self, text: str, finish_reason: str | None) -> tuple[dict[str, Any], str | None]:
         """What the text adds to the message, and the reason to report."""
         message: dict[str, Any] = {} if self._stream else {"content": None}
         calls: list[dict[str, Any]] = []
-        for kind, part in self._reader.feed(text, last=bool(finish_reason)):
+        for kind, part in self._parser.feed(text, last=bool(finish_reason)):
             self._empty = False
             if kind == "name":
                 call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                index = {"index": self._calls} if self._stream else {}
+                index = {"index": self._num_calls} if self._stream else {}
                 calls.append({**index, **call, "function": {"name": part, "arguments": ""}})
-                self._calls += 1
+                self._num_calls += 1
             elif kind == "arguments":
-                calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
+                calls = calls or [{"index": self._num_calls - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += part
             elif kind == "content" or self._include_reasoning:
                 message[kind] = (message.get(kind) or "") + part
@@ -38,6 +40,6 @@ class MessageWriter:
         if finish_reason and self._empty:
             message["content"] = ""
         # OpenAI says "stop" after a call that the request named.
-        if finish_reason == "stop" and self._calls and not (self._reader.in_call or self._named):
+        if finish_reason == "stop" and self._num_calls and not (self._parser.in_call or self._named):
             finish_reason = "tool_calls"
         return message, finish_reason

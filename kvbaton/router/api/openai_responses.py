@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from kvbaton.router.api.openai_messages import MessageWriter
-from kvbaton.router.api.openai_requests import Presentation
+from kvbaton.router.api.openai_requests import CompletionRequest, GenerationRequest
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation, by_sequence
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.tokenizer import Tokenizer
@@ -27,22 +27,26 @@ class ResponseWriter(ABC):
     TEXT: str
     """How a chunk's choice holds its text, as JSON with a %s."""
 
-    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
+    def __init__(self, generation: Generation, body: GenerationRequest, model: str) -> None:
         self._generation = generation
-        self._shown = shown
+        self._body = body
+        sampling = generation.inputs.sampling
+        self._num_logprobs = sampling.logprobs if sampling.HasField("logprobs") else None
+        self._include_usage = body.stream_options.include_usage
+        self._continuous_usage = self._include_usage and body.stream_options.continuous_usage_stats
         self._begun: set[int] = set()
         self._head = {
             "id": f"{self.ID_PREFIX}-{generation.inputs.request_id}",
-            "object": self.CHUNK if shown.stream else self.WHOLE,
+            "object": self.CHUNK if body.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model,
         }
         # All but the choice is the same in every chunk, so it is encoded once.
         self._event_start = f"data: {to_json(self._head)[:-1]},"
-        if shown.include_usage and not shown.continuous_usage:
+        if self._include_usage and not self._continuous_usage:
             self._event_start += '"usage":null,'
-        self._sent = 0
-        self._plain = not (shown.return_token_ids or shown.continuous_usage or generation.inputs.form)
+        self._num_sent = 0
+        self._plain = not (body.return_token_ids or self._continuous_usage or generation.inputs.form)
         self._plain_choice = (
             f'"choices":[{{"index":%d,{self.TEXT},"logprobs":%s,"finish_reason":null}}]}}\n\n'
         )
@@ -51,44 +55,51 @@ class ResponseWriter(ABC):
         """A server-sent event for each token, and after the last token the stream's end."""
         events = []
         for delta in deltas:
-            self._sent += 1
+            self._num_sent += 1
             first = delta.index not in self._begun
             if self._plain and not (first or delta.finish_reason):  # Most events are these.
-                count = self._shown.logprobs
-                scores = "null" if count is None else self._scores(delta, count)
-                events.append(
-                    self._event_start + self._plain_choice % (delta.index, to_json(delta.text), scores)
-                )
+                count = self._num_logprobs
+                scores = "null" if count is None else self._logprobs([delta], False, count)
+                choice = self._plain_choice % (delta.index, to_json(delta.text), scores)
+                events.append(self._event_start + choice)
                 continue
             more = ""
             if first:
                 if not self._begun and (about_prompt := self._beside_choices(delta)):
                     more = to_json(about_prompt)[1:-1] + ","
                 self._begun.add(delta.index)
-            if self._shown.continuous_usage:
+            if self._continuous_usage:
                 more += f'"usage":{to_json(self._usage())},'
-            events.append(
-                f'{self._event_start}{more}"choices":[{to_json(self._choice([delta], first))}]}}\n\n'
-            )
+            choice = self._choice_json([delta], first)
+            events.append(f'{self._event_start}{more}"choices":[{choice}]}}\n\n')
         if self._generation.finished:
-            if self._shown.include_usage:
+            if self._include_usage:
                 events.append(f"data: {to_json(self._head | {'choices': [], 'usage': self._usage()})}\n\n")
             events.append("data: [DONE]\n\n")
         return "".join(events).encode()
 
     def whole(self, deltas: list[Delta]) -> bytes:
-        self._sent = len(deltas)
-        choices = [self._choice(own, True) for _, own in sorted(by_sequence(deltas).items())]
-        body = self._head | {"choices": choices, "usage": self._usage()} | self._beside_choices(deltas[0])
-        return to_json(body).encode()
+        self._num_sent = len(deltas)
+        choices = [self._choice_json(own, True) for _, own in sorted(by_sequence(deltas).items())]
+        rest = {"usage": self._usage()} | self._beside_choices(deltas[0])
+        return f'{to_json(self._head)[:-1]},"choices":[{",".join(choices)}],{to_json(rest)[1:]}'.encode()
+
+    def _choice_json(self, deltas: list[Delta], first: bool) -> str:
+        """Of consecutive tokens of one sequence. `first` says that they begin it."""
+        choice = {"index": deltas[0].index, **self._ending(deltas[-1]), **self._choice(deltas, first)}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [] if self._body.prompt_only else [each.token.token_id for each in deltas]
+        count = self._num_logprobs
+        scores = "null" if count is None else self._logprobs(deltas, first, count)
+        return f'{to_json(choice)[:-1]},"logprobs":{scores}}}'
 
     @abstractmethod
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
-        """Consecutive tokens of one sequence. `first` says that they begin it."""
+        """The fields of a choice that differ between the routes."""
 
     @abstractmethod
-    def _scores(self, delta: Delta, count: int) -> str:
-        """The `logprobs` of a choice with one token that is not its sequence's first, as JSON."""
+    def _logprobs(self, deltas: list[Delta], first: bool, count: int) -> str:
+        """The `logprobs` of a choice, as JSON, with `count` alternatives for each token."""
 
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return {}
@@ -99,11 +110,11 @@ class ResponseWriter(ABC):
             return {}
         token = last.token
         asked = token.is_stop_token and token.token_id in self._generation.inputs.sampling.stop_token_ids
-        return {"stop_reason": token.token_id if asked else last.stop}
+        return {"stop_reason": None if self._body.prompt_only else token.token_id if asked else last.stop}
 
     def _usage(self) -> dict[str, Any]:
         prompt = self._generation.prompt_tokens
-        completion = 0 if self._shown.prompt_only else self._sent
+        completion = 0 if self._body.prompt_only else self._num_sent
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -114,8 +125,8 @@ class ResponseWriter(ABC):
     def _about_prompt(self, first: Delta) -> dict[str, Any]:
         """vLLM's additions."""
         prompt = self._generation.prompts[first.index // self._generation.inputs.n]
-        about: dict[str, Any] = {"prompt_token_ids": prompt} if self._shown.return_token_ids else {}
-        if (count := self._shown.prompt_logprobs) is not None:
+        about: dict[str, Any] = {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
+        if (count := self._body.prompt_logprobs) is not None:
             scored = zip(prompt[1:], first.token.prompt_logprobs, strict=True)
             about["prompt_logprobs"] = [None, *(self._ranked(*pair, count) for pair in scored)]
         return about
@@ -128,43 +139,37 @@ class ResponseWriter(ABC):
         }
 
     def _spell(self, token_id: int) -> str:
-        return _spell(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
+        return _spell(self._generation.tokenizer, token_id, self._body.return_tokens_as_token_ids)
 
 
 class CompletionWriter(ResponseWriter):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    WHOLE = CHUNK = "text_completion"
     TEXT = '"text":%s'
 
-    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
-        super().__init__(generation, shown, model)
+    def __init__(self, generation: Generation, body: CompletionRequest, model: str) -> None:
+        super().__init__(generation, body, model)
+        self._is_echoed = body.echo
         self._echoes: dict[int, tuple[str, list[int]]] = {}
 
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
-        shown, opening, ending = self._shown, deltas[0], self._ending(deltas[-1])
-        reason = FINISH_REASONS.get(deltas[-1].finish_reason)
-        if shown.prompt_only:
-            deltas, reason, ending = [], "length", dict.fromkeys(ending)
-        text = "".join([delta.text for delta in deltas])
-        if first and shown.echo:
-            text = self._echo(opening.index)[0] + text
-        choice = {"index": opening.index, "text": text, "logprobs": None, "finish_reason": reason, **ending}
-        if shown.logprobs is not None:
-            choice["logprobs"] = self._logprobs(opening, deltas, first, shown.logprobs)
-        if shown.return_token_ids:
-            choice["token_ids"] = [delta.token.token_id for delta in deltas]
-        return choice | self._about_prompt(opening) if first else choice
+        text = self._echo(deltas[0].index)[0] if first and self._is_echoed else ""
+        choice: dict[str, Any] = {"text": text, "finish_reason": "length"}
+        if not self._body.prompt_only:
+            choice["text"] += "".join([delta.text for delta in deltas])
+            choice["finish_reason"] = FINISH_REASONS.get(deltas[-1].finish_reason)
+        return choice | self._about_prompt(deltas[0]) if first else choice
 
-    def _scores(self, delta: Delta, count: int) -> str:
-        return to_json(self._logprobs(delta, [delta], False, count))
-
-    def _logprobs(self, opening: Delta, deltas: list[Delta], first: bool, count: int) -> dict[str, Any]:
+    def _logprobs(self, deltas: list[Delta], first: bool, count: int) -> str:
+        opening = deltas[0]
         rows: list[tuple[int, generation_pb2.Logprobs | None, int]] = []
-        echoed, offsets = self._echo(opening.index) if self._shown.echo else ("", [])
-        if first and self._shown.echo:
+        echoed, offsets = self._echo(opening.index) if self._is_echoed else ("", [])
+        if first and self._is_echoed:
             prompt = self._generation.prompts[opening.index // self._generation.inputs.n]
             rows += zip(prompt, [None, *opening.token.prompt_logprobs], offsets, strict=True)
-        rows += [(delta.token.token_id, delta.token.logprobs, len(echoed) + delta.offset) for delta in deltas]
-        return {
+        if not self._body.prompt_only:
+            rows += [(each.token.token_id, each.token.logprobs, len(echoed) + each.offset) for each in deltas]
+        logprobs = {
             "tokens": [self._spell(token_id) for token_id, _, _ in rows],
             "token_logprobs": [scores and _own(scores) for _, scores, _ in rows],
             "top_logprobs": [
@@ -173,13 +178,15 @@ class CompletionWriter(ResponseWriter):
             ],
             "text_offset": [offset for _, _, offset in rows],
         }
+        return to_json(logprobs)
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens starts."""
         number = index // self._generation.inputs.n
         if number not in self._echoes:
             detokenizer = Detokenizer(self._generation.tokenizer, (), skip_special_tokens=False)
-            decoded, offsets = "", []
+            decoded = ""
+            offsets = []
             for token_id in self._generation.prompts[number]:
                 offsets.append(len(decoded))
                 decoded += detokenizer.feed(token_id)
@@ -193,57 +200,43 @@ class CompletionWriter(ResponseWriter):
 
 
 class ChatCompletionWriter(ResponseWriter):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
     TEXT = '"delta":{"content":%s}'
 
-    def __init__(self, generation: Generation, shown: Presentation, model: str) -> None:
-        super().__init__(generation, shown, model)
+    def __init__(self, generation: Generation, body: GenerationRequest, model: str) -> None:
+        super().__init__(generation, body, model)
         form = generation.inputs.form
         self._writers = form and [
-            MessageWriter(form, stream=shown.stream, include_reasoning=shown.include_reasoning)
+            MessageWriter(form, stream=body.stream, include_reasoning=body.include_reasoning)
             for _ in range(generation.inputs.n)
         ]
 
     def _choice(self, deltas: list[Delta], first: bool) -> dict[str, Any]:
-        shown = self._shown
         text = "".join([delta.text for delta in deltas])
-        message, reason = {"content": text}, FINISH_REASONS.get(deltas[-1].finish_reason)
+        message = {"content": text}
+        reason = FINISH_REASONS.get(deltas[-1].finish_reason)
         if self._writers:
             message, reason = self._writers[deltas[0].index].write(text, reason)
         if first:
             message = {"role": "assistant"} | message
-        choice: dict[str, Any] = {
-            "index": deltas[0].index,
-            "delta" if shown.stream else "message": message,
-            "logprobs": None,
-            "finish_reason": reason,
-            **self._ending(deltas[-1]),
-        }
-        if shown.logprobs is not None:
-            choice["logprobs"] = {
-                "content": [
-                    self._scored(token.token_id, _own(token.logprobs))
-                    | {"top_logprobs": [self._scored(*pair) for pair in _top(token.logprobs, shown.logprobs)]}
-                    for token in (delta.token for delta in deltas)
-                ]
-            }
-        if shown.return_token_ids:
-            choice["token_ids"] = [delta.token.token_id for delta in deltas]
-        return choice
+        return {"delta" if self._body.stream else "message": message, "finish_reason": reason}
 
     def _beside_choices(self, first: Delta) -> dict[str, Any]:
         return self._about_prompt(first)
 
-    def _scores(self, delta: Delta, count: int) -> str:
-        tokenizer, as_id = self._generation.tokenizer, self._shown.return_tokens_as_token_ids
-        scores = delta.token.logprobs
-        top = [f"{_entry_start(tokenizer, i, as_id)}{p!r}}}" for i, p in _top(scores, count)] if count else ()
-        own = f"{_entry_start(tokenizer, delta.token.token_id, as_id)}{_own(scores)!r}"
-        return f'{{"content":[{own},"top_logprobs":[{",".join(top)}]}}]}}'
-
-    def _scored(self, token_id: int, logprob: float) -> dict[str, Any]:
-        named = _entry(self._generation.tokenizer, token_id, self._shown.return_tokens_as_token_ids)
-        return named | {"logprob": logprob}
+    def _logprobs(self, deltas: list[Delta], first: bool, count: int) -> str:
+        tokenizer = self._generation.tokenizer
+        as_id = self._body.return_tokens_as_token_ids
+        entries = []
+        for delta in deltas:
+            scores = delta.token.logprobs
+            top = _top(scores, count) if count else ()
+            others = [f"{_entry_start(tokenizer, other, as_id)}{logprob!r}}}" for other, logprob in top]
+            own = f"{_entry_start(tokenizer, delta.token.token_id, as_id)}{_own(scores)!r}"
+            entries.append(f'{own},"top_logprobs":[{",".join(others)}]}}')
+        return f'{{"content":[{",".join(entries)}]}}'
 
 
 def _spell(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
@@ -256,14 +249,11 @@ def _spell(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def _entry(tokenizer: Tokenizer, token_id: int, as_id: bool) -> dict[str, Any]:
-    return {"token": _spell(tokenizer, token_id, as_id), "bytes": list(tokenizer.piece(token_id))}
-
-
 @lru_cache(1 << 16)
 def _entry_start(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
-    """As JSON, up to where its logprob goes."""
-    return to_json(_entry(tokenizer, token_id, as_id))[:-1] + ',"logprob":'
+    """A token's entry in a chat's logprobs, as JSON, up to where its logprob goes."""
+    entry = {"token": _spell(tokenizer, token_id, as_id), "bytes": list(tokenizer.piece(token_id))}
+    return to_json(entry)[:-1] + ',"logprob":'
 
 
 def _own(scores: generation_pb2.Logprobs) -> float:
