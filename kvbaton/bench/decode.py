@@ -6,7 +6,6 @@ It starts a decoder behind a router, and streams from it over HTTP at temperatur
 import argparse
 import asyncio
 import itertools
-import json
 import logging
 import math
 import time
@@ -21,8 +20,10 @@ import uvloop
 from rich.console import Console
 from rich.table import Table
 
+from kvbaton.bench.endpoints import read_event
+from kvbaton.bench.files import write_json
 from kvbaton.bench.private_cluster import private_cluster, read_metrics
-from kvbaton.bench.serve import TOKEN_IDS, count_tokens
+from kvbaton.bench.workload import TOKEN_IDS
 from kvbaton.client import Client
 from kvbaton.core.config import NodeConfig, positive
 from kvbaton.core.errors import StartupError
@@ -78,9 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     checkpoint = Checkpoint(config.model)
     readings: dict[tuple[str, int, int], Measurement] = {}
     for depth in (1, 2):
-        with private_cluster(
-            [*replace(config, pipeline_depth=depth).to_argv(), "--prefillers", "0"]
-        ) as serve:
+        argv = replace(config, pipeline_depth=depth).to_argv()
+        with private_cluster([*argv, "--prefillers", "0"]) as serve:
             with Client(str(serve.grpc_address)) as client:
                 [decoder] = client.cluster().nodes
             load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.seconds)
@@ -91,13 +91,11 @@ def run(arguments: argparse.Namespace) -> int:
     _print(readings, arguments)
     if arguments.output:
         rows = [
-            dict(zip(("workload", "streams", "depth"), key, strict=True)) | asdict(r)
-            for key, r in readings.items()
+            {"workload": workload, "streams": streams, "depth": depth} | asdict(reading)
+            for (workload, streams, depth), reading in readings.items()
         ]
         settings = {name: getattr(arguments, name) for name in ("model", "context", "seconds", "answer")}
-        arguments.output.write_text(
-            json.dumps({"version": RESULTS_VERSION, **settings, "readings": rows}, indent=2)
-        )
+        write_json(arguments.output, {"version": RESULTS_VERSION, **settings, "readings": rows})
     return 0
 
 
@@ -122,12 +120,14 @@ def _workloads(
 
 class Load:
     def __init__(self, url: str, metrics_url: str, seconds: float) -> None:
-        self._url, self._metrics_url, self._seconds = url, metrics_url, seconds
-        self._started = self._tokens = 0
+        self._url = url
+        self._metrics_url = metrics_url
+        self._seconds = seconds
+        self._num_started = self._num_tokens = 0
 
     async def measure(self, streams: int, context: int, **settings: Any) -> Measurement:
         """Keeps `streams` requests going, and measures from when all of them have begun."""
-        self._started = self._tokens = 0
+        self._num_started = self._num_tokens = 0
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
         ) as session:
@@ -136,13 +136,13 @@ class Load:
                 for index in range(streams)
             ]
             try:
-                await _until(tasks, lambda: self._started == streams)
-                warm = self._tokens + 16 * streams  # Then prefill has left the pipeline.
-                await _until(tasks, lambda: self._tokens >= warm)
+                await _until(tasks, lambda: self._num_started == streams)
+                warm = self._num_tokens + 16 * streams  # Then prefill has left the pipeline.
+                await _until(tasks, lambda: self._num_tokens >= warm)
                 before, start, first = await self._read()
                 most = math.inf if "stop_token_ids" in settings else first + STEADY_STEPS * streams
                 deadline = start + self._seconds
-                await _until(tasks, lambda: time.perf_counter() > deadline or self._tokens >= most)
+                await _until(tasks, lambda: time.perf_counter() > deadline or self._num_tokens >= most)
                 after, end, last = await self._read()
             finally:
                 for task in tasks:
@@ -166,31 +166,26 @@ class Load:
 
     async def _read(self) -> tuple[dict[str, float], float, int]:
         """The decoder's metrics, when they were asked for, and the tokens received by then."""
-        now, tokens = time.perf_counter(), self._tokens
+        now = time.perf_counter()
+        tokens = self._num_tokens
         return await asyncio.to_thread(read_metrics, self._metrics_url), now, tokens
 
     async def _stream(
         self, session: aiohttp.ClientSession, index: int, context: int, settings: dict[str, Any]
     ) -> None:
         prompt = np.random.default_rng(index).integers(TOKEN_IDS, size=context).tolist()
-        body = {
-            "prompt": prompt,
-            "max_tokens": None,
-            "temperature": 1,
-            "top_k": 0,
-            "top_p": 1,
-            "ignore_eos": True,
-        }
-        body |= {"return_token_ids": True, "stream": True, **settings}
+        sampling = {"max_tokens": None, "temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True}
+        body = {"prompt": prompt, "return_token_ids": True, "stream": True, **sampling, **settings}
         for turn in itertools.count():
-            async with session.post(
-                f"{self._url}/v1/completions", json=body | {"seed": index << 20 | turn}
-            ) as response:
+            body["seed"] = index << 20 | turn
+            async with session.post(f"{self._url}/v1/completions", json=body) as response:
                 if response.status != 200:
                     raise StartupError(f"a request was refused: {await response.text()}")
-                self._started += not turn
+                if turn == 0:
+                    self._num_started += 1
                 async for line in response.content:
-                    self._tokens += count_tokens(line)
+                    for choice in read_event(line).get("choices", ()):
+                        self._num_tokens += len(choice.get("token_ids") or ())
 
 
 async def _until(streams: list[asyncio.Task[None]], condition: Callable[[], bool]) -> None:
@@ -206,7 +201,8 @@ def _print(readings: dict[tuple[str, int, int], Measurement], arguments: argpars
     short = Table(*names, title=f"Answers of about {arguments.answer} tokens", box=None)
     for streams in arguments.streams:
         for depth in (1, 2):
-            reading, schema = readings["steady", streams, depth], readings.get(("schema", streams, depth))
+            reading = readings["steady", streams, depth]
+            schema = readings.get(("schema", streams, depth))
             rate = reading.tokens_per_second
             steady.add_row(
                 str(streams),

@@ -19,6 +19,7 @@ from kvbaton.core.errors import RequestError, StartupError
 
 BACKENDS = ("vllm", "openai", "openai-chat", "grpc")
 SILENCE_SECONDS = 600
+_JSON = {"Content-Type": "application/json"}
 _TEXT = "time year day way man world life hand part child eye place work week case point"
 _WORDS = np.array(_TEXT.split())
 """Each is one token in the common vocabularies."""
@@ -108,7 +109,9 @@ def read_event(line: bytes) -> dict[str, Any]:
 
 class _Http:
     def __init__(self, session: aiohttp.ClientSession, url: str, target: Target, model: str) -> None:
-        self.model, self._session, self._backend = model, session, target.backend
+        self.model = model
+        self._session = session
+        self._backend = target.backend
         self._url = f"{url}/v1/{'chat/' if target.backend == 'openai-chat' else ''}completions"
         self._exact = target.ignore_eos or target.backend == "vllm"
 
@@ -126,9 +129,10 @@ class _Http:
         return json.dumps(body).encode()
 
     async def send(self, request: bytes, outcome: Outcome, due: float) -> None:
-        headers, unfinished, finished = {"Content-Type": "application/json"}, b"", False
+        unfinished = b""
+        finished = False
         try:
-            async with self._session.post(self._url, data=request, headers=headers) as response:
+            async with self._session.post(self._url, data=request, headers=_JSON) as response:
                 if response.status == 429:
                     outcome.refused_after = time.perf_counter() - due
                 if response.status != 200:
@@ -153,7 +157,8 @@ class _Http:
 
 class _Grpc:
     def __init__(self, client: AsyncClient, model: str) -> None:
-        self.model, self._client = model, client
+        self.model = model
+        self._client = client
 
     def encode(self, prompt: np.ndarray, output_tokens: int) -> list[int]:
         return prompt.tolist()

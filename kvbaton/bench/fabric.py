@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import statistics
 import time
 from pathlib import Path
@@ -10,10 +9,13 @@ from pathlib import Path
 import fabric_lib
 from fabric_lib import Memory, cuda
 from kvbaton.bench.fabric_probe import WRITES_IN_FLIGHT, Probe, receiver
+from kvbaton.bench.files import write_json
+from kvbaton.core.config import positive
 from kvbaton.core.errors import StartupError
 
 RESULT_VERSION = 1
 MIB = 1 << 20
+COPIES = 16
 
 
 def parse_device(text: str) -> int | None:
@@ -23,12 +25,6 @@ def parse_device(text: str) -> int | None:
     if kind == "cuda" and (index or "0").isdecimal():
         return int(index or 0)
     raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,29 +37,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="write to a `kvbaton doctor --listen`, not to a process on this host",
     )
-    add("--page-kib", type=_positive, nargs="+", default=[4, 16, 32, 64, 256])
-    add(
-        "--write-mib", type=_positive, nargs="+", help="bytes in one call (default: 32, and 512 within a GPU)"
-    )
-    add("--rounds", type=_positive, default=5, help="the median of this many is reported")
+    add("--page-kib", type=positive, nargs="+", default=[4, 16, 32, 64, 256])
+    add("--write-mib", type=positive, nargs="+", help="bytes in one call (default: 32, and 512 within a GPU)")
+    add("--rounds", type=positive, default=5, help="the median of this many is reported")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def _contiguous_copy(source: Memory, device: int, rounds: int) -> float:
     """Bytes a second of one cuMemcpy of the whole pool."""
     with contextlib.closing(fabric_lib.allocate(source.size, device)) as target:
-        rates, copies = [], 16
+        rates = []
         for _ in range(rounds + 1):
             started = time.perf_counter()
-            for _ in range(copies):
+            for _ in range(COPIES):
                 cuda.call("cuMemcpyDtoD", target.address, source.address, source.size)
             cuda.call("cuCtxSynchronize")
-            rates.append(copies * source.size / (time.perf_counter() - started))
+            rates.append(COPIES * source.size / (time.perf_counter() - started))
     return statistics.median(rates[1:])
 
 
 def run(arguments: argparse.Namespace) -> int:
-    host, device = arguments.host, arguments.device
+    host = arguments.host
+    device = arguments.device
     with contextlib.ExitStack() as stack:
         pool = (256 if device is None else 1024) * MIB
         address = arguments.connect or stack.enter_context(receiver(arguments.fabric, host, device, pool))
@@ -79,15 +74,14 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{WRITES_IN_FLIGHT} calls in flight, median of {arguments.rounds} rounds")
         if copy:
             print(f"one contiguous device copy: {copy / 1e9:.0f} GB/s")
-        print(
-            f"\n{'page KiB':>8} {'call MiB':>9} {'GB/s':>9} {'page writes/s':>14}"
-            + "  of a copy" * within_gpu
-        )
+        heading = f"\n{'page KiB':>8} {'call MiB':>9} {'GB/s':>9} {'page writes/s':>14}"
+        print(f"{heading}  of a copy" if within_gpu else heading)
+        passes = 32 if within_gpu else 1
         rows = []
         probe.scatter(MIB, 32 * MIB)  # The first touch of a pool costs page faults.
         for write_mib in arguments.write_mib or ([32, 512] if within_gpu else [32]):
             for page_kib in arguments.page_kib:
-                length, passes = page_kib << 10, 32 if within_gpu else 1
+                length = page_kib << 10
                 rates = [probe.scatter(length, write_mib * MIB, passes) for _ in range(arguments.rounds)]
                 rate = statistics.median(rates)
                 share = f" {rate / copy:9.2f}x" if copy else ""
@@ -100,8 +94,5 @@ def run(arguments: argparse.Namespace) -> int:
                 )
     if arguments.json:
         result = {"version": RESULT_VERSION, "fabric": name, "device": place, "results": rows}
-        try:
-            arguments.json.write_text(json.dumps({**result, "copy_bytes_per_second": copy}, indent=2) + "\n")
-        except OSError as error:
-            raise StartupError(f"cannot write {arguments.json}: {error.strerror}") from error
+        write_json(arguments.json, result | {"copy_bytes_per_second": copy})
     return 0

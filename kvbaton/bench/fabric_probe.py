@@ -25,7 +25,8 @@ Kind = TypeVar("Kind")
 
 
 def _checksum(memory: Memory, pages: list[int], length: int) -> int:
-    total, copy = 0, np.empty(length, np.uint8)
+    total = 0
+    copy = np.empty(length, np.uint8)
     for page in pages:
         if memory.device is None:
             copy[:] = memory.buffer[page * length : (page + 1) * length]
@@ -51,7 +52,8 @@ def _randomize(memory: Memory) -> None:
 
 def receive(fabric: Fabric, memory: Memory) -> None:
     """Be the target of one probe, and return when it hangs up."""
-    region, prober = fabric.register(memory), None
+    region = fabric.register(memory)
+    prober = None
     while True:
         for event in fabric.poll(None):
             if isinstance(event, Closed) and event.link == prober:
@@ -131,7 +133,8 @@ class Probe:
 
     def scatter(self, length: int, write_bytes: int, passes: int = 1) -> float:
         """Write the pool `passes` times, shuffled on both sides. Returns bytes a second."""
-        count, step = self.memory.size // length, max(write_bytes // length, 1)
+        count = self.memory.size // length
+        step = max(write_bytes // length, 1)
         sources, targets = self._random.permutation(count), self._random.permutation(count)
         writes = [
             (Pages(sources[first : first + step], length), Pages(targets[first : first + step], length))

@@ -41,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     stems = [path.stem for path in arguments.results]
     runs = []
     for path in arguments.results:
-        results, name = read_results(path), path.stem if stems.count(path.stem) == 1 else path
+        results = read_results(path)
+        name = path.stem if stems.count(path.stem) == 1 else path
         runs.append(results | {"label": str(results.get("label") or name)})
     try:
         draw(runs).savefig(output, dpi=150)

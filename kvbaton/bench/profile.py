@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 def settled(config: NodeConfig) -> NodeConfig:
     """With the defaults that depend on the device made explicit, since the profile records them."""
     if config.data_parallel_size > 1 or config.nnodes > 1:
-        raise StartupError("a profile is of one attention group on one host; leave out DP and --nnodes")
+        raise StartupError("a profile is of one data-parallel rank on one host; leave out DP and --nnodes")
     if config.speculative_config:
         raise StartupError("a plan counts one token a step; leave out --speculative-config")
     on_gpu = config.device != "cpu" and count_gpus() > 0
@@ -70,11 +70,11 @@ def settled(config: NodeConfig) -> NodeConfig:
 def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) -> Profile:
     """Of the idle decoder behind `url`, which was started with `config` and prefills by itself."""
     assert config.max_num_batched_tokens
-    step_tokens, seats = config.batch_limits(config.device != "cpu")
+    step_tokens, max_num_seqs = config.batch_limits(config.device != "cpu")
     pages = int(read_metrics(metrics_url)["kv_cache_pages"])
     held = pages * config.block_size
     longest = min(config.max_model_len or model.max_positions, held)
-    if longest < 512 or seats < 2 or step_tokens < 32:
+    if longest < 512 or max_num_seqs < 2 or step_tokens < 32:
         raise StartupError("a profile needs room for 512 tokens, 2 sequences and steps of 32 tokens")
 
     def first_token_ms(length: int) -> float:
@@ -91,16 +91,18 @@ def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) 
         return Reading(streams, prompt + WARM_STEPS + int(min(STEADY_STEPS, 1000 * seconds / ms)) // 2, ms)
 
     first_token_ms(1)
-    lone_ms, growth = first_token_ms(1), STEADY_STEPS + 4 * WARM_STEPS
+    lone_ms = first_token_ms(1)
+    growth = STEADY_STEPS + 4 * WARM_STEPS
     decode: list[Reading] = []
-    for streams in _doublings(1, min(seats, max(2, held // growth))):
+    for streams in _doublings(1, min(max_num_seqs, max(2, held // growth))):
         decode.append(decode_step(streams, 1, decode[-1].ms if decode else lone_ms))
     for short in decode[::3]:
         prompt = min(4 * step_tokens // short.tokens, held // short.tokens - growth, longest - growth)
         if (prompt := min(prompt, step_tokens)) > short.context or short.tokens == 1:
             decode.append(decode_step(short.tokens, prompt, short.ms))
 
-    request_ms, chunk = max(0.0, lone_ms - decode[0].ms), min(step_tokens, longest // 2 - 1)
+    request_ms = max(0.0, lone_ms - decode[0].ms)
+    chunk = min(step_tokens, longest // 2 - 1)
     prefill = []
     for length in _doublings(16, chunk):
         prefill.append(Reading(length, 0, max(decode[0].ms, first_token_ms(length) - request_ms)))
@@ -115,7 +117,7 @@ def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) 
         kv_dtype=_kv_dtype(config),
         page_size=config.block_size,
         pages=pages,
-        seats=seats,
+        seats=max_num_seqs,
         step_tokens=step_tokens,
         max_model_len=config.max_model_len or model.max_positions,
         pipeline_depth=config.pipeline_depth,

@@ -16,7 +16,7 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvbaton.bench.endpoints import BACKENDS, Outcome, Target, connect, read_event
+from kvbaton.bench.endpoints import BACKENDS, Outcome, Target, connect
 from kvbaton.bench.files import check_writable, write_json
 from kvbaton.bench.results import RESULTS_VERSION, report, summarize
 from kvbaton.bench.slo import add_slo_argument, read_slo
@@ -108,11 +108,11 @@ async def send_all(
     answered: Callable[[], object] = lambda: None,
 ) -> tuple[str, list[Outcome], float]:
     """The model's name, what became of each request, and the seconds that it all took."""
-    seats = asyncio.Semaphore(concurrency or len(arrivals))
+    semaphore = asyncio.Semaphore(concurrency or len(arrivals))
     outcomes = [Outcome(arrival) for arrival in arrivals]
 
     def done(_: object) -> None:
-        seats.release()
+        semaphore.release()
         answered()
 
     async with connect(target) as endpoint, asyncio.TaskGroup() as tasks:
@@ -122,7 +122,7 @@ async def send_all(
             start = start or time.perf_counter()
             due = start + arrival.seconds
             await asyncio.sleep(max(0, due - time.perf_counter()))
-            await seats.acquire()
+            await semaphore.acquire()
             # The loop's timers can fire a millisecond early.
             due = time.perf_counter() if concurrency else min(due, time.perf_counter())
             tasks.create_task(endpoint.send(request, outcomes[index], due)).add_done_callback(done)
@@ -134,7 +134,3 @@ async def replay(
     url: str, key: str | None, arrivals: list[Arrival], speedup: float, seed: int
 ) -> tuple[str, list[Outcome], float]:
     return await send_all(Target(url, key), sped_up(arrivals, speedup), seed)
-
-
-def count_tokens(line: bytes) -> int:
-    return sum(len(choice.get("token_ids") or ()) for choice in read_event(line).get("choices", ()))

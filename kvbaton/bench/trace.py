@@ -52,7 +52,8 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _read_json(text: str, path: Path) -> Iterator[Arrival]:
     """One object after another, on a line each or not, in an array or not."""
-    decode, end = json.JSONDecoder().raw_decode, 0
+    decode = json.JSONDecoder().raw_decode
+    end = 0
     names: dict[tuple[int, str], int] = {}
     while (start := _next_record(text, end)) < len(text):
         try:

@@ -8,20 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kvbaton.bench.trace import Arrival, read_trace
+from kvbaton.bench.trace import BLOCK_TOKENS, Arrival, read_trace
 from kvbaton.core.config import positive, whole
 from kvbaton.core.errors import StartupError
 
 TOKEN_IDS = 256
 """Prompts draw from the first ids only, which any vocabulary has. Speed does not depend on them."""
 MAX_REQUESTS = MAX_TOKENS = 10_000_000
-_SYNTHETIC = {
-    "random_input_len": 1024,
-    "random_output_len": 128,
-    "random_range_ratio": 0.0,
-    "random_prefix_len": 0,
-    "burstiness": 1.0,
-}
 
 
 def above_zero(text: str) -> float:
@@ -31,6 +24,16 @@ def above_zero(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+_SYNTHETIC = {
+    "random_input_len": (positive, 1024, "tokens in a prompt, after its prefix"),
+    "random_output_len": (positive, 128, "tokens in an answer"),
+    "random_range_ratio": (float, 0.0, "both lengths vary by this share of themselves, up and down"),
+    "random_prefix_len": (whole, 0, "tokens that all prompts begin with"),
+    "burstiness": (above_zero, 1.0, "the shape of the gaps' gamma distribution; 1 is Poisson, inf is even"),
+}
+"""The type, the default and the help of each flag of synthetic load."""
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser, requests: str) -> None:
@@ -44,26 +47,20 @@ def add_workload_arguments(parser: argparse.ArgumentParser, requests: str) -> No
     pace.add_argument("--request-rate", metavar="R", type=above_zero, help="requests a second, on average")
     group.add_argument("--seed", type=whole, default=1, help="of prompts and synthetic load (default: 1)")
     group = parser.add_argument_group("synthetic load")
-    for name, kind, text in (
-        ("random_input_len", positive, "tokens in a prompt, after its prefix"),
-        ("random_output_len", positive, "tokens in an answer"),
-        ("random_range_ratio", float, "both lengths vary by this share of themselves, up and down"),
-        ("random_prefix_len", whole, "tokens that all prompts begin with"),
-        ("burstiness", above_zero, "the shape of the gaps' gamma distribution; 1 is Poisson, inf is even"),
-    ):
+    for name, (kind, default, text) in _SYNTHETIC.items():
         flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, metavar="N", type=kind, help=f"{text} (default: {_SYNTHETIC[name]:g})")
+        group.add_argument(flag, metavar="N", type=kind, help=f"{text} (default: {default:g})")
 
 
 def read_workload(arguments: argparse.Namespace, requests: int) -> tuple[list[Arrival], dict[str, Any]]:
     """The arrivals, and the settings that made them. A synthetic load has `requests` by default."""
     given = {name: value for name in _SYNTHETIC if (value := getattr(arguments, name)) is not None}
-    rate, speedup = arguments.request_rate, arguments.speedup or 1.0
+    rate = arguments.request_rate
+    speedup = arguments.speedup or 1.0
     if arguments.trace:
         if given:
-            raise StartupError(
-                f"--{next(iter(given)).replace('_', '-')} is for synthetic load, not a --trace"
-            )
+            flag = next(iter(given)).replace("_", "-")
+            raise StartupError(f"--{flag} is for synthetic load, not a --trace")
         arrivals = read_trace(arguments.trace)[: arguments.requests]
         if len(arrivals) < (arguments.requests or 0):
             raise StartupError(f"{arguments.trace} has only {len(arrivals)} requests; lower --requests")
@@ -74,7 +71,7 @@ def read_workload(arguments: argparse.Namespace, requests: int) -> tuple[list[Ar
     elif arguments.speedup:
         raise StartupError("--speedup needs a --trace; synthetic load takes --request-rate")
     else:
-        shape = _SYNTHETIC | given
+        shape = {name: default for name, (_, default, _) in _SYNTHETIC.items()} | given
         arrivals = _synthesize(arguments.requests or requests, rate or math.inf, arguments.seed, shape)
         finite = {name: value if value < math.inf else None for name, value in shape.items()}
         settings = {"trace": None, "speedup": 1.0, "synthetic": finite}
@@ -101,7 +98,9 @@ def make_prompt(arrival: Arrival, index: int, seed: int) -> np.ndarray:
 
 
 def _synthesize(count: int, rate: float, seed: int, shape: dict[str, Any]) -> list[Arrival]:
-    spread, prefix, burstiness = shape["random_range_ratio"], shape["random_prefix_len"], shape["burstiness"]
+    spread = shape["random_range_ratio"]
+    prefix = shape["random_prefix_len"]
+    burstiness = shape["burstiness"]
     means = shape["random_input_len"], shape["random_output_len"]
     if not 0 <= spread < 1:
         raise StartupError("--random-range-ratio must be at least 0 and below 1")
@@ -115,8 +114,8 @@ def _synthesize(count: int, rate: float, seed: int, shape: dict[str, Any]) -> li
     gaps = np.ones(count - 1) if burstiness == math.inf else random.gamma(burstiness, size=count - 1)
     # Scaled so that a short run has the rate that was asked for, not only one near it.
     times = [0.0, *(np.cumsum(gaps) * (count - 1) / (gaps.sum() or 1) / rate).tolist()]
-    shared = ((0,), prefix) if prefix else ()
+    blocks = (0,) if prefix else ()
     return [
-        Arrival(seconds, prefix + prompt, output, *shared)
+        Arrival(seconds, prefix + prompt, output, blocks=blocks, block_tokens=prefix or BLOCK_TOKENS)
         for seconds, prompt, output in zip(times, prompts, outputs, strict=True)
     ]

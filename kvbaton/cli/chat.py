@@ -54,11 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
         session.note(f"{session.model} at {arguments.url}. /help lists the commands.")
     while True:
         try:
-            if (text := _read_message(interactive)).strip() in ("/exit", "/quit"):
+            text = _read_message(interactive)
+            if text.strip() in ("/exit", "/quit"):
                 return 0
             session.take(text)
         except EOFError:
-            print(end="\n" * interactive)
+            print(end="\n" if interactive else "")
             return 0
         except (KeyboardInterrupt, ServerError) as error:
             if not interactive:
@@ -73,7 +74,8 @@ class ChatSession:
         self._messages: list[dict[str, str]] = []
         self._last: tuple[int, str] | None = None
         """Where the latest message stands or would stand, and its text."""
-        self._console, self._notes = (Console(highlight=False, stderr=stderr) for stderr in (False, True))
+        self._console = Console(highlight=False)
+        self._notes = Console(highlight=False, stderr=True)
         self.model = arguments.model_name
         if not self.model:
             with self._call("/models") as response:
@@ -85,7 +87,8 @@ class ChatSession:
     def take(self, text: str) -> None:
         command, _, rest = text.strip().partition(" ")
         if command == "/clear":
-            self._messages, self._last = [], None
+            self._messages = []
+            self._last = None
             self.note("The conversation is forgotten.")
         elif command == "/system":
             self._system = rest.strip()
@@ -101,17 +104,18 @@ class ChatSession:
     def say(self, text: str) -> None:
         """A message that fails is not kept. An answer that is interrupted is, as far as it came."""
         self._last = len(self._messages), text
-        asked, view = (
-            [*self._messages, {"role": "user", "content": text}],
-            AnswerView(self._console, self._notes),
-        )
-        started_at, times, usage, reason = time.monotonic(), [], None, None
+        asked = [*self._messages, {"role": "user", "content": text}]
+        view = AnswerView(self._console, self._notes)
+        started_at = time.monotonic()
+        times = []
+        usage = reason = None
         try:
             with view:
                 for chunk in self._stream(asked):
                     usage = chunk.get("usage") or usage
                     for choice in chunk["choices"]:
-                        delta, reason = choice["delta"], choice.get("finish_reason")
+                        delta = choice["delta"]
+                        reason = choice.get("finish_reason")
                         times.append(time.monotonic() - started_at)
                         view.reason(delta.get("reasoning_content") or delta.get("reasoning") or "")
                         view.write(delta.get("content") or "")
@@ -124,7 +128,9 @@ class ChatSession:
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
         body = {
             "model": self.model,
-            "messages": [{"role": "system", "content": self._system}] * bool(self._system) + messages,
+            "messages": [{"role": "system", "content": self._system}, *messages]
+            if self._system
+            else messages,
             "temperature": self._arguments.temperature,
             "max_tokens": self._arguments.max_tokens,
             "stream": True,
@@ -141,10 +147,10 @@ class ChatSession:
 
     @contextlib.contextmanager
     def _call(self, path: str, body: object = None) -> Iterator[Any]:
-        url, key = self._arguments.url, self._arguments.api_key
+        url = self._arguments.url
         request = urllib.request.Request(url + path, json.dumps(body).encode() if body else None)
         request.add_header("Content-Type", "application/json")
-        if key:
+        if key := self._arguments.api_key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         local = urllib.parse.urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
@@ -162,28 +168,25 @@ class ChatSession:
 
 
 def _read_message(interactive: bool) -> str:
-    line = input("> " * interactive)
+    line = input("> " if interactive else "")
     if not line.startswith(FENCE):
         return line
     text = line.removeprefix(FENCE)
     while not text.rstrip().endswith(FENCE):
-        text += "\n" + input(". " * interactive)
+        text += "\n" + input(". " if interactive else "")
     return text.rstrip().removesuffix(FENCE).strip("\n")
 
 
 def _summary(usage: dict[str, Any], times: list[float], reason: str | None) -> str:
-    tokens, cached = (
-        usage["completion_tokens"],
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-    )
-    facts = [
-        f"{usage['prompt_tokens']} tokens in" + (f" ({cached} cached)" if cached else ""),
-        f"{tokens} out",
-    ]
-    facts.append(f"first after {1000 * times[0]:.0f} ms")
+    tokens = usage["completion_tokens"]
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    prompt = f"{usage['prompt_tokens']} tokens in" + (f" ({cached} cached)" if cached else "")
+    facts = [prompt, f"{tokens} out", f"first after {1000 * times[0]:.0f} ms"]
     if times[-1] > times[0]:
         facts.append(f"{(tokens - 1) / (times[-1] - times[0]):.0f} tokens/s")
-    return " · ".join(facts + ["cut short by the token limit"] * (reason == "length"))
+    if reason == "length":
+        facts.append("cut short by the token limit")
+    return " · ".join(facts)
 
 
 def _message(body: bytes) -> str:

@@ -23,7 +23,8 @@ class AnswerView:
 
     def __init__(self, console: Console, notes: Console) -> None:
         self.content = ""
-        self._console, self._notes = console, notes
+        self._console = console
+        self._notes = notes
         self._open = ""
         self._reasoning = False
         self._live: Live | None = None

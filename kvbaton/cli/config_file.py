@@ -25,8 +25,9 @@ def read_config(path: Path) -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     try:
         with path.expanduser().open("rb") as file:
-            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise StartupError(f"{path} is over the limit of {MAX_BYTES} bytes for a config file")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise StartupError(f"{path} is over the limit of {MAX_BYTES} bytes for a config file")
         text = data.decode(json.detect_encoding(data)).replace(":\N{NO-BREAK SPACE}", ": ")
         if text.lstrip().startswith("{"):  # JSON is YAML, but for its tabs.
             text = text.replace("\t", " ")

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -44,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
                 style="yellow",
                 soft_wrap=True,
             )
-            write_tiny_model(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            write_tiny_model(folder)
             flags = ["--load-format", "dummy"]
         flags += ["--served-model-name", "demo", "--min-remote-prefill", "0"]
         serve = stack.enter_context(private_cluster([str(folder), *flags]))
@@ -64,11 +64,9 @@ def _show(console: Console, client: Client, router_metrics: str, arguments: argp
 
     question = arguments.question.encode(errors="replace").decode()
     console.print(f"\n> {question}\n", style="bold")
-    for response in client.generate(
-        [{"role": "user", "content": question}], max_tokens=arguments.max_tokens, temperature=0
-    ):
-        sys.stdout.write(response.text)
-        sys.stdout.flush()
+    messages = [{"role": "user", "content": question}]
+    for response in client.generate(messages, max_tokens=arguments.max_tokens, temperature=0):
+        print(response.text, end="", flush=True)
     spent = {key: value - before.get(key, 0) for key, value in _read(urls).items()}
 
     console.print("\n", _breakdown(spent), "")

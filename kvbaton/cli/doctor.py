@@ -103,7 +103,8 @@ def _listen(name: str, host: str, device: int | None) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name, host = arguments.fabric, arguments.host
+    name = arguments.fabric
+    host = arguments.host
     gpus, well = _check_gpus()
     device = getattr(arguments, "device", 0 if gpus else None)
     present = _check_providers(reachable(resolve(host)), gpus)

@@ -37,7 +37,8 @@ COMMANDS = {
 
 def parse(argv: list[str], environment: Mapping[str, str]) -> argparse.Namespace:
     for command, (module_name, summary) in COMMANDS.items():
-        if argv[: len(words := command.split())] == words:
+        words = command.split()
+        if argv[: len(words)] == words:
             parser = argparse.ArgumentParser(prog=f"kvbaton {command}", description=summary)
             module = importlib.import_module(module_name)
             module.add_arguments(parser)

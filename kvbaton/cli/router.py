@@ -46,9 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"the {role} gRPC addresses, as HOST:PORT; a name stands for all of its addresses",
         )
     add_front_door_arguments(parser)
-    NodeConfig.add_flags(
-        parser.add_argument_group("adapters"), ["lora_modules", "lora_folder", "max_lora_rank"]
-    )
+    adapters = parser.add_argument_group("adapters")
+    NodeConfig.add_flags(adapters, ["lora_modules", "lora_folder", "max_lora_rank"])
 
 
 def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
@@ -133,19 +132,12 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
-    lora = (arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank)
-    adapters = LoRARegistry(checkpoint.config, names, *lora)
-    flags = read_chat_arguments(arguments)
-    router = Router(
-        checkpoint,
-        names,
-        limits,
-        secret,
-        Policy(arguments.policy),
-        flags,
-        adapters,
-        read_media_arguments(arguments),
+    adapters = LoRARegistry(
+        checkpoint.config, names, arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank
     )
+    dialect = read_chat_arguments(arguments)
+    media = read_media_arguments(arguments)
+    router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), dialect, adapters, media)
     reasoning = "taken apart" if router.dialect.reasons else "not looked for"
     log.info("the format of tool calls is %s, and reasoning is %s", router.dialect.format_name, reasoning)
     return router

@@ -53,20 +53,20 @@ def run(arguments: argparse.Namespace) -> int:
     configs += [_sharded(config, arguments.decode_tp, arguments.decode_dp)] * arguments.decoders
     configs = place(configs, 0 if config.device == "cpu" else count_gpus())
     # torch gives each process a thread for every core, and they spin while they wait for each other.
-    threads = os.environ.get("OMP_NUM_THREADS") or str(
-        max(1, count_cores() // sum(map(count_ranks, configs)))
-    )
+    share = max(1, count_cores() // sum(map(count_ranks, configs)))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(share)
     environment = {"OMP_NUM_THREADS": threads, "KVBATON_CLUSTER_SECRET": os.fsdecode(secret)}
     processes: list[NodeProcess] = []
     try:
         for role, placed in zip(roles, configs, strict=True):
             argv = [*placed.to_argv(), "--drain-timeout", str(arguments.drain_timeout)]
             argv += ["--log-format", arguments.log_format]
-            argv += ["--enable-log-requests"] * arguments.enable_log_requests
+            if arguments.enable_log_requests:
+                argv.append("--enable-log-requests")
             processes.append(NodeProcess(role, argv, environment))
         run_front_door(router, listener, arguments.drain_timeout, partial(_attend, processes, router))
     finally:
-        stop([process.child for process in processes], STOP_SECONDS)
+        stop([each.child for each in processes], STOP_SECONDS)
     return 0
 
 

@@ -50,7 +50,8 @@ def parse_command(
     for action in chosen:
         action.required = False
         if not action.option_strings:
-            action.nargs, action.default = "?", None
+            action.nargs = "?"
+            action.default = None
     for group in parser._mutually_exclusive_groups:
         if chosen.keys() & group._group_actions:
             group.required = False
@@ -102,7 +103,8 @@ def _read_environment(
 
 def _typed(parser: argparse.ArgumentParser, argv: list[str]) -> set[argparse.Action]:
     """The flags on the command line, which may be abbreviated."""
-    options, typed = parser._option_string_actions, set()
+    options = parser._option_string_actions
+    typed = set()
     for word in argv[: argv.index("--") if "--" in argv else None]:
         if (flag := word.partition("=")[0]) in options:
             typed.add(options[flag])

@@ -22,14 +22,16 @@ TICK_SECONDS = 0.1
 
 
 class NodeProcess:
-    """A node's place in the cluster, which one process after another holds."""
+    """A node's child process, which another replaces on the same ports when it ends."""
 
     def __init__(self, role: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         self.role = role
         self.node: RemoteNode | None = None
-        self._argv, self._environment = [role, *argv, "--host", "127.0.0.1"], environment
+        self._argv = [role, *argv, "--host", "127.0.0.1"]
+        self._environment = environment
         self._pause = FIRST_PAUSE
-        self._ready_at, self._hung_seconds = math.inf, 0.0
+        self._ready_at = math.inf
+        self._hung_seconds = 0.0
         self._restart_at: float | None = None
         self.child = self._start(None, None)
 
@@ -47,16 +49,19 @@ class NodeProcess:
             if now >= self._restart_at:
                 # On the same ports. If those were taken it never listened, and the next gets free ones.
                 self.child = self._start(child.http_address, child.grpc_address)
-                self._restart_at, self._ready_at, self._hung_seconds = None, math.inf, 0.0
+                self._restart_at = None
+                self._ready_at = math.inf
         elif child.ending:
             child.kill()
             if now - self._ready_at > STEADY_SECONDS:
                 self._pause = FIRST_PAUSE
             news = f"the {self.role} with pid {child.process.pid} {child.ending}"
             log.warning("%s; it starts again in %g s", news, self._pause)
-            self._restart_at, self._pause = now + self._pause, min(2 * self._pause, LONGEST_PAUSE)
+            self._restart_at = now + self._pause
+            self._pause = min(2 * self._pause, LONGEST_PAUSE)
         elif self.node and self.node.state == "ready" and self.node.info.pid == child.process.pid:
-            self._ready_at, self._hung_seconds = min(self._ready_at, now), 0.0
+            self._ready_at = min(self._ready_at, now)
+            self._hung_seconds = 0.0
         elif self.node and self.node.state in ("stalled", "unreachable") and self._ready_at < now:
             self._hung_seconds += TICK_SECONDS  # Not by the clock, which also runs while we are suspended.
             if self._hung_seconds > HUNG_SECONDS:
@@ -70,23 +75,23 @@ class NodeProcess:
 
 async def wait_until_ready(processes: Sequence[NodeProcess], cluster: Cluster) -> None:
     """There is no deadline: loading weights and compiling kernels can take many minutes."""
-    while not all(process.node and process.node.state == "ready" for process in processes):
+    while not all(each.node and each.node.state == "ready" for each in processes):
         await asyncio.sleep(TICK_SECONDS / 2)
-        for process in processes:
-            if process.child.ending:
+        for each in processes:
+            if each.child.ending:
                 raise StartupError(
-                    f"a {process.role} {process.child.ending} while the cluster started; see its error above"
+                    f"a {each.role} {each.child.ending} while the cluster started; see its error above"
                 )
-            await process.attach(cluster)
-            if process.node and process.node.state == "incompatible":
+            await each.attach(cluster)
+            if each.node and each.node.state == "incompatible":
                 raise StartupError(
-                    f"a {process.role} does not match the router; did the checkpoint change just now?"
+                    f"a {each.role} does not match the router; did the checkpoint change just now?"
                 )
 
 
 async def supervise(processes: Sequence[NodeProcess], cluster: Cluster) -> None:
     while True:
-        for process in processes:
-            await process.attach(cluster)
-            process.tend(time.monotonic())
+        for each in processes:
+            await each.attach(cluster)
+            each.tend(time.monotonic())
         await asyncio.sleep(TICK_SECONDS)

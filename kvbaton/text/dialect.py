@@ -1,4 +1,4 @@
-"""How a model reasons and calls tools. It is found by rendering a sample conversation with its template.
+"""How a model reasons and calls tools. It is found by rendering an example conversation with its template.
 
 What a template cannot show (the tools, or earlier calls and their results) is written into the messages.
 """
@@ -42,47 +42,45 @@ class DialectConfig:
 
 
 class Dialect:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, flags: DialectConfig) -> None:
-        self._template = template = ChatTemplate(checkpoint, flags.chat_template)
-        self._tokenizer, self._flags = tokenizer, flags
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, config: DialectConfig) -> None:
+        self._template = template = ChatTemplate(checkpoint, config.chat_template)
+        self._tokenizer = tokenizer
+        self._config = config
         self._marker_ids = tokenizer.added_ids(MARKERS)
-        self.reasons = flags.reasoning_parser in REASONING_PARSERS or (
-            flags.reasoning_parser == "auto" and any(tag in template.source for tag in (THINK, THINK_END))
+        self.reasons = config.reasoning_parser in REASONING_PARSERS or (
+            config.reasoning_parser == "auto" and any(tag in template.source for tag in (THINK, THINK_END))
         )
         self._shows_tools = "probe_text" in self._try([_PROBE_USER])
         self._needs_parameters = not self._try([_PROBE_USER], {"type": "function", "function": {"name": "a"}})
         self._call_style, shown = self._find_call_style()
-        self.format_name = flags.tool_call_parser
+        self.format_name = config.tool_call_parser
         if self.format_name == "auto":
             calls = {name: each.write([_PROBE_CALL]).removesuffix(each.end) for name, each in FORMATS.items()}
             found = [name for name, call in calls.items() if _squeezed(call) in shown]
             self.format_name = found[0] if found else "none" if shown or self._shows_tools else "hermes"
         self._format = FORMATS.get(self.format_name)
-        if flags.enable_auto_tool_choice and not self._format:
+        if config.enable_auto_tool_choice and not self._format:
             raise StartupError(
                 "--enable-auto-tool-choice needs the model's format of tool calls, and the chat template "
                 "shows no known one; name it with --tool-call-parser"
             )
 
     def render(self, chat: Conversation) -> str:
-        messages, tools = self._with_calls(chat.messages), chat.tools
+        messages = self._with_calls(chat.messages)
+        tools = chat.tools
         if tools and messages and not self._shows_tools:
-            messages, tools = self._with_tools(messages, tools), ()
+            messages = self._with_tools(messages, tools)
+            tools = ()
         elif self._needs_parameters:
             tools = [{**tool, "function": {"parameters": NO_PARAMETERS} | tool["function"]} for tool in tools]
-        variables = {
-            **self._flags.template_kwargs,
-            **self._effort(chat.reasoning_effort),
-            **chat.template_kwargs,
-        }
-        if (messages, tools, variables) != (chat.messages, chat.tools, chat.template_kwargs):
-            chat = replace(chat, messages=messages, tools=tools, template_kwargs=variables)
-        return self._template.render(chat)
+        variables = {**self._config.template_kwargs, **self._effort(chat.reasoning_effort)}
+        variables.update(chat.template_kwargs)
+        return self._template.render(replace(chat, messages=messages, tools=tools, template_kwargs=variables))
 
     def plan(
         self, chat: Conversation, prompt: Sequence[int], choice: ToolChoice, content: Constraint | None
     ) -> tuple[OutputForm | None, str | None]:
-        """How to read the answer, unless it is plain text, and a grammar to use in place of `content`."""
+        """How to parse the output, unless it is plain text, and a grammar to use in place of `content`."""
         if choice.tools and not (self._format or choice.required):
             raise RequestError(
                 "this model's format of tool calls is not known; set tool_choice to required or to a "
@@ -91,7 +89,7 @@ class Dialect:
         format = (self._format or LLAMA) if choice.tools else None
         held = choice.required or choice.narrowed or any(tool.strict for tool in choice.tools)
         thinking = self._thinking(chat, prompt)
-        if thinking == "maybe" and (content or choice.required) and self._flags.reasoning_parser == "auto":
+        if thinking == "maybe" and (content or choice.required) and self._config.reasoning_parser == "auto":
             thinking = "no"  # As in vLLM without the flag: the asked-for form starts at once.
         if not format and thinking == "no":
             return None, None

@@ -1,6 +1,5 @@
 """Structured output with llguidance: compiles constraints off the decode loop, and fills token masks."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, gramm
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from kvbaton.core.errors import RequestError
+from kvbaton.core.process import count_cores
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.output_grammar import JSON_STYLE
@@ -26,7 +26,8 @@ class Matcher:
 
     def __init__(self, state: LLMatcher, rewinds: bool) -> None:
         """llguidance cannot take tokens back in a grammar whose rules have stops or token limits."""
-        self.state, self.rewinds = state, rewinds
+        self.state = state
+        self.rewinds = rewinds
 
     @property
     def error(self) -> RequestError | None:
@@ -45,13 +46,13 @@ class Matcher:
 class Grammars:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._compilers = _start_compilers()
-        self._maskers = LLExecutor(min(16, len(os.sched_getaffinity(0))))
+        self._maskers = LLExecutor(min(16, count_cores()))
         self._ends = checkpoint.eos_token_ids
-        self._mask_words = -(-checkpoint.config.vocab_size // 32)
+        self._mask_words = _count_words(checkpoint.config.vocab_size)
         # Built now, because it holds the GIL for as long as hundreds of steps.
         self._tokenizer = _tokenizer(checkpoint)
 
-    def compile(self, constraint: Constraint, sequences: int, output: list[int]) -> Future[list[Matcher]]:
+    def compile(self, constraint: Constraint, n: int, output: list[int]) -> Future[list[Matcher]]:
         """Matchers that have seen `output`. The future raises `RequestError` for a bad grammar."""
 
         def matchers() -> list[Matcher]:
@@ -59,36 +60,35 @@ class Grammars:
             first = Matcher(self._compile(constraint), constraint.kind != "grammar")
             for token in output:
                 first.advance(token)
-            return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(sequences - 1))]
+            return [first, *(Matcher(first.state.deep_copy(), first.rewinds) for _ in range(n - 1))]
 
         return self._compilers.submit(matchers)
 
     def masks(self, sequences: list[tuple[Matcher | None, list[int]]], width: int) -> np.ndarray:
-        """[sequence, line, word]: a bit for each token that a matcher allows next, and after each draft.
+        """[sequence, position, word]: a bit for each token that a matcher allows next, and after each draft.
         With no matcher, and after a draft that cannot be accepted, all are allowed."""
         masks = np.full((len(sequences), width, self._mask_words), -1, np.int32)
         walking = {index: matcher.state for index, (matcher, _) in enumerate(sequences) if matcher}
         taken: Counter[LLMatcher] = Counter()
-        for line in range(width):
+        for position in range(width):
             if not walking:
                 break
-            places = [(state, index * width + line) for index, state in walking.items()]
+            places = [(state, index * width + position) for index, state in walking.items()]
             fill_next_token_bitmask_par(self._maskers, places, masks.reshape(-1, self._mask_words))
             for index in list(walking) if width > 1 else ():
-                (matcher, drafts), state = sequences[index], walking.pop(index)
+                matcher, drafts = sequences[index]
+                state = walking.pop(index)
                 assert matcher
                 if state.is_error():  # On a copy nobody else would see it, and no token may pass.
-                    masks[index, line] = 0
-                draft = drafts[line] if line < min(len(drafts), width - 1) else None
-                if (
-                    draft is None
-                    or draft in self._ends
-                    or not masks[index, line, draft // 32] >> draft % 32 & 1
-                ):
+                    masks[index, position] = 0
+                if position >= min(len(drafts), width - 1):
+                    continue
+                draft = drafts[position]
+                if draft in self._ends or not masks[index, position, draft // 32] >> draft % 32 & 1:
                     continue
                 if matcher.rewinds:
                     taken[state] += 1
-                elif not line:
+                elif not position:
                     state = state.deep_copy()
                 if state.consume_token(draft) and not state.is_stopped():
                     walking[index] = state
@@ -102,14 +102,12 @@ class Grammars:
             raise RequestError(f"this model cannot give structured output: {self._tokenizer}")
         try:
             if kind in ("json_schema", "json_object"):
-                grammar = LLMatcher.grammar_from_json_schema(
-                    text if kind == "json_schema" else '{"type": "object"}', JSON_STYLE
-                )
+                schema = text if kind == "json_schema" else '{"type": "object"}'
+                grammar = LLMatcher.grammar_from_json_schema(schema, JSON_STYLE)
             else:
                 grammar = grammar_from(kind, text)  # type: ignore[arg-type]
-            state = LLMatcher(
-                self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-            )
+            limits = LLParserLimits(verbose_errors=False)
+            state = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         except Exception as error:  # Whatever a user's text does to a parser, it fails this request alone.
             raise RequestError(f"the {kind} is not valid: {str(error)[:1000]}") from error
         state.compute_bitmask()  # The first mask is by far the slowest, and here it delays no step.
@@ -123,7 +121,7 @@ def mask_of(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
 
 
 def mask_without(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
-    allowed = np.ones(vocab_size + -vocab_size % 32, np.bool_)
+    allowed = np.ones(32 * _count_words(vocab_size), np.bool_)
     allowed[list(tokens)] = allowed[vocab_size:] = False
     return np.packbits(allowed, bitorder="little").view(np.int32)
 
@@ -134,9 +132,14 @@ def narrow(mask: np.ndarray, other: np.ndarray) -> None:
         mask[:] = both
 
 
+def _count_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
 def _start_compilers() -> ThreadPoolExecutor:
     """All at once, because the size of a new thread's stack is a setting of the whole process."""
-    compilers, started = ThreadPoolExecutor(COMPILERS, "grammar"), threading.Barrier(COMPILERS + 1)
+    compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+    started = threading.Barrier(COMPILERS + 1)
     usual = threading.stack_size(COMPILER_STACK_BYTES)
     for _ in range(COMPILERS):
         compilers.submit(started.wait)

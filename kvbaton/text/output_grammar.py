@@ -1,4 +1,4 @@
-"""Writes the Lark grammar of an answer: reasoning, then content of a given form or calls of given tools."""
+"""Writes the Lark grammar of an output: reasoning, then content of a given form or calls of given tools."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import MAX_CONSTRAINT_BYTES, Constraint
 from kvbaton.text import tools
-from kvbaton.text.output_parser import OutputForm
+from kvbaton.text.output_parser import OutputForm, quoted
 from kvbaton.text.tools import Tool, ToolFormat
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -27,7 +27,8 @@ def output_grammar(form: OutputForm, content: Constraint | None, tokens: Mapping
 
 class _Writer:
     def __init__(self, form: OutputForm, tokens: Mapping[str, int]) -> None:
-        self._form, self._tokens = form, tokens
+        self._form = form
+        self._tokens = tokens
         self._rules: dict[tuple[str, str], str] = {}
         self._size = 0
 
@@ -46,7 +47,8 @@ class _Writer:
         return "\n".join([f"start: {body}", *rules, ""])
 
     def _with_calls(self, format: ToolFormat, content: Constraint | None) -> str:
-        choice, literal = self._form.choice, self._literal
+        choice = self._form.choice
+        literal = self._literal
         call = self._rule(f"({' | '.join(self._call(format, tool) for tool in choice.tools)})")
         call += f" {literal(format.after)}"
         if choice.parallel and format.separator is not None:
@@ -88,13 +90,13 @@ class _Writer:
         for key, schema in tool.properties.items():
             if not isinstance(schema, dict) or not re.fullmatch(r"[^<>\s]+", key):
                 return None
-            options, types = schema.get("enum"), tool.types(key)
+            types = tool.types(key)
             keywords = {keyword for each in tool.alternatives(key) for keyword in each}
             if types and "string" not in types and '"$ref": "#"' not in json.dumps(schema):
                 value = f"{self._json(schema | shared, not tool.strict)} {end}"
             elif types <= {"string", "null"} and keywords <= _NOTES | {"anyOf"}:
                 value = free
-            elif types == {"string"} and keywords <= _NOTES | {"enum"} and _are_plain(options):
+            elif types == {"string"} and keywords <= _NOTES | {"enum"} and _are_plain(schema.get("enum")):
                 value = f"({' | '.join(map(self._literal, schema['enum']))}) {end}"
             else:
                 return None
@@ -112,7 +114,7 @@ class _Writer:
                 schema = json.loads(content.text or '{"type": "object"}')
                 return self._json(schema if isinstance(schema, dict) else {"allOf": [schema]}, False)
             if content.kind == "choice":
-                return self._rule(" | ".join(map(_quoted, json.loads(content.text))))
+                return self._rule(" | ".join(map(quoted, json.loads(content.text))))
             if content.kind == "regex":
                 return self._rule(f"/{regex_to_lark(content.text, '')}/")
             return self._rule(f"%lark {{\n{any_to_lark(content.text)}\n}}")
@@ -127,14 +129,14 @@ class _Writer:
         """Text with none of them, and then the first."""
         if markers[0] in self._tokens:
             return f"{self._text_without(markers)} {self._literal(markers[0])}"
-        return self._rule(f"{_without(markers[1:])} {_quoted(markers[0])}", "[lazy]")
+        return self._rule(f"{_without(markers[1:])} {quoted(markers[0])}", "[lazy]")
 
     def _text_without(self, markers: Sequence[str]) -> str:
         return self._rules.setdefault((_without(markers), ""), f"TEXT_{len(self._rules)}")
 
     def _literal(self, text: str) -> str:
         pieces = filter(None, _MARKER.split(text))
-        return " ".join(f"<[{self._tokens[p]}]>" if p in self._tokens else _quoted(p) for p in pieces)
+        return " ".join(f"<[{self._tokens[p]}]>" if p in self._tokens else quoted(p) for p in pieces)
 
     def _rule(self, text: str, options: str = "") -> str:
         self._size += 0 if (text, options) in self._rules else len(text)
@@ -144,11 +146,7 @@ class _Writer:
 
 
 def _without(markers: Sequence[str]) -> str:
-    return f"({_ANY} & ~({_ANY} ({' | '.join(map(_quoted, markers))}) {_ANY}))" if markers else _ANY
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return f"({_ANY} & ~({_ANY} ({' | '.join(map(quoted, markers))}) {_ANY}))" if markers else _ANY
 
 
 def _are_plain(options: Any) -> bool:

@@ -15,7 +15,7 @@ from kvbaton.text.scanner import Scan, Scanner
 from kvbaton.text.tools import Tool, ToolChoice, ToolFormat, json_type
 
 Thinking = Literal["no", "maybe", "begun"]
-"""Whether an answer starts with reasoning. "begun": the prompt has opened it."""
+"""Whether an output starts with reasoning. "begun": the prompt has opened it."""
 Kind = Literal["reasoning", "content", "name", "arguments"]
 """A name comes whole, and begins a call."""
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
@@ -28,20 +28,21 @@ class OutputForm:
     """None if it can hold no calls."""
     choice: ToolChoice = ToolChoice()  # noqa: RUF009
     marker_ids: Collection[int] = ()
-    """The reader must see these tokens, even if they are special."""
+    """The parser must see these tokens, even if they are special."""
 
 
 class OutputParser:
     def __init__(self, form: OutputForm) -> None:
-        self.calls = 0
+        self.num_calls = 0
         self.in_call = False
         """The last call's arguments have not come to their end."""
         self._form = form
         self._tools = {tool.name: tool for tool in form.choice.tools}
         self._scanner = Scanner()
         self._parts: list[tuple[Kind, str]] = []
-        self._content, self._arguments = partial(self._emit, "content"), partial(self._emit, "arguments")
-        self._scan = self._answer()
+        self._content = partial(self._emit, "content")
+        self._arguments = partial(self._emit, "arguments")
+        self._scan = self._output()
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[Kind, str]]:
         self._scanner.text += text
@@ -53,8 +54,8 @@ class OutputParser:
     def _emit(self, kind: Kind, text: str) -> None:
         self._scanner.taken.clear()
         if kind == "name":
-            self.calls += 1
-        if self.calls > 1 and not self._form.choice.parallel and kind != "content":
+            self.num_calls += 1
+        if self.num_calls > 1 and not self._form.choice.parallel and kind != "content":
             return
         self.in_call |= kind == "name"
         if text:
@@ -63,8 +64,9 @@ class OutputParser:
     def _end_call(self, whole: bool) -> None:
         self.in_call &= not whole
 
-    def _answer(self) -> Scan[None]:
-        scanner, form = self._scanner, self._form
+    def _output(self) -> Scan[None]:
+        scanner = self._scanner
+        form = self._form
         if form.thinking != "no":
             yield from scanner.skip()
             if (yield from scanner.accept(tools.THINK)) or form.thinking == "begun":
@@ -78,9 +80,9 @@ class OutputParser:
         scanner.text = "".join(scanner.taken) + scanner.text  # It was neither reasoning nor a call.
         scanner.taken.clear()
         while opener := (yield from scanner.until(openers, self._content, trim=bool(openers))):
-            calls = self.calls
+            num_calls = self.num_calls
             yield from self._marked_calls(opener)
-            if self.calls == calls:
+            if self.num_calls == num_calls:
                 self._content("".join(scanner.taken))
             else:  # Whitespace after a call is content only if text follows.
                 scanner.taken.clear()
@@ -98,7 +100,8 @@ class OutputParser:
 
     def _marked_calls(self, opener: str) -> Scan[None]:
         assert self._form.format
-        scanner, syntax = self._scanner, self._form.format.syntax
+        scanner = self._scanner
+        syntax = self._form.format.syntax
         if syntax == "deepseek":
             while (yield from self._next(tools.DEEPSEEK_CALL)) and (yield from self._deepseek_call()):
                 pass
@@ -114,7 +117,9 @@ class OutputParser:
 
     def _json_call(self, *, known_only: bool) -> Scan[bool]:
         """`{"name": ..., "arguments": ...}`, in any order. Returns whether it was a call."""
-        scanner, named, streamed, arguments = self._scanner, False, False, "{}"
+        scanner = self._scanner
+        named = streamed = False
+        arguments = "{}"
         if not (yield from self._next("{")):
             return False
         while (yield from scanner.skip()) == '"':
@@ -129,7 +134,8 @@ class OutputParser:
                 streamed = True
                 self._end_call((yield from scanner.json(self._arguments)))
             else:
-                value = _loads(text := (yield from self._json_text()))
+                text = yield from self._json_text()
+                value = _loads(text)
                 if key == "name" and not named:
                     if not (value and isinstance(value, str)) or (known_only and value not in self._tools):
                         return False
@@ -147,9 +153,9 @@ class OutputParser:
     def _deepseek_call(self) -> Scan[bool]:
         """V3.1 has the name before the separator. V3 and R1 have `function` there, and a code fence."""
         assert self._form.format
-        scanner, fenced = self._scanner, bool(self._form.format.tail)
+        scanner = self._scanner
         name = yield from self._word(tools.DEEPSEEK_SEPARATOR)
-        if name and fenced:
+        if name and self._form.format.tail:
             name = yield from self._word("\n")
         if not name:
             return False
@@ -169,7 +175,7 @@ class OutputParser:
         self._arguments("{")
         comma = ""
         while (yield from self._next(tools.PARAMETER)) and (key := (yield from self._word(">"))):
-            self._arguments(f"{comma}{_dumps(key)}: ")
+            self._arguments(f"{comma}{quoted(key)}: ")
             comma = ", "
             if not (yield from self._xml_value(self._tools.get(name) or Tool(name, {}), key)):
                 return True
@@ -180,12 +186,13 @@ class OutputParser:
 
     def _xml_value(self, tool: Tool, key: str) -> Scan[bool]:
         """Values have no quotes here, so only the schema tells the string 1 from the number."""
-        scanner, ends = self._scanner, ("\n" + tools.PARAMETER_END, tools.PARAMETER_END)
+        scanner = self._scanner
+        ends = ("\n" + tools.PARAMETER_END, tools.PARAMETER_END)
         types = tool.types(key) if key in tool.properties else {"string"}
         yield from scanner.accept("\n")
         if types == {"string"}:
             self._arguments('"')
-            closed = yield from scanner.until(ends, lambda text: self._arguments(_dumps(text)[1:-1]))
+            closed = yield from scanner.until(ends, lambda text: self._arguments(quoted(text)[1:-1]))
             self._arguments('"' if closed else "")
         else:
             pieces: list[str] = []
@@ -211,11 +218,12 @@ class OutputParser:
 def _typed(text: str, types: set[str]) -> str:
     """As JSON. What is none of the types becomes a string."""
     literal = _PYTHON.get(text.strip(), text.strip())
-    kind = json_type(value := _loads(literal))
+    value = _loads(literal)
+    kind = json_type(value)
     if value is None and literal != "null":
-        return _dumps(text)
+        return quoted(text)
     fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-    return literal if fits or "string" not in types else _dumps(text)
+    return literal if fits or "string" not in types else quoted(text)
 
 
 def _loads(text: str) -> Any:
@@ -226,5 +234,5 @@ def _loads(text: str) -> Any:
         return None
 
 
-def _dumps(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 Scan = Generator[None, None, T]
 Sink = Callable[[str], object]
+_NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class Scanner:
@@ -62,17 +63,19 @@ class Scanner:
 
     def json(self, sink: Sink) -> Scan[bool]:
         """Passes on one JSON value, by its quotes and brackets alone. Returns whether it came to its end."""
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = escaped = False
         while True:
             for index, character in enumerate(self.text):
                 if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+                    quoted = escaped or character != '"'
+                    escaped = not escaped and character == "\\"
                 elif character in "<`" or (not depth and character in ",}]"):
                     sink(self._take(index))  # A number's end, or markup where a bracket was forgotten.
                     return not depth
                 else:
                     quoted = character == '"'
-                    depth += (character in "{[") - (character in "}]")
+                    depth += _NESTING.get(character, 0)
                 if not (depth or quoted) and character in '"}]':
                     sink(self._take(index + 1))
                     return True

@@ -28,17 +28,19 @@ class Tool:
 
     def alternatives(self, parameter: str) -> Iterator[dict[str, Any]]:
         """Its schema, and those that it refers to or chooses among."""
-        waiting, seen = [self.properties.get(parameter)], set[int]()
+        waiting = [self.properties.get(parameter)]
+        seen: set[int] = set()
         while waiting and len(seen) < MAX_ALTERNATIVES:
-            if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
+            schema = waiting.pop()
+            if not isinstance(schema, dict) or id(schema) in seen:
                 continue
             seen.add(id(schema))
             yield schema
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += _listed(schema.get(key))
-            if isinstance(path := schema.get("$ref"), str):
+            if isinstance(schema.get("$ref"), str):
                 target: Any = self.parameters
-                for key in path.split("/")[1:]:
+                for key in schema["$ref"].split("/")[1:]:
                     target = target.get(key) if isinstance(target, dict) else None
                 waiting.append(target)
 
