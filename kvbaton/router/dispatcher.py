@@ -145,10 +145,7 @@ class Dispatcher:
         for request, state in list(self._states.items()):
             if not request.sequences:  # It ended with another prompt of its batch, earlier in this loop.
                 continue
-            if (
-                not request.num_output_tokens
-                and now - request.generation.arrived_at > self._limits.queue_timeout
-            ):
+            if request in self.waiting and now - request.generation.arrived_at > self._limits.queue_timeout:
                 message = f"no token came within {self._limits.queue_timeout:g} s; try again later"
                 request.fail(RequestError(message, grpc.StatusCode.RESOURCE_EXHAUSTED))
             elif request.generation.unread >= MAX_UNREAD_TOKENS:

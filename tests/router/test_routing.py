@@ -51,12 +51,12 @@ def test_each_policy_weighs_what_its_name_says(name, turns):
     assert [nodes.index(policy.decoder(nodes, Prompt(text(0, 100)))) for _ in turns] == turns
 
 
-def test_a_popular_prefix_spreads_over_the_decoders_and_never_waits_for_a_seat():
+def test_a_popular_prefix_spreads_over_the_decoders_and_never_waits_for_room():
     policy, nodes, prompt = Policy(), [Target(10**5) for _ in range(8)], Prompt(text(0, 9000))
     for _ in range(64):
         policy.decoder(nodes, prompt).load += 1
     assert max(node.load for node in nodes) <= 10
-    nodes = [Target(10**5, seats=1) for _ in range(2)]
+    nodes = [Target(10**5, max_num_seqs=1) for _ in range(2)]
     policy.decoder(nodes, prompt).load += 1
     assert policy.decoder(nodes, prompt) is nodes[1]
 

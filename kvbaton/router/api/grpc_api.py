@@ -37,10 +37,10 @@ class KeyCheck(grpc.aio.ServerInterceptor):
                 with self._metrics.counting_refusals():
                     self._keys.check(cast(str, metadata.get("authorization", "")))
         except RequestError as error:
-            code, message = error.code, str(error)
+            refusal = error  # Python unbinds `error` when this block ends.
 
             async def refuse(_: object, context: grpc.aio.ServicerContext) -> None:
-                await context.abort(code, message)
+                await context.abort(refusal.code, str(refusal))
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(details)

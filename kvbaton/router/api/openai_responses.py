@@ -128,7 +128,7 @@ class ResponseWriter(ABC):
         about: dict[str, Any] = {"prompt_token_ids": prompt} if self._body.return_token_ids else {}
         if (count := self._body.prompt_logprobs) is not None:
             scored = zip(prompt[1:], first.token.prompt_logprobs, strict=True)
-            about["prompt_logprobs"] = [None, *(self._ranked(*pair, count) for pair in scored)]
+            about["prompt_logprobs"] = [None, *(self._ranked(i, scores, count) for i, scores in scored)]
         return about
 
     def _ranked(self, token_id: int, scores: generation_pb2.Logprobs, count: int) -> dict[int, Any]:

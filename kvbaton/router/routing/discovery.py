@@ -28,8 +28,8 @@ class Discovery:
         self._add_listed()
 
     async def run(self) -> None:
-        names = [key for key in self._listed if not _is_fixed(key[1])]
-        await asyncio.gather(self._remove_unlisted(), *(self._follow(*key) for key in names))
+        names = [(role, name) for role, name in self._listed if not _is_fixed(name)]
+        await asyncio.gather(self._remove_unlisted(), *(self._follow(role, name) for role, name in names))
 
     async def _follow(self, role: str, name: str) -> None:
         host, _, port = name.rpartition(":")

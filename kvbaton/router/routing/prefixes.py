@@ -31,7 +31,8 @@ class Prompt:
         data = memoryview(array("i", self.tokens))
         blocks = []
         block_hash = xxh3_64_intdigest(self._scope)
-        start, size = 0, SMALLEST_BLOCK
+        start = 0
+        size = SMALLEST_BLOCK
         while start + size < len(data):
             block_hash = xxh3_64_intdigest(data[start : start + size], block_hash)
             blocks.append((block_hash, size))
