@@ -1,1 +1,1 @@
-"""The decode node: reserves pages, waits on counters, decodes and streams."""
+"""The duty that owns requests: it fetches their KV, decodes them and streams their tokens."""

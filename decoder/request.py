@@ -1,69 +1,64 @@
-"""A request on a decoder, and what it sends back."""
+"""A request on a node, and what the node sends back."""
 
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kvbaton.core.errors import RequestError
 from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.core.sampling import Sampling
-from kvbaton.scheduler.prefix import PageHashes
-from kvbaton.wire.v1.generation_pb2 import FinishReason
-
-if TYPE_CHECKING:  # These bring torch, which a daemon imports only after it has bound its ports.
-    import numpy as np
-
-    from kvbaton.engine.sample import Logprobs
-    from kvbaton.lora.cache import LoraWeights
-    from kvbaton.multimodal.processor import PromptImage
-    from kvbaton.text.grammar import Matcher
+from kvbaton.scheduler.batch import TokenLogprobs
+from kvbaton.scheduler.sequence import Sequence
+from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason
 
 
-class Token(NamedTuple):
+@dataclass(slots=True)
+class TokenOutput:
+    """As `Token` in node.proto."""
+
     request: int
     sample: int
     token_id: int
-    finish_reason: FinishReason
-    is_stop_token: bool
-    logprobs: "Logprobs | None"
-    prompt_logprobs: "list[Logprobs] | None"
+    finish_reason: FinishReason = FINISH_REASON_UNSPECIFIED
+    is_stop_token: bool = False
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
 
 
-class Failure(NamedTuple):
+class RequestFailure(NamedTuple):
     request: int
     error: RequestError
 
 
-@dataclass(eq=False)
-class Client:
-    """One router. Its queue gets a list for each step, and None at the end."""
+Output = TokenOutput | RequestFailure
 
-    outputs: SimpleQueue[list[Token | Failure] | None] = field(default_factory=SimpleQueue)
+
+@dataclass(eq=False)
+class Connection:
+    """To one router. `send` gets all of a step's outputs for it at once."""
+
+    send: Callable[[list[Output]], None]
     requests: dict[int, "Request"] = field(default_factory=dict)
+    """Those that are not over, by number."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Request:
-    client: Client
+    connection: Connection
     number: int
     prompt: list[int]
     sampling: Sampling
-    prefiller: str
     arrived_at: float
+    prefiller: str = ""
+    """The fabric address of the node to ask for the prompt's KV."""
+    extras: PromptExtras = field(default_factory=PromptExtras)
     first_sample: int = 0
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""
-    details: PromptExtras = field(default_factory=PromptExtras)
-    pictures: "list[PromptImage]" = field(default_factory=list)
-    hashes: PageHashes | None = None
-    matchers: "Future[list[Matcher]] | None" = None
-    """One for each sample, if it has a constraint."""
-    adapter: "Future[LoraWeights] | None" = None
-    unending: "np.ndarray | None" = None
-    """The mask that holds until `min_tokens`."""
-    allowed: "np.ndarray | None" = None
-    """The mask of `allowed_token_ids`."""
-    prompt_logprobs: "list[Logprobs]" = field(default_factory=list)
+
+    sequences: list[Sequence] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """What the prefix cache had of the prompt at first, and not what it had after a preemption."""
     cancelled: bool = False

@@ -1,1 +1,1 @@
-"""The prefill node: admits prompts, runs their chunks and feeds the sender."""
+"""The duty that serves KV to other nodes."""

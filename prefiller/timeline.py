@@ -1,7 +1,6 @@
 """Keeps the histories of the latest transfers, and draws those of one request in Chrome's trace format."""
 
 import itertools
-import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ MAX_TRANSFERS, MAX_NUMBERS = 4096, 1 << 21
 _TRACKS = ("queue", "layers computed", "layers sent")
 
 
-class Transfer(NamedTuple):
+class TransferRecord(NamedTuple):
     request_id: str
     tokens: int
     arrived_at: float
@@ -22,19 +21,19 @@ class Transfer(NamedTuple):
 
 class Timelines:
     def __init__(self) -> None:
-        self._transfers: deque[Transfer] = deque()
+        self._transfers: deque[TransferRecord] = deque()
         self._numbers = 0
 
-    def add(self, transfer: Transfer) -> None:
+    def add(self, transfer: TransferRecord) -> None:
         self._transfers.append(transfer)
         self._numbers += len(transfer.history)
         while len(self._transfers) > MAX_TRANSFERS or self._numbers > MAX_NUMBERS:
             self._numbers -= len(self._transfers.popleft().history)
 
-    def trace(self, request_id: str) -> dict[str, Any] | None:
-        """From any thread. Each prompt of the request is a process in the trace."""
+    def trace(self, request_id: str, to_unix: float = 0.0) -> dict[str, Any] | None:
+        """From any thread. Each prompt of the request is a process in the trace. Adding `to_unix` to a time
+        makes it Unix time, so that the traces of several hosts can be joined."""
         found = [each for each in self._transfers.copy() if each.request_id == request_id]
-        to_unix = time.time() - time.monotonic()  # So that the traces of several hosts can be joined.
         events = [
             event | {"pid": process}
             for process, transfer in zip(itertools.count(1, 1 + len(_TRACKS)), found, strict=False)
@@ -43,7 +42,7 @@ class Timelines:
         return {"traceEvents": events} if events else None
 
 
-def _events(transfer: Transfer, first_track: int, to_unix: float) -> Iterator[dict[str, Any]]:
+def _events(transfer: TransferRecord, first_track: int, to_unix: float) -> Iterator[dict[str, Any]]:
     """Perfetto wants every process and thread to have a number of its own."""
 
     def micros(seconds: float) -> int:

@@ -13,15 +13,16 @@ import json
 import statistics
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import torch
 from prometheus_client import CollectorRegistry
 
-from decoder.node import Decoder
-from decoder.request import Client, Request
+from decoder.request import Connection, Request
 from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
+from kvbaton.daemon.runtime import NodeRuntime
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
 
@@ -32,24 +33,31 @@ POOL_TOKENS = 160_000
 class Ours:
     def __init__(self, shape, **settings):
         config = NodeConfig(shape, **{"load_format": "dummy", "num_blocks": POOL_TOKENS // 16} | settings)
-        self.decoder = Decoder(config, Checkpoint(shape), CollectorRegistry())
-        self._client, self._numbers = Client(), itertools.count()
+        self.runtime = NodeRuntime(config, Checkpoint(shape), CollectorRegistry())
+        self._outputs, self._numbers = deque(), itertools.count()
+        self._connection = Connection(self._outputs.append)
         gc.freeze()  # These two as in a daemon.
         sys.setswitchinterval(SWITCH_SECONDS)
 
     def submit(self, prompt, tokens, prefiller=""):
         wanted = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True)
-        sampling = self.decoder.admission.check(prompt, wanted)
-        request = Request(self._client, next(self._numbers), prompt, sampling, prefiller, time.monotonic())
-        self.decoder.submit(request)
+        sampling = self.runtime.admission.check(prompt, wanted)
+        request = Request(
+            connection=self._connection,
+            number=next(self._numbers),
+            prompt=prompt,
+            sampling=sampling,
+            arrived_at=time.monotonic(),
+            prefiller=prefiller,
+        )
+        self.runtime.submit(request)
         return request
 
     def steps(self):
         """Each step's tokens as they reach the host, and an empty list while there is only KV to wait for."""
-        outputs = self._client.outputs
-        while (busy := self.decoder.tick()) or not self.decoder.idle:
-            while not outputs.empty():
-                yield outputs.get()
+        while (busy := self.runtime.tick()) or not self.runtime.idle:
+            while self._outputs:
+                yield self._outputs.popleft()
             if not busy:
                 time.sleep(50e-6)
                 yield []
@@ -61,7 +69,7 @@ class Ours:
         return [(time.perf_counter(), len(step)) for step in self.steps() if step]
 
     def close(self):
-        self.decoder.team.close()
+        self.runtime.executor.close()
 
 
 class Peer:

@@ -38,8 +38,8 @@ def steps(folder, _):
     """Scheduling, writing the step down, and committing it. The device's part is left out."""
     most = 1024
     engine = Ours(folder, device="cpu", max_num_seqs=most, max_num_batched_tokens=8192, num_blocks=80 * most)
-    team, results = engine.decoder.team, np.ones((8192 + most, columns.RESULT_WIDTH), np.int32)
-    team.launch, team.finalize, team.read = lambda *_: None, lambda *_: None, lambda _: [results]
+    runner, results = engine.runtime.engine.runner, np.ones((8192 + most, columns.RESULT_WIDTH), np.int32)
+    runner.launch, runner.finalize, runner.read = lambda *_: None, lambda *_: None, lambda _: results
     for streams in (1, 4, 16, 64, 256, most):
         for prompt in np.random.default_rng(streams).integers(10_000, size=(streams, 900)).tolist():
             engine.submit(prompt, 250)

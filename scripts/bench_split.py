@@ -89,7 +89,7 @@ def stalls(engine, random, arguments, prefiller=""):
             prompt = random.integers(10_000, size=arguments.length).tolist()
             asked[engine.submit(prompt, 1, prefiller).number], due = due, due + arguments.period
     for request in streams:
-        engine.decoder.cancel(request)
+        engine.runtime.cancel(request)
     list(engine.steps())
     p50, p99 = np.percentile(gaps, [50, 99]) * 1000
     return {"first_token_ms": 1000 * statistics.median(waits), "gap_p50_ms": p50, "gap_p99_ms": p99}
@@ -123,7 +123,7 @@ def main():
         pair.settings[:] = math.inf, 0, seconds
         show({"prefill": f"split, {name}"} | stalls(engine, random, arguments, pair.address))
     for chunk in arguments.chunks:
-        engine.decoder.schedulers[0]._step_tokens = chunk  # --max-num-batched-tokens, without a restart.
+        engine.runtime.node.schedulers[0].max_num_batched_tokens = chunk  # Without a restart.
         show({"prefill": f"colocated, chunks of {chunk}"} | stalls(engine, random, arguments))
     pair.close()
 

@@ -30,7 +30,7 @@ from kvbaton.client import Client
 from kvbaton.core.config import NodeConfig
 from kvbaton.daemon.child import Child, stop
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.plan.cluster import Layout, Setup, Simulator
+from kvbaton.plan.cluster import Deployment, Setup, Simulator
 from kvbaton.plan.command import make_setup
 
 TOLERANCE = 0.15
@@ -77,7 +77,7 @@ def compare(setup: Setup, url: str, arrivals: list[Arrival], prefillers: int, se
     """Measured and predicted medians in ms: of the time to first token, and of inter-token latency."""
     _, outcomes, seconds = uvloop.run(send_all(Target(url), arrivals, seed))
     real = summarize(outcomes, seconds, None)
-    run = Simulator(setup, arrivals).run(Layout(prefillers, 1, setup.profile.step_tokens))
+    run = Simulator(setup, arrivals).run(Deployment(prefillers, 1, setup.profile.step_tokens))
     if real["failed"]:
         sys.exit(f"requests failed: {real['errors']}")
     ttft, itl = statistics([each.ttft for each in run.latencies]), statistics(run.gaps, run.gap_counts)

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry
 import fabric_lib
 from fabric_lib import Advanced, Written, open_fabric
 from kvbaton.core.config import SWITCH_SECONDS
+from kvbaton.daemon.runtime import NodeRuntime
 from kvbaton.models.checkpoint import Checkpoint
-from prefiller.node import Prefiller
 
 BYTES_PER_SECOND, AT_THE_END, PRETEND_SECONDS = range(3)
 """Indices of the shared settings. With the last one a pass takes that long and leaves the GPU alone."""
@@ -88,11 +88,11 @@ def run(config, settings, reports, stop):
         return PacedFabric(open_fabric(*arguments, **options), settings, reports)
 
     with mock.patch.object(fabric_lib, "open_fabric", open_paced):
-        node = Prefiller(config, Checkpoint(config.model), CollectorRegistry())
+        node = NodeRuntime(config, Checkpoint(config.model), CollectorRegistry(), "prefiller")
     engine = node.engine
     forward, layers = engine.stages.forward, engine.sizes.layout.layers
 
-    sender = node.messenger._side
+    sender = node.executor.duplex.sender
     gather_seconds = sender.gather_seconds
 
     def pretend(*arguments):
@@ -111,5 +111,5 @@ def run(config, settings, reports, stop):
     gc.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
     threading.Thread(target=lambda: (stop.wait(), node.stop()), daemon=True).start()
-    reports.put(node.fabric.address)
+    reports.put(engine.port.fabric.address)
     node.run()

@@ -20,8 +20,8 @@ from kvbaton.core.process import uncollected
 
 COMMANDS = {
     "serve": ("kvbaton.cli.serve", "run a whole cluster on this host"),
-    "prefiller": ("kvbaton.cli.prefiller", "run a prefill node"),
-    "decoder": ("kvbaton.cli.decoder", "run a decode node"),
+    "prefiller": ("kvbaton.cli.node", "run a prefill node"),
+    "decoder": ("kvbaton.cli.node", "run a decode node"),
     "router": ("kvbaton.cli.router", "run the gRPC and OpenAI front door"),
     "chat": ("kvbaton.cli.chat", "talk to a running cluster in the terminal"),
     "demo": ("kvbaton.cli.demo", "stream one answer from a small cluster, and show where the time went"),

@@ -205,9 +205,9 @@ class NodeConfig:
         return cls(arguments.model, cluster_secret(), getattr(arguments, "host", cls.host), **given)
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
-        """The tokens in a step, and the sequences that an attention group works on at once."""
-        step_tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
-        return step_tokens, min(self.max_num_seqs, step_tokens)
+        """The tokens in a step, and the sequences that a DP rank works on at once."""
+        num_tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
+        return num_tokens, min(self.max_num_seqs, num_tokens)
 
     def shard(self, rank: int) -> Shard:
         return Shard(self.tensor_parallel_size, self.data_parallel_size, rank, self.enable_expert_parallel)

@@ -2,11 +2,10 @@
 
 import logging
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any
 
 import grpc
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -22,10 +21,10 @@ class RequestError(Exception):
         self.code = code
 
 
-def outcome(work: Future[T]) -> T:
-    """Of what another thread did for a request. However that failed, it fails only the request."""
+def outcome(work: Future[Any] | None) -> Any:
+    """Of what another thread did for a request, if anything. However that failed, only the request fails."""
     try:
-        return work.result()
+        return work.result() if work else None
     except RequestError:
         raise
     except Exception as error:

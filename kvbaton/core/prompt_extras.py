@@ -1,36 +1,44 @@
-"""What a decoder tells a prefiller about a prompt besides its tokens. The messenger carries it as bytes."""
+"""What a prompt has besides its tokens. A node that asks a peer for KV sends these along."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import msgpack
+import msgspec
+import numpy as np
+
+from kvbaton.core.errors import RequestError
 
 
-class Image(NamedTuple):
-    """As in node.proto."""
+class ImageFile(msgspec.Struct, frozen=True):
+    """As `Image` in node.proto."""
 
     data: bytes
     edge: int
     tiles: int
 
 
-class PromptExtras(NamedTuple):
+class PromptExtras(msgspec.Struct, frozen=True, kw_only=True):
     request_id: str = ""
     cache_salt: str = ""
-    adapter_path: str = ""
-    adapter_digest: str = ""
-    images: Sequence[Image] = ()
+    lora_path: str = ""
+    lora_digest: str = ""
+    images: tuple[ImageFile, ...] = ()
 
     def encode(self) -> bytes:
-        return msgpack.packb(self)
+        return msgspec.msgpack.encode(self)
 
     @classmethod
     def decode(cls, data: bytes) -> "PromptExtras":
-        """Raises ValueError or TypeError."""
-        details = cls(*msgpack.unpackb(data)) if data else cls()
-        images = [Image(*each) for each in details.images]
-        if set(map(type, details[:-1])) != {str} or any(
-            list(map(type, each)) != [bytes, int, int] for each in images
-        ):
-            raise TypeError("a prompt's details are malformed")
-        return details._replace(images=images)
+        try:
+            return msgspec.msgpack.decode(data, type=cls) if data else cls()
+        except ValueError as error:
+            raise RequestError(f"a prompt's extras are malformed: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """An image that a node has found the place of in its prompt."""
+
+    digest: bytes
+    file: ImageFile
+    positions: np.ndarray
+    """The positions that take its embeddings, tile after tile."""

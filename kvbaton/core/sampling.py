@@ -120,6 +120,13 @@ class Admission:
             allowed_token_ids=frozenset(wire.allowed_token_ids),
         )
 
+    def check_peer_prompt(self, tokens: Sequence[int]) -> None:
+        if len(tokens) > self.max_model_len:
+            raise RequestError(
+                f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {self.max_model_len}"
+            )
+        self._check_ids("the prompt", tokens)
+
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)

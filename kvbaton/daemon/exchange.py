@@ -5,20 +5,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 import grpc
 
-from decoder.request import Client, Failure, Request, Token
+from decoder.request import Connection, Output, Request, RequestFailure
 from kvbaton.core.errors import RequestError
-from kvbaton.core.prompt_extras import Image, PromptExtras
-from kvbaton.core.sampling import MAX_SAMPLES, Sampling
+from kvbaton.core.prompt_extras import ImageFile, PromptExtras
+from kvbaton.core.sampling import MAX_SAMPLES, Admission, Sampling
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
 
 if TYPE_CHECKING:
-    from decoder.node import Decoder
+    from kvbaton.daemon.runtime import NodeRuntime
 
 MESSAGE_TOKENS = 4096
 """A router that has fallen behind gets several steps in a message, up to about this many logprob entries."""
@@ -27,78 +28,91 @@ MAX_BACKLOG = 1 << 18
 log = logging.getLogger(__name__)
 
 
-class _Backlog(SimpleQueue[list[Token | Failure] | None]):
+class _Backlog:
     """Counts on the node's thread, because the stream's own is blocked when the router does not read."""
 
     def __init__(self, cut_off: Callable[[], object]) -> None:
-        self.taken = self._given = 0
+        self.queue: SimpleQueue[list[Output] | None] = SimpleQueue()
+        """A list for each step, and None at the end."""
+        self.num_taken = self._num_given = 0
         self._cut_off: Callable[[], object] | None = cut_off
 
-    def put(
-        self, item: list[Token | Failure] | None, block: bool = True, timeout: float | None = None
-    ) -> None:
-        self._given += len(item or ())
-        if self._given - self.taken > MAX_BACKLOG and (cut_off := self._cut_off):
+    def send(self, outputs: list[Output]) -> None:
+        self._num_given += len(outputs)
+        if self._num_given - self.num_taken > MAX_BACKLOG and (cut_off := self._cut_off):
             self._cut_off = None
             log.warning("a router has left %d tokens unread, so its requests are cancelled", MAX_BACKLOG)
             cut_off()
-        super().put(item)
+        self.queue.put(outputs)
 
 
+@dataclass
 class DecoderService(node_pb2_grpc.DecoderServicer):
-    decoder: "Decoder | None" = None
+    loaded_runtime: Callable[[], "NodeRuntime | None"]
 
     def Exchange(
         self, request_iterator: Iterator[node_pb2.Commands], context: grpc.ServicerContext
     ) -> Iterator[node_pb2.Outputs]:
-        if self.decoder is None:
+        if not (runtime := self.loaded_runtime()):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the decoder is still loading its model")
-        client = Client(backlog := _Backlog(context.cancel))
-        threading.Thread(target=_read, args=(self.decoder, client, request_iterator), daemon=True).start()
+        backlog = _Backlog(context.cancel)
+        threading.Thread(target=_read, args=(runtime, backlog, request_iterator), daemon=True).start()
         message, size = node_pb2.Outputs(), 0
-        while (outputs := backlog.get()) is not None:
-            backlog.taken += len(outputs)
+        while (outputs := backlog.queue.get()) is not None:
+            backlog.num_taken += len(outputs)
             for output in outputs:
                 size += _add(message, output)
                 if size >= MESSAGE_TOKENS:
                     yield message
                     message, size = node_pb2.Outputs(), 0
-            if size and backlog.empty():
+            if size and backlog.queue.empty():
                 yield message
                 message, size = node_pb2.Outputs(), 0
 
 
-def _read(decoder: "Decoder", client: Client, stream: Iterator[node_pb2.Commands]) -> None:
+def _read(runtime: "NodeRuntime", backlog: _Backlog, stream: Iterator[node_pb2.Commands]) -> None:
+    connection = Connection(backlog.send)
     try:
         with contextlib.suppress(grpc.RpcError):
             for commands in stream:
                 for submit in commands.submits:
-                    _submit(decoder, client, submit)
+                    try:
+                        runtime.submit(_read_request(submit, connection, runtime.admission))
+                    except RequestError as error:
+                        connection.send([RequestFailure(submit.request, error)])
                 for cancel in commands.cancels:
-                    if request := client.requests.get(cancel.request):
+                    if request := connection.requests.get(cancel.request):
                         sample = cancel.sample if cancel.HasField("sample") else None
-                        decoder.call(partial(decoder.cancel, request, sample))
+                        runtime.call(partial(runtime.cancel, request, sample))
     finally:
-        for request in list(client.requests.values()):
-            decoder.call(partial(decoder.cancel, request))
-        client.outputs.put(None)
+        for request in list(connection.requests.values()):
+            runtime.call(partial(runtime.cancel, request))
+        backlog.queue.put(None)
 
 
-def _submit(decoder: "Decoder", client: Client, submit: node_pb2.Submit) -> None:
-    prompt, output = list(submit.prompt), list(submit.output)
-    try:
-        sampling = decoder.admission.check(prompt, submit.sampling)
-        if output or submit.first_sample:
-            _check_resume(submit, sampling, decoder.admission.vocab_size)
-        request = Request(client, submit.request, prompt, sampling, submit.prefiller, time.monotonic())
-        request.first_sample, request.output = submit.first_sample, output
-        images, adapter = [Image(each.data, each.edge, each.tiles) for each in submit.images], submit.adapter
-        request.details = PromptExtras(
-            submit.request_id, sampling.cache_salt, adapter.path, adapter.digest, images
-        )
-        decoder.submit(request)
-    except RequestError as error:
-        client.outputs.put([Failure(submit.request, error)])
+def _read_request(submit: node_pb2.Submit, connection: Connection, admission: Admission) -> Request:
+    prompt = list(submit.prompt)
+    sampling = admission.check(prompt, submit.sampling)
+    if submit.output or submit.first_sample:
+        _check_resume(submit, sampling, admission.vocab_size)
+    extras = PromptExtras(
+        request_id=submit.request_id,
+        cache_salt=sampling.cache_salt,
+        lora_path=submit.adapter.path,
+        lora_digest=submit.adapter.digest,
+        images=tuple(ImageFile(each.data, each.edge, each.tiles) for each in submit.images),
+    )
+    return Request(
+        connection=connection,
+        number=submit.request,
+        prompt=prompt,
+        sampling=sampling,
+        arrived_at=time.monotonic(),
+        prefiller=submit.prefiller,
+        extras=extras,
+        first_sample=submit.first_sample,
+        output=list(submit.output),
+    )
 
 
 def _check_resume(submit: node_pb2.Submit, sampling: Sampling, vocab_size: int) -> None:
@@ -112,15 +126,16 @@ def _check_resume(submit: node_pb2.Submit, sampling: Sampling, vocab_size: int) 
         )
 
 
-def _add(message: node_pb2.Outputs, output: Token | Failure) -> int:
-    if isinstance(output, Failure):
+def _add(message: node_pb2.Outputs, output: Output) -> int:
+    if isinstance(output, RequestFailure):
         message.failures.add(
             request=output.request, code=output.error.code.value[0], message=str(output.error)
         )
         return 1
     token = message.tokens.add(request=output.request, sample=output.sample, token_id=output.token_id)
     if output.finish_reason:
-        token.finish_reason, token.is_stop_token = output.finish_reason, output.is_stop_token
+        token.finish_reason = output.finish_reason
+        token.is_stop_token = output.is_stop_token
     if output.cached_tokens:
         token.cached_tokens = output.cached_tokens
     if output.logprobs:

@@ -1,147 +1,123 @@
-"""What prefillers and decoders share: one thread that owns the schedulers and keeps the pipeline full.
+"""Runs a node for real: on one thread, with a clock, an executor, a messenger, and threads for slow work.
 
-Each attention group has its own pages, and so its own scheduler. Other threads (gRPC, the messenger) reach
-them only through `call`.
+Other threads (gRPC's, the messenger's, those that prepare prompts) reach the node only through `call`.
 """
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
-import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kv_messenger.peers import Side
+from decoder.constraints import OutputConstraint
+from decoder.duty import Decoder
+from decoder.request import Request
+from kv_messenger import Fetched, Requested, Sent
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError, outcome
-from kvbaton.daemon.prompts import Prompts
-from kvbaton.engine.sample import Sample
-from kvbaton.engine.step import Step, write_steps
-from kvbaton.executor.executor import Executor
+from kvbaton.core.prompt_extras import PromptExtras, PromptImage
+from kvbaton.daemon.collector import StateCollector
+from kvbaton.daemon.input_processor import InputProcessor
+from kvbaton.executor.executor import RankExecutor
+from kvbaton.lora.cache import LoraCache
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.multimodal.processor import ImageProcessor
+from kvbaton.node.draft_planner import DraftPlanner
 from kvbaton.node.metrics import NodeMetrics
-from kvbaton.scheduler.batch import Batch, Stage
-from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.node.node import Node, Tiles
+from kvbaton.node.tick import PipelinedLoop, StepLoop
 from kvbaton.scheduler.scheduler import Scheduler
-
-MAX_WAITING = 4096
-S = TypeVar("S", bound=Sample)
-
-
-class Work(NamedTuple, Generic[S]):
-    """One group's part of a step."""
-
-    scheduler: Scheduler[S]
-    batch: Batch[S]
-    step: Step
+from kvbaton.text.grammar import Grammars
+from prefiller.duty import Prefiller
 
 
-class Node(ABC, Generic[S]):
+class NodeRuntime:
     def __init__(
-        self,
-        config: NodeConfig,
-        checkpoint: Checkpoint,
-        team: Executor,
-        side: Side,
-        registry: CollectorRegistry,
+        self, config: NodeConfig, checkpoint: Checkpoint, registry: CollectorRegistry, role: str = "decoder"
     ) -> None:
-        self.team, self.engine, self.fabric = team, team.engine, team.engine.port.fabric
-        sizes, speculation = team.engine.sizes, config.speculation
-        self.schedulers: list[Scheduler[S]] = [
+        """The role only names the node's ranks in logs. Every node has both duties."""
+        self._config = config
+        speculation = config.speculation
+        self.executor = RankExecutor(config, checkpoint, role, self._notify)
+        self.engine = engine = self.executor.engine
+        sizes = engine.sizes
+        schedulers = [
             Scheduler(
-                sizes.pages,
-                sizes.layout.page_size,
-                sizes.seats,
-                sizes.step_tokens,
-                min_remote=config.min_remote_prefill,
-                most_drafts=sizes.most_drafts,
+                num_pages=sizes.num_pages,
+                page_size=config.block_size,
+                max_num_seqs=sizes.max_num_seqs,
+                max_num_batched_tokens=sizes.max_num_batched_tokens,
+                min_remote_prefill=config.min_remote_prefill,
+                max_drafts=sizes.max_drafts,
                 draft_rests=bool(speculation and speculation.method == "draft_model"),
-                adapter_slots=config.max_loras,
+                max_loras=config.max_loras,
             )
-            for _ in range(sizes.layout.dp)
+            for _ in range(config.data_parallel_size)
         ]
-        self.metrics = NodeMetrics(registry, self.schedulers, team.engine.stages.idle_clock)
-        self.messenger = team.messenger(side, self._notify)
-        self.draining = self._stopping = False
-        self._pipeline: Pipeline[list[Work[S]]] = Pipeline(self, config.pipeline_depth)
+        metrics = NodeMetrics(registry)
+        registry.register(StateCollector(schedulers, engine.stages.idle_clock))
+        self.admission = checkpoint.admission(sizes.max_model_len)
+        self._grammars = Grammars(checkpoint)
+        loras = LoraCache(config, checkpoint.config, engine.dtype, engine.device)
+        self._inputs = InputProcessor(config, checkpoint.vision, loras)
+        self._images = ImageProcessor(checkpoint.vision, metrics.image_cut) if checkpoint.vision else None
+
+        self.node = Node(schedulers, metrics, driver=self)
+        self.decoder = Decoder(self.node, self._grammars.masks)
+        self.prefiller = Prefiller(self.node)
+        drafts = DraftPlanner(speculation, sizes, metrics) if speculation else None
+        step_loop = StepLoop(self.node, self.decoder, self.prefiller, drafts)
+        self._loop = PipelinedLoop(step_loop, self.executor, config.pipeline_depth)
+
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stall_timeout = config.stall_timeout
+        self._preparing: set[object] = set()
+        """The calls that wait for other threads."""
+        self._compiling: dict[Request, Future[Any]] = {}
+        self._stopping = False
         self._busy_since = math.inf
-        self.preparing: set[object] = set()
-        """What waits for other threads before it can be queued."""
-        self.prompts = Prompts(config, checkpoint, team.engine, self.metrics)
+        self.executor.messenger.start()
 
     @property
-    @abstractmethod
     def idle(self) -> bool:
-        """Whether it owes nothing to anybody."""
-
-    @abstractmethod
-    def notice(self, notice: object) -> None:
-        """What the messenger has to say, on the messenger's thread."""
-
-    @abstractmethod
-    def committed(self, work: Work[S], results: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def reject(self, sample: S, error: RequestError) -> None:
-        """The sample cannot be prefilled."""
-
-    def admitted(self, sample: S) -> None:
-        """The sample has its pages."""
-
-    def plan(self) -> list[Batch[S]]:
-        return [scheduler.plan() for scheduler in self.schedulers]
-
-    def masks(self, work: Work[S]) -> np.ndarray | None:
-        """A bitmask of the allowed tokens for each line of the sequences in `work.step.masked`."""
-        return None
-
-    def cut_images(self, sample: S) -> None:
-        """If it is to prefill here, it waits until other threads have cut the images that it lacks."""
-        if sample.stage is not Stage.RUNNING or not (cuts := self.prompts.cut(sample)):
-            return
-
-        def go_on() -> None:
-            try:
-                sample.tiles |= {digest: outcome(cut) for digest, cut in cuts.items()}
-                sample.blocked -= 1
-            except RequestError as error:
-                self.reject(sample, error)
-
-        sample.blocked += 1
-        self.call_after(list(cuts.values()), go_on)
-
-    @property
-    def pages_in_use(self) -> int:
-        return sum(scheduler.pool.in_use for scheduler in self.schedulers)
+        return self.decoder.idle and self.prefiller.idle and not self._preparing and self._inbox.empty()
 
     @property
     def stalled(self) -> bool:
         """Whether a step or the messenger has stood still for too long. For any thread."""
-        return time.monotonic() - min(self._busy_since, self.messenger.turned_at) > self._stall_timeout
+        since = min(self._busy_since, self.executor.messenger.turned_at)
+        return time.monotonic() - since > self._config.stall_timeout
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                self._busy_since = time.monotonic()
+                if not self.tick():
+                    if self.node.draining and self.idle:
+                        return
+                    self._busy_since = math.inf
+                    work = self._inbox.get()
+                    work()
+        finally:
+            self.executor.close()
+
+    def tick(self) -> bool:
+        for _ in range(self._inbox.qsize()):
+            work = self._inbox.get()
+            work()
+        return self._loop.tick(time.monotonic())
 
     def call(self, work: Callable[[], None]) -> None:
-        """Run `work` on the node's thread, between steps."""
+        """Runs `work` on the node's thread, between steps."""
         self._inbox.put(work)
 
-    def call_after(self, futures: list[Future[Any] | None], work: Callable[[], None]) -> None:
-        """`call`, once all of the futures are done."""
-        if not (waiting := [each for each in futures if each and not each.done()]):
-            self.call(work)
-            self.call(partial(self.preparing.discard, work))
-            return
-        self.preparing.add(work)
-        waiting[0].add_done_callback(lambda _: self.call_after(futures, work))
-
     def drain(self) -> None:
-        """Refuse new work, and let `run` return once the rest is done."""
-        self.draining = True
+        """Refuses new work, and lets `run` return once the rest is done."""
+        self.node.draining = True
         self.call(lambda: None)
 
     def stop(self) -> None:
@@ -149,61 +125,89 @@ class Node(ABC, Generic[S]):
         self._stopping = True
         self.call(lambda: None)
 
-    def run(self) -> None:
-        try:
-            while not self._stopping:
-                self._busy_since = time.monotonic()
-                if not self.tick():
-                    if self.draining and self.idle and not self.preparing and self._inbox.empty():
-                        return
-                    self._busy_since = math.inf
-                    self._inbox.get()()
-        finally:
-            self.team.close()
+    def submit(self, request: Request) -> None:
+        """On the thread of a router's stream. Raises if the request is refused."""
+        sampling = request.sampling
+        self.decoder.check(request, len(self._preparing))
+        inputs, lora = self._inputs.prepare(request.prompt + request.output, request.extras)
+        constraint = OutputConstraint.of(sampling, self.admission)
+        request.connection.requests[request.number] = request
+        matchers = None
+        if sampling.constraint:
+            matchers = self._grammars.compile(sampling.constraint, sampling.n, request.output)
+            self._compiling[request] = matchers
 
-    def tick(self) -> bool:
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
-        for scheduler in self.schedulers:
-            for sample in scheduler.admit():
-                self.admitted(sample)
-                self.cut_images(sample)
-        batches = self.plan()
-        if not any(batches):
-            return self._pipeline.tick(None)
-        return self._pipeline.tick(
-            list(map(Work, self.schedulers, batches, write_steps(batches, self.engine.sizes)))
-        )
+        def add() -> None:
+            self._compiling.pop(request, None)
+            if request.cancelled:
+                return
+            try:
+                self.decoder.add(request, replace(inputs, lora=outcome(lora)), constraint, outcome(matchers))
+            except RequestError as error:
+                self.decoder.fail(request, error)
 
-    def launch(self, slot: int, works: list[Work[S]]) -> None:
-        for group, (_, batch, step) in enumerate(works):
-            self.prompts.show(group, batch.chunks, step)
-            for sample in [*batch.joins, *(chunk.sequence for chunk in batch.chunks)]:
-                self.started(sample)
-                sample.drafts = []
-            if tokens := len(batch.joins) + sum(chunk.end - chunk.start for chunk in batch.chunks):
-                self.metrics.prompt_tokens.inc(tokens)
-        self.metrics.steps.inc()
-        self.team.launch(slot, [work.step for work in works])
+        self._call_after([matchers, lora], add)
 
-    def finalize(self, slot: int, works: list[Work[S]]) -> None:
-        self.team.finalize(slot, [self.masks(work) for work in works])
+    def cancel(self, request: Request, sample: int | None = None) -> None:
+        """On the node's thread."""
+        self.decoder.cancel(request, sample)
+        if request.cancelled and request in self._compiling:
+            self._compiling[request].cancel()
 
-    def commit(self, slot: int, works: list[Work[S]]) -> None:
-        for work, results in zip(works, self.team.read(slot), strict=True):
-            self.committed(work, results)
+    def post(self, command: object) -> None:
+        self.executor.messenger.post(command)
 
-    def started(self, sample: S) -> None:
-        if sample.queued_at is not None:
-            self.metrics.queue_time.observe(time.monotonic() - sample.queued_at)
-            sample.queued_at = None
+    def process_images(self, images: list[PromptImage], done: Callable[[Tiles | RequestError], None]) -> None:
+        assert self._images
+        futures = {image.digest: self._images.process(image) for image in images}
+
+        def finish() -> None:
+            try:
+                done({digest: outcome(future) for digest, future in futures.items()})
+            except RequestError as error:
+                done(error)
+
+        self._call_after(list(futures.values()), finish)
 
     def _notify(self, notice: object) -> None:
-        if not isinstance(notice, Exception):
-            self.notice(notice)
+        """On the messenger's thread."""
+        now = time.monotonic()
+        match notice:
+            case Fetched():
+                self.call(partial(self.decoder.fetched, notice, now))
+            case Requested():
+                self.call(partial(self.prefiller.requested, notice, now))
+                self._prepare_job(notice)
+            case Sent():
+                self.call(partial(self.prefiller.sent, notice, now))
+            case Exception():  # A node that cannot move KV must not look healthy.
+                self.call(partial(_raise, notice))
+
+    def _prepare_job(self, notice: Requested) -> None:
+        try:
+            self.admission.check_peer_prompt(notice.tokens)
+            inputs, lora = self._inputs.prepare(notice.tokens, PromptExtras.decode(notice.details))
+        except RequestError as error:
+            self.prefiller.refuse(notice.job, error)
             return
 
-        def fail() -> None:  # A node that cannot move KV must not look healthy.
-            raise notice
+        def add() -> None:
+            try:
+                self.prefiller.add(notice.job, replace(inputs, lora=outcome(lora)))
+            except RequestError as error:
+                self.prefiller.refuse(notice.job, error)
 
-        self.call(fail)
+        self._call_after([lora], add)
+
+    def _call_after(self, futures: list[Future[Any] | None], work: Callable[[], None]) -> None:
+        """`call`, once all of the futures are done."""
+        if waiting := [each for each in futures if each and not each.done()]:
+            self._preparing.add(work)
+            waiting[0].add_done_callback(lambda _: self._call_after(futures, work))
+        else:
+            self.call(work)
+            self.call(partial(self._preparing.discard, work))
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -4,7 +4,6 @@ The ports are bound before torch is imported, so that one in use is reported at 
 that the node is loading.
 """
 
-import argparse
 import gc
 import json
 import logging
@@ -16,7 +15,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from http.server import ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
@@ -27,15 +25,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 
-from kvbaton.cli.flags import add_process_arguments
-from kvbaton.core.config import SWITCH_SECONDS, NodeConfig, port
+from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
 from kvbaton.core.node_auth import NodeAuthInterceptor
 from kvbaton.core.ports import EXCLUSIVE, KEEPALIVE, Ports
+from kvbaton.core.process import uncollected
+from kvbaton.daemon.exchange import DecoderService
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
 
 if TYPE_CHECKING:
-    from kvbaton.daemon.runtime import Node
+    from kvbaton.daemon.runtime import NodeRuntime
 
 GRPC_THREADS = 64
 """Each router's stream holds one for as long as it is connected."""
@@ -48,28 +47,19 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 log = logging.getLogger(__name__)
 
 
-def add_node_arguments(parser: argparse.ArgumentParser, http_port: int, grpc_port: int) -> None:
-    NodeConfig.add_arguments(parser)
-    add_process_arguments(parser, http_port)
-    parser.add_argument(
-        "--grpc-port", type=port, default=grpc_port, help="for routers (default: %(default)s)"
-    )
-
-
-class Daemon(node_pb2_grpc.NodeServicer):
-    def __init__(self, role: str, arguments: argparse.Namespace) -> None:
+class NodeServer(node_pb2_grpc.NodeServicer):
+    def __init__(self, config: NodeConfig, role: str, ports: Ports, drain_seconds: float) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-        self.config = NodeConfig.from_arguments(arguments)
+        self.config = config
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.node: Node[Any] | None = None
-        self.timeline: Callable[[str], dict[str, Any] | None] = lambda _: None
-        """A request's trace by its id, on a prefiller."""
-        self._role, self._phase = role, "loading"
-        self._drain_seconds = arguments.drain_timeout
+        self.runtime: NodeRuntime | None = None
+        """None while the model loads."""
+        self._role = role
+        self._phase = "loading"
+        self._drain_seconds = drain_seconds
         self._flush_seconds = 0.0
-        ports = Ports(arguments.host, arguments.port, arguments.grpc_port)
         ports.check_free()
         if ports.exposed and not self.config.secret:
             log.warning(
@@ -77,32 +67,41 @@ class Daemon(node_pb2_grpc.NodeServicer):
                 ports.host,
             )
         self._http = self._http_server(ports.bind_http())
-        self.server = grpc.server(
+        self._grpc = grpc.server(
             ThreadPoolExecutor(GRPC_THREADS, "grpc"),
             interceptors=[NodeAuthInterceptor(self.config.secret)] if self.config.secret else [],
             options=[EXCLUSIVE, *KEEPALIVE, ("grpc.max_receive_message_length", 64 << 20)],
         )
-        self._ports = Ports(ports.host, self._http.socket.getsockname()[1], ports.bind_grpc(self.server))
+        self._ports = Ports(ports.host, self._http.socket.getsockname()[1], ports.bind_grpc(self._grpc))
         self._health = health.HealthServicer()
         self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
 
     @property
     def state(self) -> str:
-        return "stalled" if self._phase == "ready" and self.node and self.node.stalled else self._phase
+        return "stalled" if self._phase == "ready" and self.runtime and self.runtime.stalled else self._phase
 
-    def listen(self, *services: str) -> Checkpoint:
-        """Starts answering, with `services` added to `server` by the caller, and fetches the checkpoint."""
-        node_pb2_grpc.add_NodeServicer_to_server(self, self.server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
-        names = ["kvbaton.v1.Node", *services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self.server)
-        self.server.start()
+    def run(self) -> None:
+        try:
+            self._listen()
+            self._checkpoint = Checkpoint.for_node(self.config)
+            with uncollected():
+                from kvbaton.daemon.runtime import NodeRuntime
+
+            self._serve(NodeRuntime(self.config, self._checkpoint, self.registry, self._role))
+        finally:
+            self._grpc.stop(self._flush_seconds).wait()
+
+    def _listen(self) -> None:
+        node_pb2_grpc.add_NodeServicer_to_server(self, self._grpc)
+        node_pb2_grpc.add_DecoderServicer_to_server(DecoderService(lambda: self.runtime), self._grpc)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        names = ["kvbaton.v1.Node", "kvbaton.v1.Decoder", health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
+        self._grpc.start()
         threading.Thread(target=self._http.serve_forever, name="http", daemon=True).start()
         print(self._ports.announcement, flush=True)
-        self._checkpoint = Checkpoint.for_node(self.config)
-        return self._checkpoint
 
-    def serve(self, node: "Node[Any]") -> None:
+    def _serve(self, runtime: "NodeRuntime") -> None:
         """Runs the node on this thread. SIGTERM drains it; SIGINT, or a second signal, stops it at once."""
         gc.collect()
         gc.freeze()  # A full collection over torch's objects would stall a step for tens of milliseconds.
@@ -113,30 +112,28 @@ class Daemon(node_pb2_grpc.NodeServicer):
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: None)
         self._health.set("", health_pb2.HealthCheckResponse.SERVING)
-        self.node, self._phase = node, "ready"
-        threading.Thread(target=self._watch, args=(node, signals), name="watch", daemon=True).start()
-        node.run()
-
-    def __enter__(self) -> "Daemon":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.server.stop(self._flush_seconds).wait()
+        self.runtime = runtime
+        self._phase = "ready"
+        threading.Thread(target=self._watch, args=(runtime, signals), name="watch", daemon=True).start()
+        runtime.run()
 
     def Describe(self, request: node_pb2.DescribeRequest, context: grpc.ServicerContext) -> node_pb2.NodeInfo:
         info = node_pb2.NodeInfo(
             role=self._role, state=self.state, pid=os.getpid(), http_port=self._ports.http
         )
-        if self.node:
-            sizes, groups = self.node.engine.sizes, len(self.node.schedulers)
-            info.fabric_address = self.node.fabric.address
+        if self.runtime:
+            sizes = self.runtime.engine.sizes
+            info.fabric_address = self.runtime.engine.port.fabric.address
             info.config_digest = self._checkpoint.config.digest
-            info.max_model_len, info.max_num_seqs = sizes.max_model_len, sizes.seats * groups
-            info.pages_total, info.pages_in_use = sizes.pages * groups, self.node.pages_in_use
-            info.page_size, info.caches_prefixes = sizes.layout.page_size, self.config.enable_prefix_caching
+            info.max_model_len = sizes.max_model_len
+            info.max_num_seqs = sizes.max_num_seqs * self.config.data_parallel_size
+            info.pages_total = sizes.num_pages * self.config.data_parallel_size
+            info.pages_in_use = self.runtime.node.pages_in_use
+            info.page_size = self.config.block_size
+            info.caches_prefixes = self.config.enable_prefix_caching
         return info
 
-    def _watch(self, node: "Node[Any]", signals: int) -> None:
+    def _watch(self, runtime: "NodeRuntime", signals: int) -> None:
         """Keeps gRPC's health true, and acts on signals."""
         statuses = health_pb2.HealthCheckResponse
         reported, stop_at = "", math.inf
@@ -149,23 +146,30 @@ class Daemon(node_pb2_grpc.NodeServicer):
                 continue
             number = os.read(signals, 1)[0]
             if number == signal.SIGTERM and self.state == "ready":
-                self._phase, self._flush_seconds = "stopping", FLUSH_SECONDS
+                self._phase = "stopping"
+                self._flush_seconds = FLUSH_SECONDS
                 stop_at = time.monotonic() + self._drain_seconds
-                node.drain()
+                runtime.drain()
             elif number in _STOP_SIGNALS:
                 break
-        self._phase, self._flush_seconds = "stopping", 0.0
+        self._phase = "stopping"
+        self._flush_seconds = 0.0
         self._health.set("", statuses.NOT_SERVING)
-        node.stop()
-        time.sleep(WATCH_SECONDS if node.stalled else EXIT_SECONDS)
+        runtime.stop()
+        time.sleep(WATCH_SECONDS if runtime.stalled else EXIT_SECONDS)
         log.error("the node is stuck, so it exits without cleaning up")
         os._exit(1)
 
+    def _timeline(self, request_id: str | None) -> dict[str, Any] | None:
+        if not (request_id and self.runtime):
+            return None
+        return self.runtime.prefiller.timelines.trace(request_id, time.time() - time.monotonic())
+
     def _http_server(self, listener: socket.socket) -> ThreadingHTTPServer:
-        daemon = self
+        node = self
 
         class Handler(MetricsHandler):
-            registry = daemon.registry
+            registry = node.registry
             timeout = 10  # Each connection has a thread.
 
             def do_GET(self) -> None:
@@ -173,14 +177,16 @@ class Daemon(node_pb2_grpc.NodeServicer):
                 if path == "/metrics":
                     super().do_GET()
                     return
-                asked = dict(parse_qsl(query)).get("request_id") if path == "/timeline" else None
-                if asked and (trace := daemon.timeline(asked)):
+                if path == "/timeline" and (
+                    trace := node._timeline(dict(parse_qsl(query)).get("request_id"))
+                ):
                     self.send_response(200)
                     self.send_header("Content-Type", "application/json")
                     self.end_headers()
                     self.wfile.write(json.dumps(trace).encode())
                     return
-                self.send_response(404 if path != "/health" else 200 if daemon.state == "ready" else 503)
+                health_status = 200 if node.state == "ready" else 503
+                self.send_response(health_status if path == "/health" else 404)
                 self.end_headers()
 
         server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)

@@ -1,84 +1,103 @@
 """Forward passes with prefill chunks as CUDA graphs. Launched one by one, a dense model's kernels take the
 host about 20 ms, which is more than the GPU needs for a short prompt.
 
-There is a graph for each of a few numbers of lines. Which lines are decodes, and what each chunk attends to,
-the kernels read from tables, so one graph serves any mix.
+The kernels read from tables which tokens are decodes and what each chunk attends to, so a graph serves any
+mix of its length. There are two for each length. The one for peers counts its layers and stops at the last
+layer's KV. The local one counts nothing, and goes on to the decodes' hidden states.
 """
 
 from bisect import bisect_left
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from kvbaton.core.sizes import Sizes
 from kvbaton.engine.graphs import Graphs
-from kvbaton.engine.sizing import Sizes
-from kvbaton.engine.step import padding_inputs
+from kvbaton.engine.step import Prefill, padding_inputs, padding_span
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import ForwardBatch, Model
 
 LENGTHS = (16, 32, 64, 128, 192, *range(256, 2048, 128), *range(2048, 4097, 256))
-"""Matrix products go by tiles of 128 tokens anyway."""
+"""GEMMs go by tiles of 128 tokens anyway."""
 
 
 class ChunkGraphs:
     def __init__(self, target: LoadedModel[Model], rows: Rows, sizes: Sizes) -> None:
-        self._target, self._rows, self._sizes = target, rows, sizes
-        lengths = sorted({min(length, sizes.step_tokens) for length in LENGTHS})
-        self._lengths = [each for each in lengths if target.kernels.can_replay([self._padding_span(each)])]
+        self._target = target
+        self._rows = rows
+        self._sizes = sizes
+        lengths = sorted({min(length, sizes.max_num_batched_tokens) for length in LENGTHS})
+        self._lengths = [each for each in lengths if target.kernels.can_replay([padding_span(each, sizes)])]
         self._padding = torch.from_numpy(padding_inputs(self._lengths[-1], sizes)).to(target.kv.device)
         self._inputs = self._padding.clone()
         self._graphs = Graphs()
-        self._step: ForwardBatch
+        self._captured: set[bool] = set()
+        """The values of `for_peer` that have graphs."""
+        self._batch: ForwardBatch
         self._hidden: Tensor | None = None
 
-    def takes(self, lines: int, spans: list[Span]) -> bool:
-        return lines <= self._lengths[-1] and self._target.kernels.can_replay(self._padded(lines, spans))
+    def takes(self, num_tokens: int, prefill: Prefill) -> bool:
+        if not prefill.spans or prefill.scored or _is_for_peer(prefill) not in self._captured:
+            return False
+        fits = num_tokens <= self._lengths[-1]
+        return fits and self._target.kernels.can_replay(self._padded(num_tokens, prefill.spans))
 
-    def forward(self, inputs: Tensor, decodes: int, spans: list[Span]) -> Tensor | None:
-        """On a decoder, hidden states whose first lines are those of the decodes."""
-        length = self._begin(inputs, spans)
-        inputs[:decodes] = self._inputs[:decodes]  # As the device has completed them.
-        self._graphs.run(self._forward, length)
+    def forward(self, inputs: Tensor, num_decode_tokens: int, prefill: Prefill) -> Tensor | None:
+        """Returns hidden states, of which the first are those of the decodes."""
+        for_peer = _is_for_peer(prefill)
+        length = self._begin(inputs, prefill.spans, for_peer, counts_layers=for_peer)
+        inputs[:num_decode_tokens] = self._inputs[:num_decode_tokens]  # As the device has completed them.
+        self._graphs.run(self._forward, length, for_peer)
+        if prefill.counts_layers and not for_peer:  # A peer's chunk beside decodes: its layers go at the end.
+            for _ in self._target.kv:
+                self._target.layer_done()
         return self._hidden
 
-    def warm_up(self) -> None:
-        for length in reversed(self._lengths):
-            self._forward(self._begin(self._padding[:length], [self._padding_span(length)]))
-
     def capture(self) -> None:
-        """Runs no pass, so that a layer counter stays where it is."""
-        for length in reversed(self._lengths):
-            self._begin(self._padding[:length], [self._padding_span(length)])
-            self._graphs.capture(self._forward, length, replay=False)
+        """Leaves the layer counter alone, since warming up counts nothing and capturing runs nothing."""
+        # A step that verifies drafts needs more of the forward pass than a graph keeps.
+        for for_peer in (True,) if self._sizes.max_drafts else (False, True):
+            for length in reversed(self._lengths):
+                spans = [padding_span(length, self._sizes)]
+                self._begin(self._padding[:length], spans, for_peer, counts_layers=False)
+                self._forward(length, for_peer)
+                self._begin(self._padding[:length], spans, for_peer, counts_layers=for_peer)
+                self._graphs.capture(self._forward, length, for_peer, replay=False)
+            self._captured.add(for_peer)
 
-    def _begin(self, inputs: Tensor, spans: list[Span]) -> int:
-        length, most_decodes = self._length(len(inputs)), self._sizes.lines
-        own = torch.cat([inputs, self._padding[len(inputs) : length]], out=self._inputs[:length])
-        self._step = self._target.begin(
+    def _begin(self, inputs: Tensor, spans: list[Span], for_peer: bool, counts_layers: bool) -> int:
+        length = self._length(len(inputs))
+        padded = torch.cat([inputs, self._padding[len(inputs) : length]], out=self._inputs[:length])
+        # With only the padding row in the table, the graph leaves out decode attention.
+        rows = replace(self._rows, table=self._rows.table[-1:]) if for_peer else self._rows
+        self._batch = self._target.begin(
             0,
-            own,
-            self._rows,
+            padded,
+            rows,
             self._padded(len(inputs), spans),
-            wants_hidden=bool(most_decodes),
-            num_hidden_tokens=most_decodes,
+            wants_hidden=not for_peer,
+            num_hidden_tokens=self._sizes.max_decode_tokens,
             replayed=True,
-            counts_layers=True,
+            counts_layers=counts_layers,
         )
         return length
 
-    def _forward(self, length: int) -> None:
-        if (hidden := self._target.model.forward(self._step)) is not None:
+    def _forward(self, length: int, for_peer: bool) -> None:
+        """The arguments only name the graph."""
+        if (hidden := self._target.model.forward(self._batch)) is not None:
             if self._hidden is None:
-                self._hidden = hidden.new_empty(self._sizes.lines, hidden.shape[1])
+                self._hidden = hidden.new_empty(self._sizes.max_decode_tokens, hidden.shape[1])
             self._hidden[: len(hidden)] = hidden
 
-    def _length(self, lines: int) -> int:
-        return self._lengths[bisect_left(self._lengths, lines)]
+    def _length(self, num_tokens: int) -> int:
+        return self._lengths[bisect_left(self._lengths, num_tokens)]
 
-    def _padded(self, lines: int, spans: list[Span]) -> list[Span]:
-        missing = self._length(lines) - lines
-        return [*spans, self._padding_span(missing)] if missing else spans
+    def _padded(self, num_tokens: int, spans: list[Span]) -> list[Span]:
+        missing = self._length(num_tokens) - num_tokens
+        return [*spans, padding_span(missing, self._sizes)] if missing else spans
 
-    def _padding_span(self, length: int) -> Span:
-        return Span(0, length, [self._sizes.pages] * self._sizes.layout.pages_for(length))
+
+def _is_for_peer(prefill: Prefill) -> bool:
+    return prefill.counts_layers and not prefill.wants_hidden

@@ -13,7 +13,8 @@ from kvbaton.core.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.loading import RankWeights
-from kvbaton.engine.runner import Runner
+from kvbaton.engine.row import allocate_rows
+from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
 from kvbaton.engine.stages import Stages
 from kvbaton.kernels.choice import choose_kernels
@@ -22,7 +23,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.multimodal.encoder_cache import EncoderCache
-from kvbaton.spec_decode.drafters import Drafter, HeadDrafter, ModelDrafter, NgramDrafter
+from kvbaton.spec_decode.drafters import choose_drafter
 
 log = logging.getLogger(__name__)
 
@@ -30,82 +31,77 @@ log = logging.getLogger(__name__)
 class Engine:
     """Use it on the thread that made it. All ranks of a node make theirs at the same time."""
 
-    def __init__(
-        self, config: NodeConfig, checkpoint: Checkpoint, rank: int, device: torch.device, *, decodes: bool
-    ) -> None:
-        shape, shard, gpu = checkpoint.config, config.shard(rank), device.index
-        dtype = choose_dtype(config.dtype, shape, device)
-        self.dtype, self.device = dtype, device
+    def __init__(self, config: NodeConfig, checkpoint: Checkpoint, rank: int, device: torch.device) -> None:
+        shard, gpu = config.shard(rank), device.index
+        self.device = device
+        self.dtype = dtype = choose_dtype(config.dtype, checkpoint.config, device)
         fabric = fabric_lib.open_fabric(config.fabric, host=config.host, device=gpu)
         stream: Stream = CpuStream() if gpu is None else CudaStream(device)
         collectives = Collectives(shard)
-        kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        loaded = RankWeights(config, checkpoint, collectives, dtype, device)
-        self.fingerprint = loaded.fingerprint
+        weights = RankWeights(config, checkpoint, collectives, dtype, device)
+        self.fingerprint = weights.fingerprint
 
-        one_page = [each.page_layout(shard, config.block_size, kv_dtype) for each in loaded.shapes]
-        page_bytes = sum(each.bytes for each in one_page)
-        pages = min(collectives.poll(affordable_pages(config, shape, page_bytes, device), device))
-        graphs = gpu is not None and not config.enforce_eager and collectives.can_be_captured
-        sizes = self.sizes = choose_sizes(
-            config, shape, one_page, pages, device, decodes=decodes, graphs=graphs
-        )
-        layouts = [sizes.layout, *filter(None, [sizes.draft])]
-        memory, self.pools = _allocate(layouts, device)
+        kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
+        one_page = [each.page_layout(shard, config.block_size, kv_dtype) for each in weights.configs]
+        affordable = affordable_pages(config, checkpoint.config, sum(each.bytes for each in one_page), device)
+        num_pages = min(collectives.poll(affordable, device))
+        use_graphs = gpu is not None and not config.enforce_eager and collectives.can_be_captured
+        sizes = choose_sizes(config, checkpoint.config, one_page, num_pages, device, use_graphs=use_graphs)
+        self.sizes = sizes
+        memory, self.pools = _allocate(sizes.kv_groups, device)
         self.kv = self.pools[0]
 
-        residents: list[LoadedModel[Any]] = [
-            LoadedModel(
-                model,
-                choose_kernels(each, layout, max(1, sizes.lines), dtype, device),
-                kv,
-                sizes.max_model_len,
-                lambda: None,
-            )
-            for model, each, layout, kv in zip(loaded.models, loaded.shapes, layouts, self.pools, strict=True)
-        ]
-        drafter: Drafter | None = None
-        if (speculation := config.speculation) and sizes.draft:
-            drafter = (HeadDrafter if speculation.has_head else ModelDrafter)(
-                residents[1], collectives, sizes
-            )
-        elif speculation and decodes:
-            drafter = NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
-        self.stages = Stages(residents[0], drafter, self.pools, collectives, sizes, dtype)
+        # TP rank 0 counts a layer once all of its DP rank have stored it.
+        self.counter = None if shard.tp_rank else fabric_lib.LayerCounter(gpu)
+        models: list[LoadedModel[Any]] = []
+        for index, model in enumerate(weights.models):
+            layout = sizes.kv_groups[index]
+            kernels = choose_kernels(weights.configs[index], layout, sizes.max_decode_tokens, dtype, device)
+            layer_done = partial(kernels.bump, self.counter) if self.counter else lambda: None
+            models.append(LoadedModel(model, kernels, self.pools[index], sizes.max_model_len, layer_done))
+        target = models[0]
+        scratch_counter = fabric_lib.LayerCounter(gpu)
+        target.kernels.bump(scratch_counter)  # Compiles the kernel.
+
+        rows = allocate_rows(sizes, device)
+        # DP ranks would have to agree on a length, and a draft with KV reads more than a graph keeps.
+        graphs_chunks = (
+            use_graphs and shard.dp == 1 and not sizes.has_draft_kv and target.kernels.can_replay([])
+        )
+        idle_clock = None
         if config.measure_gpu_idle and gpu is not None:
             from kvbaton.kernels.cuda.signals import IdleClock
 
-            self.stages.idle_clock = IdleClock(device)
-        checksum = PageChecksum(self.kv)
-        gallery = None
-        if checkpoint.vision and loaded.encoder:
-            gallery = EncoderCache(checkpoint.vision, loaded.encoder, sizes, loaded.models[0].embedding)
-            loaded.models[0].images = gallery.table
+            idle_clock = IdleClock(device)
+        self.stages = Stages(
+            target=target,
+            drafter=choose_drafter(config.speculation, models[-1], collectives, sizes),
+            pools=self.pools,
+            rows=rows,
+            collectives=collectives,
+            sizes=sizes,
+            dtype=dtype,
+            chunk_graphs=ChunkGraphs(target, rows, sizes) if graphs_chunks else None,
+            idle_clock=idle_clock,
+        )
+        encoder_cache = None
+        if checkpoint.vision and weights.encoder:
+            encoder_cache = EncoderCache(checkpoint.vision, weights.encoder, sizes, target.model.embedding)
+            target.model.images = encoder_cache.table
             if gpu is not None:
-                gallery.warm_up()
-        self.runner = Runner(self.stages, stream, sizes, loaded.adapters, gallery)
+                encoder_cache.warm_up()
+        self.runner = ModelRunner(self.stages, stream, sizes, weights.loras, encoder_cache)
         # cuBLAS loads a kernel at its first use, and picks it by the number of tokens.
-        lengths = [2**power for power in range(sizes.step_tokens.bit_length())]
+        lengths = [2**power for power in range(sizes.max_num_batched_tokens.bit_length())]
         self.runner.warm_up(lengths[:2] if gpu is None else lengths[::-1])
-        # Attention groups would have to agree on a length, and drafts read more of a pass than a graph keeps.
-        if graphs and shard.dp == 1 and not drafter and residents[0].kernels.can_replay([]):
-            self.stages.chunk_graphs = ChunkGraphs(residents[0], self.stages.rows, sizes)
-            self.stages.chunk_graphs.warm_up()
-
-        self.counter = None if decodes or shard.tp_rank else fabric_lib.LayerCounter(gpu)
-        if self.counter:
-            bump = residents[0].kernels.bump
-            bump(fabric_lib.LayerCounter(gpu))  # Compiles it, and leaves the real counter at zero.
-            for resident in residents:
-                resident.layer_done = partial(bump, self.counter)
         if self.stages.chunk_graphs:
             self.stages.chunk_graphs.capture()
-        self.port = Port(rank, fabric, memory, self.counter, checksum)
+        self.port = Port(rank, fabric, memory, self.counter, PageChecksum(self.kv))
 
 
-def _allocate(layouts: list[Layout], device: torch.device) -> tuple[fabric_lib.Memory, list[Tensor]]:
-    """One region that peers can write to, with the layouts one after another."""
-    sizes, first = [layout.bytes for layout in layouts], layouts[0]
+def _allocate(kv_groups: list[Layout], device: torch.device) -> tuple[fabric_lib.Memory, list[Tensor]]:
+    """One region that peers can write to, with the KV groups one after another."""
+    sizes, first = [layout.bytes for layout in kv_groups], kv_groups[0]
     log.info("KV pool: %d pages of %d tokens, %.2f GiB", first.pages - 1, first.page_size, sum(sizes) / 2**30)
     memory = fabric_lib.allocate(sum(sizes), device.index)
     if device.index is None:
@@ -114,5 +110,5 @@ def _allocate(layouts: list[Layout], device: torch.device) -> tuple[fabric_lib.M
         pool = torch.as_tensor(memory, device=device).zero_()
     return memory, [
         part.view(getattr(torch, layout.dtype)).view(layout.shape)
-        for part, layout in zip(pool.split(sizes), layouts, strict=True)
+        for part, layout in zip(pool.split(sizes), kv_groups, strict=True)
     ]

@@ -26,7 +26,8 @@ class RankWeights:
         device: torch.device,
     ) -> None:
         shape, shard, dummy = checkpoint.config, collectives.shard, config.load_format == "dummy"
-        self.shapes, speculation = [shape], config.speculation
+        speculation = config.speculation
+        self.configs = [shape]
         """With `models`: the target's, and then the draft's if it has weights."""
         draft = (
             Draft(speculation, checkpoint, shard, dummy)
@@ -36,21 +37,22 @@ class RankWeights:
         log.info("loading %s on %s as %s", config.model, device, dtype)
         try:
             model, share = load_model(checkpoint, collectives, dtype, device, dummy)
-            self.models, shares, self.encoder = [model], [share], None
+            self.models, shares = [model], [share]
+            self.encoder = None
             if draft:
                 drafting, share = draft.load(model, collectives, dtype, device)
-                self.shapes.append(draft.config)
+                self.configs.append(draft.config)
                 self.models.append(drafting)
                 shares.append(share)
             if checkpoint.vision:
                 weights = open_weights(checkpoint, shape, shard, dtype, device, dummy)
                 self.encoder = checkpoint.vision.encoder(weights)
                 shares.append(int(weights.fingerprint))
-            self.adapters = (
+            self.loras = (
                 DeviceLoras(linears(model.layers), config, shape, model.norm) if config.uses_lora else None
             )
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
         signed = [share - (share >> 63 << 64) for share in shares]
         sums = [f"{sum(collectives.poll(share, device)) % 2**64:016x}" for share in signed]
-        self.fingerprint = "-".join([*(each.digest for each in self.shapes), *sums])
+        self.fingerprint = "-".join([*(each.digest for each in self.configs), *sums])

@@ -1,33 +1,46 @@
-"""How a sequence is loaded into its row on the device, once, before its first decode."""
+"""The device's tables of sequences, and how a sequence is loaded into its row before its first decode."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 import xxhash
 
+from kvbaton.core.sizes import Sizes
 from kvbaton.core.speculation import MAX_DRAFTS
-from kvbaton.engine.sample import Sample
-from kvbaton.engine.sizing import Sizes
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows
 from kvbaton.kernels.stream import Stream
+from kvbaton.scheduler.sequence import Sequence
 
 SMALLEST_TOP_P = 1e-6
 """Top-p of zero means the likeliest token alone."""
 
 
+def allocate_rows(sizes: Sizes, device: torch.device) -> Rows:
+    count = sizes.max_num_seqs + 1  # The last row pads batches.
+    width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
+    table = torch.zeros(count, width, dtype=torch.int32, device=device)
+    return Rows(
+        table=table,
+        counts=table.new_empty(count, sizes.vocab_size),
+        bias=table.new_empty(count, sizes.vocab_size, dtype=torch.float32),
+        history=table.new_zeros(count, sizes.max_model_len) if sizes.keeps_history else None,
+    )
+
+
 @dataclass
-class Load:
+class RowLoad:
     row: int
     state: np.ndarray
     prompt: list[int] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
-    """These two only where there are penalties."""
+    """These two are given only where there are penalties."""
     bias: dict[int, float] = field(default_factory=dict)
     history: np.ndarray | None = None
 
     @classmethod
-    def padding(cls, row: int, vocab_size: int, pages: list[int]) -> "Load":
+    def padding(cls, row: int, vocab_size: int, pages: list[int]) -> "RowLoad":
         """Greedy, unfiltered, and for ever at position zero."""
         state = np.array([0] * columns.PAGES + pages, np.int32)
         state[columns.TOP_K] = vocab_size
@@ -35,35 +48,35 @@ class Load:
         return cls(row, state)
 
     @classmethod
-    def of(cls, sample: Sample, sizes: Sizes) -> "Load":
-        vocab_size = sizes.vocab_size
-        load, sampling, tokens = (
-            cls.padding(sample.row, vocab_size, sample.pages),
-            sample.sampling,
-            sample.tokens,
-        )
-        state, real = load.state, load.state.view(np.float32)
-        state[[columns.LENGTH, columns.LAST]] = len(tokens) - 1, sample.limit - 1
-        ring, latest = state[columns.TOKENS :][: columns.RING], tokens[-1 - MAX_DRAFTS :]
+    def of(cls, sequence: Sequence, sizes: Sizes) -> "RowLoad":
+        sampling, tokens = sequence.sampling, sequence.tokens
+        load = cls.padding(sequence.row, sizes.vocab_size, sequence.pages)
+        state = load.state
+        floats = state.view(np.float32)
+        state[columns.LENGTH] = len(tokens) - 1
+        state[columns.LAST] = sequence.max_length - 1
+        latest = tokens[-1 - MAX_DRAFTS :]
+        ring = state[columns.TOKENS :][: columns.RING]
         ring[:] = -1
         ring[np.arange(len(tokens) - len(latest), len(tokens)) % columns.RING] = latest
         if sizes.keeps_history:
             load.history = np.array(tokens, np.int32)
-        seed = xxhash.xxh3_64_digest(f"{sampling.seed} {sample.index}".encode())
+        seed = xxhash.xxh3_64_digest(f"{sampling.seed} {sequence.index}".encode())
         state[[columns.SEED_LOW, columns.SEED_HIGH]] = np.frombuffer(seed, np.int32)
-        real[columns.TEMPERATURE] = sampling.temperature
+        floats[columns.TEMPERATURE] = sampling.temperature
         if sampling.filtered:
-            state[columns.TOP_K] = sampling.top_k or vocab_size
-            real[columns.TOP_P], real[columns.MIN_P] = max(sampling.top_p, SMALLEST_TOP_P), sampling.min_p
+            state[columns.TOP_K] = sampling.top_k or sizes.vocab_size
+            floats[columns.TOP_P] = max(sampling.top_p, SMALLEST_TOP_P)
+            floats[columns.MIN_P] = sampling.min_p
         if sampling.penalized:
-            real[columns.PRESENCE], real[columns.FREQUENCY] = (
-                sampling.presence_penalty,
-                sampling.frequency_penalty,
-            )
-            real[columns.REPETITION] = sampling.repetition_penalty
-            load.prompt, load.output = tokens[: sample.prompt_length], tokens[sample.prompt_length :]
+            state[columns.PENALIZED] = True
+            floats[columns.PRESENCE] = sampling.presence_penalty
+            floats[columns.FREQUENCY] = sampling.frequency_penalty
+            floats[columns.REPETITION] = sampling.repetition_penalty
+            load.prompt = tokens[: sequence.prompt_length]
+            load.output = tokens[sequence.prompt_length :]
         load.bias = dict(sampling.logit_bias)
-        state[columns.PENALIZED], state[columns.BIASED] = bool(load.prompt), bool(load.bias)
+        state[columns.BIASED] = bool(load.bias)
         return load
 
     def put(self, rows: Rows, stream: Stream) -> None:

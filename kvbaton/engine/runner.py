@@ -2,125 +2,127 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kvbaton.core.sizes import Sizes
 from kvbaton.engine.graphs import Graphs
-from kvbaton.engine.row import Load
-from kvbaton.engine.sizing import Sizes
-from kvbaton.engine.stages import Chunks, Stages
-from kvbaton.engine.step import Step, padding_inputs
-from kvbaton.kernels.interface import Span
+from kvbaton.engine.row import RowLoad
+from kvbaton.engine.stages import Stages
+from kvbaton.engine.step import Prefill, Step, padding_inputs, padding_span
 from kvbaton.kernels.stream import Stream
 from kvbaton.lora.cache import DeviceLoras
 from kvbaton.multimodal.encoder_cache import EncoderCache
 
 
-class Runner:
-    def __init__(
-        self,
-        stages: Stages,
-        stream: Stream,
-        sizes: Sizes,
-        adapters: DeviceLoras | None,
-        gallery: EncoderCache | None,
-    ) -> None:
-        self._stages, self._stream, self._sizes = stages, stream, sizes
-        self._adapters, self._gallery, self._graphs = adapters, gallery, Graphs()
-        self._steps: dict[int, Step] = {}
-        self._waits: dict[int, tuple[Callable[[], object], int]] = {}
+@dataclass
+class ModelRunner:
+    stages: Stages
+    stream: Stream
+    sizes: Sizes
+    loras: DeviceLoras | None
+    encoder_cache: EncoderCache | None
+    _graphs: Graphs = field(default_factory=Graphs)
+    _steps: dict[int, Step] = field(default_factory=dict)
+    _downloads: dict[int, tuple[Callable[[], object], int]] = field(default_factory=dict)
+    """By buffer: what waits for its results, and how many rows those have."""
 
-    def launch(self, slot: int, step: Step) -> None:
-        stages, stream = self._stages, self._stream
-        self._steps[slot] = step
-        stream.upload(stages.slots[slot].inputs, step.inputs)
+    def launch(self, buffer: int, step: Step) -> None:
+        stages, stream = self.stages, self.stream
+        self._steps[buffer] = step
+        stream.upload(stages.buffers[buffer].inputs, step.inputs)
         for load in step.loads:
             load.put(stages.rows, stream)
-        for place, words in step.adapters.items():
-            assert self._adapters
-            stream.put(self._adapters.arriving, words)
-            stream.run(partial(self._adapters.fill, place))
-        if self._gallery:
-            self._gallery.add(step.tiles, stream)
+        for slot, words in step.loras.items():
+            assert self.loras
+            stream.put(self.loras.arriving, words)
+            stream.run(partial(self.loras.fill, slot))
+        if self.encoder_cache:
+            self.encoder_cache.add(step.tiles, stream)
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
-        if step.replays:
-            self._run(stages.forward, slot, step.decodes)
+        if step.prefill:
+            stream.run(partial(stages.forward, buffer, step.num_decode_tokens, step.prefill))
         else:
-            scored = [range(*lines) for lines in step.scored if lines]
-            chunks = Chunks(step.spans, scored, step.dp_max_tokens, step.wants_hidden)
-            stream.run(partial(stages.forward, slot, step.decodes, chunks))
-        if self._sizes.draft and (spans := step.spans + step.arrears):
-            stream.run(partial(stages.fill, slot, step.decodes, spans))
+            self._run(stages.forward, buffer, step.num_decode_tokens)
+        if step.draft_spans:
+            counts_layers = bool(step.prefill and step.prefill.counts_layers)
+            stream.run(partial(stages.fill, buffer, step.num_decode_tokens, step.draft_spans, counts_layers))
 
-    def finalize(self, slot: int, masks: np.ndarray | None) -> None:
-        stages, step = self._stages, self._steps.pop(slot)
+    def finalize(self, buffer: int, masks: np.ndarray | None) -> None:
+        stages, step = self.stages, self._steps.pop(buffer)
+        num_tokens = step.num_decode_tokens
         if masks is not None:
-            self._stream.upload(stages.slots[slot].masks, masks)
-        if step.decodes:
-            self._run(stages.sample, slot, step.decodes, step.width, step.filtered)
-        if step.logprobs:
-            self._run(stages.logprobs, slot, step.decodes)
-        if step.decodes and self._proposes(step.drafts):
-            self._run(stages.propose, slot, step.decodes, step.width, step.drafts, step.filtered)
-        lines = max((lines[1] for lines in step.scored if lines), default=step.decodes)
-        self._waits[slot] = self._stream.download(stages.slots[slot].results, lines), lines
+            self.stream.upload(stages.buffers[buffer].masks, masks)
+        if num_tokens:
+            self._run(stages.sample, buffer, num_tokens, step.query_len, step.filtered)
+        if step.wants_logprobs:
+            self._run(stages.logprobs, buffer, num_tokens)
+        if num_tokens and self._proposes(step.num_drafts):
+            self._run(stages.propose, buffer, num_tokens, step.query_len, step.num_drafts, step.filtered)
+        if step.prefill and step.prefill.scored:
+            _, num_tokens = step.prefill.scored[-1]
+        self._downloads[buffer] = self.stream.download(stages.buffers[buffer].results, num_tokens), num_tokens
 
-    def read(self, slot: int) -> np.ndarray:
-        """The step's results, valid until the slot is finalized again."""
-        wait, lines = self._waits.pop(slot)
+    def read(self, buffer: int) -> np.ndarray:
+        """The step's results, valid until the buffer is finalized again."""
+        wait, num_tokens = self._downloads.pop(buffer)
         wait()
-        return self._stages.slots[slot].results.array[:lines]
+        return self.stages.buffers[buffer].results.array[:num_tokens]
 
     def warm_up(self, chunk_lengths: list[int]) -> None:
         """Runs every kernel on the padding page, and captures the graphs, so that no request waits for it."""
-        stages, stream, sizes = self._stages, self._stream, self._sizes
-        Load.padding(sizes.rows, sizes.vocab_size, []).put(stages.rows, stream)
+        stages, stream, sizes = self.stages, self.stream, self.sizes
+        RowLoad.padding(sizes.max_num_seqs, sizes.vocab_size, []).put(stages.rows, stream)
 
         def settle() -> None:
-            """What a commit does for a step: after it, a slot's pinned buffers may be written again."""
-            stream.download(stages.slots[0].results, 0)()
+            """What a commit does for a step: after it, the pinned buffers may be written again."""
+            stream.download(stages.buffers[0].results, 0)()
 
         settle()
-        if sizes.graphs:
+        if sizes.use_graphs:
             gc.collect()  # Another engine's graphs must not be destroyed in the middle of a capture.
-        for slot, buffers in enumerate(stages.slots):
-            stream.upload(buffers.inputs, padding_inputs(len(buffers.inputs.array), sizes))
-            for length in () if slot else chunk_lengths:
-                span = Span(0, length, [sizes.pages] * sizes.layout.pages_for(length))
-                chunks = Chunks([span], [range(1)] if sizes.rows else [], length, bool(sizes.rows))
-                stream.run(partial(stages.forward, slot, 0, chunks))
-                if sizes.draft:
-                    stream.run(partial(stages.fill, slot, 0, [span]))
+        for buffer, tables in enumerate(stages.buffers):
+            is_first = buffer == 0  # Only graphs differ by buffer.
+            stream.upload(tables.inputs, padding_inputs(len(tables.inputs.array), sizes))
+            for length in chunk_lengths if is_first else ():
+                spans = [padding_span(length, sizes)]
+                prefill = Prefill(spans=spans, scored=[(0, 1)], dp_max_tokens=length, wants_hidden=True)
+                stream.run(partial(stages.forward, buffer, 0, prefill))
+                if sizes.has_draft_kv:
+                    stream.run(partial(stages.fill, buffer, 0, spans, counts_layers=False))
                 settle()
             for stage, *arguments in self._steady_stages():
-                if not slot:
-                    self._run(stage, slot, *arguments)
-                if sizes.graphs:
-                    self._graphs.capture(stage, slot, *arguments)
+                if is_first:
+                    self._run(stage, buffer, *arguments)
+                if sizes.use_graphs:
+                    self._graphs.capture(stage, buffer, *arguments)
             settle()
 
     def _steady_stages(self) -> list[tuple[Any, ...]]:
-        """Those of steps that verify as many drafts as they make. A step that changes the number has no graph
-        for its drafts. Largest first, so that the others fit in its scratch memory."""
-        stages, sizes = self._stages, self._sizes
-        counts = sizes.batch_sizes[1:] if sizes.graphs else sizes.batch_sizes[1:2]
+        """The stages of steps that verify as many drafts as they make, with their arguments. The largest come
+        first, so that the others fit in their scratch memory."""
+        stages, sizes = self.stages, self.sizes
+        counts = sizes.batch_sizes[1:] if sizes.use_graphs else sizes.batch_sizes[1:2]
         shapes = [(count * (1 + drafts), drafts) for count in counts for drafts in sizes.draft_lengths]
         found: list[tuple[Any, ...]] = []
-        for lines, drafts in sorted((shape for shape in shapes if shape[0] <= sizes.lines), reverse=True):
-            found.append((stages.forward, lines))
+        for num_tokens, num_drafts in sorted(shapes, reverse=True):
+            if num_tokens > sizes.max_decode_tokens:
+                continue
+            found.append((stages.forward, num_tokens))
             for filtered in (False, True):
-                found.append((stages.sample, lines, 1 + drafts, filtered))
-                if self._proposes(drafts):
-                    found.append((stages.propose, lines, 1 + drafts, drafts, filtered))
-            found.append((stages.logprobs, lines))
+                found.append((stages.sample, num_tokens, 1 + num_drafts, filtered))
+                if self._proposes(num_drafts):
+                    found.append((stages.propose, num_tokens, 1 + num_drafts, num_drafts, filtered))
+            found.append((stages.logprobs, num_tokens))
         return list(dict.fromkeys(found))
 
-    def _proposes(self, drafts: int) -> bool:
-        drafter = self._stages.drafter
-        return drafter is not None and bool(drafts or not drafter.rests)
+    def _proposes(self, num_drafts: int) -> bool:
+        drafter = self.stages.drafter
+        return drafter is not None and bool(num_drafts or not drafter.rests)
 
     def _run(self, stage: Callable[..., None], *arguments: object) -> None:
-        self._stream.run(partial(self._graphs.run, stage, *arguments))
+        self.stream.run(partial(self._graphs.run, stage, *arguments))

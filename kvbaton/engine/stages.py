@@ -3,152 +3,139 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
+from kvbaton.core.sizes import Sizes
 from kvbaton.engine.chunk_graphs import ChunkGraphs
-from kvbaton.engine.sizing import Sizes
+from kvbaton.engine.step import Prefill
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows, Span
+from kvbaton.kernels.interface import Rows, Span, num_tokens
 from kvbaton.kernels.stream import Mirror
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import Model
-from kvbaton.spec_decode.drafters import Drafter, Round
+from kvbaton.spec_decode.drafters import Drafter, DraftRound
+
+if TYPE_CHECKING:
+    from kvbaton.kernels.cuda.signals import IdleClock
 
 
-class Clock(Protocol):
-    def resume(self) -> None: ...
+class StepBuffer:
+    """The tables that the host and the device exchange for one step."""
 
-    def pause(self) -> None: ...
-
-    def seconds(self) -> float: ...
-
-
-class Slot:
-    """What the host and the device exchange for one step."""
-
-    def __init__(self, lines: int, decodes: int, vocab_size: int, device: torch.device) -> None:
-        self.inputs = Mirror(lines, columns.INPUT_WIDTH, device)
-        self.masks = Mirror(decodes, -(-vocab_size // 32), device)
-        self.results = Mirror(lines, columns.RESULT_WIDTH, device)
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        max_tokens = sizes.max_num_batched_tokens + sizes.max_decode_tokens
+        self.inputs = Mirror(max_tokens, columns.INPUT_WIDTH, device)
+        self.masks = Mirror(sizes.max_decode_tokens, -(-sizes.vocab_size // 32), device)
+        self.results = Mirror(max_tokens, columns.RESULT_WIDTH, device)
 
 
-@dataclass(frozen=True)
-class Chunks:
-    """What makes a forward pass more than a replay of decodes."""
-
-    spans: list[Span]
-    scored: list[range]
-    """Lines of prompt tokens that want the logprobs of their successors."""
-    dp_max_tokens: int
-    wants_hidden: bool
-
-
+@dataclass(eq=False, kw_only=True)
 class Stages:
-    def __init__(
-        self,
-        target: LoadedModel[Model],
-        drafter: Drafter | None,
-        pools: list[Tensor],
-        collectives: Collectives,
-        sizes: Sizes,
-        dtype: torch.dtype,
-    ) -> None:
-        self.target, self.drafter, self._pools, self._collectives = target, drafter, pools, collectives
-        device, rows, lines, vocab_size = target.kv.device, sizes.rows, sizes.lines, sizes.vocab_size
-        width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
-        table = torch.zeros(rows + 1, width, dtype=torch.int32, device=device)
-        self.rows = Rows(
-            table,
-            table.new_empty(rows + 1, vocab_size),
-            table.new_empty(rows + 1, vocab_size, dtype=torch.float32),
-            table.new_zeros(rows + 1, sizes.max_model_len) if sizes.keeps_history else None,
-        )
-        self.slots = [Slot(sizes.step_tokens + lines, lines, vocab_size, device) for _ in range(NUM_BUFFERS)]
-        # One for both slots: a step is sampled before the next one's forward pass runs.
-        self._logits = torch.empty(lines, vocab_size, dtype=dtype, device=device)
-        self.idle_clock: Clock | None = None
-        self.chunk_graphs: ChunkGraphs | None = None
+    target: LoadedModel[Model]
+    drafter: Drafter | None
+    pools: list[Tensor]
+    rows: Rows
+    collectives: Collectives
+    sizes: Sizes
+    dtype: torch.dtype
+    chunk_graphs: ChunkGraphs | None
+    idle_clock: "IdleClock | None"
+
+    def __post_init__(self) -> None:
+        sizes, device = self.sizes, self.target.kv.device
+        self.buffers = [StepBuffer(sizes, device) for _ in range(NUM_BUFFERS)]
+        # One serves both buffers, since a step is sampled before the next one's forward pass runs.
+        self._logits = torch.empty(sizes.max_decode_tokens, sizes.vocab_size, dtype=self.dtype, device=device)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for pool in self._pools:
+        for pool in self.pools:
             for source, target in copies:
                 pool[:, target] = pool[:, source]
 
-    def forward(self, slot: int, decodes: int, chunks: Chunks | None = None) -> None:
-        buffers, chunks = self.slots[slot], chunks or Chunks([], [], decodes, wants_hidden=True)
-        inputs = buffers.inputs.device[: decodes + sum(span.end - span.start for span in chunks.spans)]
+    def forward(self, buffer: int, num_decode_tokens: int, prefill: Prefill | None = None) -> None:
+        """Stores the step's KV, scores its prompt logprobs, and leaves the decodes' logits for `sample`."""
+        tables = self.buffers[buffer]
+        prefill = prefill or Prefill(spans=[], scored=[], dp_max_tokens=num_decode_tokens, wants_hidden=True)
+        inputs = tables.inputs.device[: num_decode_tokens + num_tokens(prefill.spans)]
         with self._busy():
-            if (hidden := self._hidden(slot, inputs, decodes, chunks)) is None:
+            hidden = self._run_model(buffer, inputs, num_decode_tokens, prefill)
+            if hidden is None:
                 return
-            for lines in chunks.scored:
-                for start in lines[:: len(self._logits)]:
-                    part = slice(start, min(start + len(self._logits), lines.stop))
-                    targets = inputs[part, columns.NEXT_TOKEN]
-                    _score(self._project(hidden[part]), targets, buffers.results.device[part])
-            if decodes:
-                self._project(hidden[:decodes])
+            for first, end in prefill.scored:
+                for start in range(first, end, len(self._logits)):
+                    part = slice(start, min(start + len(self._logits), end))
+                    next_tokens = inputs[part, columns.NEXT_TOKEN]
+                    _score(self._compute_logits(hidden[part]), next_tokens, tables.results.device[part])
+            if num_decode_tokens:
+                self._compute_logits(hidden[:num_decode_tokens])
 
-    def fill(self, slot: int, decodes: int, spans: list[Span]) -> None:
-        """The draft's KV for the spans, whose lines follow those of the decodes."""
+    def fill(self, buffer: int, num_decode_tokens: int, spans: list[Span], counts_layers: bool) -> None:
+        """Stores the draft's KV for the spans, whose inputs follow those of the decodes."""
         assert self.drafter
-        inputs = self.slots[slot].inputs.device[decodes:][: sum(span.end - span.start for span in spans)]
+        inputs = self.buffers[buffer].inputs.device[num_decode_tokens:][: num_tokens(spans)]
         with self._busy():
-            self.drafter.fill(slot, inputs, self.rows, spans)
+            self.drafter.fill(buffer, inputs, self.rows, spans, counts_layers)
 
-    def sample(self, slot: int, decodes: int, width: int, filtered: bool) -> None:
-        """A group's leader draws the tokens, and hands them to the other ranks on the device."""
-        buffers, shard, kernels = self.slots[slot], self._collectives.shard, self.target.kernels
-        inputs, masks, results = buffers.inputs.device[:decodes], buffers.masks.device, buffers.results.device
+    def sample(self, buffer: int, num_decode_tokens: int, query_len: int, filtered: bool) -> None:
+        """TP rank 0 draws the tokens, and hands them to the other ranks on the device."""
+        tables, shard, kernels = self.buffers[buffer], self.collectives.shard, self.target.kernels
+        inputs = tables.inputs.device[:num_decode_tokens]
+        results = tables.results.device
         with self._busy():
             if not shard.tp_rank:
-                kernels.draw(self._logits[:decodes], inputs, self.rows, masks, filtered, results)
+                logits = self._logits[:num_decode_tokens]
+                kernels.draw(logits, inputs, self.rows, tables.masks.device, filtered, results)
             if shard.tp > 1:
-                drawn = results[:decodes, columns.SAMPLED]
-                drawn.copy_(self._collectives.broadcast(drawn.clone(memory_format=torch.contiguous_format)))
-            kernels.accept(inputs, width, self.rows, results)
+                drawn = results[:num_decode_tokens, columns.SAMPLED]
+                drawn.copy_(self.collectives.broadcast(drawn.clone(memory_format=torch.contiguous_format)))
+            kernels.accept(inputs, query_len, self.rows, results)
 
-    def propose(self, slot: int, decodes: int, width: int, drafts: int, filtered: bool) -> None:
+    def propose(
+        self, buffer: int, num_decode_tokens: int, query_len: int, num_drafts: int, filtered: bool
+    ) -> None:
         assert self.drafter
-        buffers = self.slots[slot]
-        inputs, results = (
-            each.device[:decodes].unflatten(0, (-1, width)) for each in (buffers.inputs, buffers.results)
-        )
+        tables = self.buffers[buffer]
+        inputs = tables.inputs.device[:num_decode_tokens].unflatten(0, (-1, query_len))
+        results = tables.results.device[:num_decode_tokens].unflatten(0, (-1, query_len))
         with self._busy():
-            self.drafter.propose(Round(slot, inputs, results, self.rows, drafts, filtered))
+            self.drafter.propose(DraftRound(buffer, inputs, results, self.rows, num_drafts, filtered))
 
-    def logprobs(self, slot: int, decodes: int) -> None:
-        results = self.slots[slot].results.device[:decodes]
+    def logprobs(self, buffer: int, num_decode_tokens: int) -> None:
+        results = self.buffers[buffer].results.device[:num_decode_tokens]
         with self._busy():
-            _score(self._logits[:decodes], results[:, columns.SAMPLED].clamp(min=0), results)
+            _score(self._logits[:num_decode_tokens], results[:, columns.SAMPLED].clamp(min=0), results)
 
-    def _hidden(self, slot: int, inputs: Tensor, decodes: int, chunks: Chunks) -> Tensor | None:
-        graphs, drafter = self.chunk_graphs, self.drafter or Drafter
-        if graphs and chunks.spans and not chunks.scored and graphs.takes(len(inputs), chunks.spans):
-            return graphs.forward(inputs, decodes, chunks.spans)
-        step = self.target.begin(
-            slot,
+    def _run_model(
+        self, buffer: int, inputs: Tensor, num_decode_tokens: int, prefill: Prefill
+    ) -> Tensor | None:
+        if self.chunk_graphs and self.chunk_graphs.takes(len(inputs), prefill):
+            return self.chunk_graphs.forward(inputs, num_decode_tokens, prefill)
+        drafter = self.drafter or Drafter()
+        wants_every_token = prefill.scored or self.drafter
+        batch = self.target.begin(
+            buffer,
             inputs,
             self.rows,
-            chunks.spans,
-            wants_hidden=chunks.wants_hidden or drafter.needs_hidden,
-            num_hidden_tokens=0 if chunks.scored or self.drafter else decodes,
-            dp_max_tokens=chunks.dp_max_tokens,
+            prefill.spans,
+            wants_hidden=prefill.wants_hidden or drafter.needs_hidden,
+            num_hidden_tokens=0 if wants_every_token else num_decode_tokens,
+            dp_max_tokens=prefill.dp_max_tokens,
             taps=drafter.reads,
-            counts_layers=True,
+            counts_layers=prefill.counts_layers,
         )
-        hidden = self.target.model.forward(step)
-        if self.drafter:
-            self.drafter.see(step, hidden, decodes)
+        hidden = self.target.model.forward(batch)
+        drafter.see(batch, hidden, num_decode_tokens)
         return hidden
 
-    def _project(self, hidden: Tensor) -> Tensor:
-        self.target.model.logits(self.target.kernels, hidden, logits := self._logits[: len(hidden)])
+    def _compute_logits(self, hidden: Tensor) -> Tensor:
+        logits = self._logits[: len(hidden)]
+        self.target.model.logits(self.target.kernels, hidden, logits)
         return logits
 
     @contextmanager
@@ -163,7 +150,8 @@ class Stages:
 def _score(logits: Tensor, tokens: Tensor, results: Tensor) -> None:
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     count = min(MAX_LOGPROBS, logits.shape[1])
-    top, real = logprobs.topk(count), results.view(torch.float32)
-    real[:, columns.LOGPROB] = logprobs.gather(1, tokens[:, None].long())[:, 0]
+    top = logprobs.topk(count)
+    floats = results.view(torch.float32)
+    floats[:, columns.LOGPROB] = logprobs.gather(1, tokens[:, None].long())[:, 0]
     results[:, columns.TOP_IDS :][:, :count] = top.indices
-    real[:, columns.TOP_LOGPROBS :][:, :count] = top.values
+    floats[:, columns.TOP_LOGPROBS :][:, :count] = top.values

@@ -1,119 +1,188 @@
-"""Writes the scheduler's batches down as plain data, which any rank can run."""
+"""Writes the scheduler's batches down as plain data that any rank can run, and reads their results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar, cast
+import time
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from kvbaton.engine.row import Load
-from kvbaton.engine.sample import Sample
-from kvbaton.engine.sizing import Sizes
+from kvbaton.core.sizes import Sizes
+from kvbaton.engine.row import RowLoad
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Span
 from kvbaton.lora.cache import LoraWeights
-from kvbaton.scheduler.batch import Batch, Chunk
+from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
+from kvbaton.scheduler.batch import Batch, Chunk, StepOutput, TokenLogprobs
 
-S = TypeVar("S", bound=Sample)
+
+@dataclass(frozen=True, kw_only=True)
+class Prefill:
+    """What makes a forward pass more than a batch of decodes."""
+
+    spans: list[Span]
+    scored: list[tuple[int, int]]
+    """The ranges of the inputs that want prompt logprobs."""
+    dp_max_tokens: int
+    """The most tokens that any DP rank has in this step."""
+    wants_hidden: bool
+    """False if every DP rank runs the step for its KV alone."""
+    counts_layers: bool = False
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Step:
-    """One attention group's part of a step."""
+    """One DP rank's part of a step."""
 
     inputs: np.ndarray
-    decodes: int
-    """Lines of `inputs`, with the padding up to a graph's batch size. The spans' lines follow."""
-    width: int
-    drafts: int
-    spans: list[Span]
-    arrears: list[Span]
-    """For the draft alone. Their lines come last."""
-    scored: list[list[int]]
-    """For each span, its first and its end line if it wants prompt logprobs, or else nothing."""
-    loads: list[Load]
+    """[token, column]: the decodes, padded to a graph's batch size, the spans, and then the draft's spans."""
+    num_decode_tokens: int
+    query_len: int
+    num_drafts: int
+    prefill: Prefill | None
+    """None if the forward pass is a replay of a decode graph."""
+    draft_spans: list[Span]
+    """The chunks whose KV the draft must store."""
+    loads: list[RowLoad]
     copies: list[tuple[int, int]]
-    adapters: dict[int, np.ndarray]
+    loras: dict[int, np.ndarray]
     """To load first, by slot."""
-    masked: list[int]
-    """The sequences that need masks, one for each of their lines."""
+    tiles: dict[int, np.ndarray]
+    """To encode first, by their entries in the encoder cache."""
     filtered: bool
-    logprobs: bool
-    tiles: dict[int, np.ndarray] = field(default_factory=dict)
-    """To encode first, by their places in the images' table."""
-    dp_max_tokens: int = 0
-    wants_hidden: bool = True
-    replays: bool = True
-    """Whether no group has a span. These last three are the same in all groups."""
+    """Whether some decode has top-k, top-p or min-p."""
+    wants_logprobs: bool
 
 
-def write_steps(batches: Sequence[Batch[S]], sizes: Sizes) -> list[Step]:
-    """Groups exchange tokens in their expert layers, so one that is idle runs padding to keep step."""
+def write_steps(batches: list[Batch], sizes: Sizes, indexes: list[EncoderCacheIndex]) -> list[Step]:
+    """DP ranks exchange tokens in their MoE layers, so one that is idle runs padding to keep step."""
+    replays = sizes.use_graphs and not any(batch.chunks for batch in batches)
     counts = [len(batch.decodes) for batch in batches]
-    if sizes.draft or (sizes.graphs and not any(batch.chunks for batch in batches)):
+    if replays or sizes.has_draft_kv:
         counts = [max(counts)] * len(batches)
-    steps = [_write(batch, count, sizes) for batch, count in zip(batches, counts, strict=True)]
-    dp_max_tokens = max(step.decodes + sum(span.end - span.start for span in step.spans) for step in steps)
-    wants_hidden = any(step.decodes or any(step.scored) for step in steps)
-    replays = sizes.graphs and not any(step.spans for step in steps)
-    for step in steps:
-        step.dp_max_tokens, step.wants_hidden, step.replays = dp_max_tokens, wants_hidden, replays
+    decode_tokens = [sizes.padded(count) * batches[0].query_len for count in counts]
+    chunk_tokens = [sum(chunk.num_tokens for chunk in batch.chunks) for batch in batches]
+    dp_max_tokens = max(map(sum, zip(decode_tokens, chunk_tokens, strict=True)))
+    wants_hidden = any(counts) or any(_scored_chunks(batch) for batch in batches)
+    steps = []
+    for dp_rank, batch in enumerate(batches):
+        first = decode_tokens[dp_rank]
+        inputs, spans, scored = _write_inputs(batch, first, sizes)
+        prefill = None
+        if not replays:
+            prefill = Prefill(
+                spans=spans[: len(spans) - len(batch.draft_chunks)],
+                scored=scored,
+                dp_max_tokens=dp_max_tokens,
+                wants_hidden=wants_hidden,
+                counts_layers=bool(batch.peer_chunks),
+            )
+        step = Step(
+            inputs=inputs,
+            num_decode_tokens=first,
+            query_len=batch.query_len,
+            num_drafts=batch.num_drafts,
+            prefill=prefill,
+            draft_spans=spans if sizes.has_draft_kv else [],
+            loads=[RowLoad.of(sequence, sizes) for sequence in batch.new_decodes],
+            copies=batch.copies,
+            loras={slot: cast(LoraWeights, lora).words for slot, lora in batch.loras.items()},
+            tiles=indexes[dp_rank].assign(batch.chunks, inputs[first:]) if indexes else {},
+            filtered=any(sequence.sampling.filtered for sequence in batch.decodes),
+            wants_logprobs=any(sequence.sampling.logprobs is not None for sequence in batch.decodes),
+        )
+        steps.append(step)
     return steps
 
 
-def padding_inputs(lines: int, sizes: Sizes) -> np.ndarray:
+def read_output(batch: Batch, step: Step, results: np.ndarray, sizes: Sizes) -> StepOutput:
+    """`results` has a row for each token of the step's inputs."""
+    shape = (len(batch.decodes), batch.query_len, columns.RESULT_WIDTH)
+    by_decode = results[: shape[0] * shape[1]].reshape(shape)
+    tokens = by_decode[:, :, columns.SAMPLED].tolist()
+    output = StepOutput(finished_at=time.monotonic(), tokens=tokens, num_encoded_tiles=len(step.tiles))
+    if sizes.max_drafts:
+        kept = by_decode[:, 0, columns.KEPT].tolist()
+        output.tokens = [own[:count] for own, count in zip(tokens, kept, strict=True)]
+        drafts = by_decode[:, 0, columns.DRAFTS :][:, : batch.num_drafts].tolist()
+        output.drafts = [own[: own.index(-1)] if -1 in own else own for own in drafts]
+    for index, sequence in enumerate(batch.decodes if step.wants_logprobs else ()):
+        if sequence.sampling.logprobs is not None:
+            kept_results = by_decode[index, : len(output.tokens[index])]
+            output.logprobs[sequence] = _read_logprobs(kept_results, sequence.sampling.logprobs)
+    if step.prefill:
+        for chunk, (start, end) in zip(_scored_chunks(batch), step.prefill.scored, strict=True):
+            num_top = chunk.sequence.sampling.prompt_logprobs or 0
+            output.prompt_logprobs[chunk] = _read_logprobs(results[start:end], num_top)
+    return output
+
+
+def padding_inputs(num_tokens: int, sizes: Sizes) -> np.ndarray:
     """As decodes they use the padding row, and as a span the padding page."""
-    inputs = np.zeros((lines, columns.INPUT_WIDTH), np.int32)
-    inputs[:, columns.SLOT_MAPPING] = sizes.pages * sizes.layout.page_size
-    inputs[:, columns.ROW], inputs[:, columns.PAGE], inputs[:, columns.MASK] = sizes.rows, sizes.pages, -1
+    inputs = np.zeros((num_tokens, columns.INPUT_WIDTH), np.int32)
+    inputs[:, columns.SLOT_MAPPING] = sizes.num_pages * sizes.layout.page_size
+    inputs[:, columns.ROW] = sizes.max_num_seqs
+    inputs[:, columns.PAGE] = sizes.num_pages
+    inputs[:, columns.MASK] = -1
     return inputs
 
 
-def _write(batch: Batch[S], count: int, sizes: Sizes) -> Step:
-    decodes, width = batch.decodes, batch.width
-    line = padded = sizes.padded(count) * width
-    lines = padded + sum(chunk.end - chunk.start for chunk in (*batch.chunks, *batch.arrears))
-    inputs = padding_inputs(max(lines, 1), sizes)
-    own = inputs[: len(decodes) * width].reshape(len(decodes), width, columns.INPUT_WIDTH).transpose(2, 1, 0)
-    own[columns.ROW] = [sample.row for sample in decodes]
-    own[columns.OFFSET] = np.arange(width)[:, None]
-    own[columns.ADAPTER] = [sample.adapter_slot + 1 for sample in decodes]
-    own[columns.PAGE_INDEX] = [len(sample.pages) - 1 for sample in decodes]
-    own[columns.PAGE] = [sample.pages[-1] for sample in decodes]
-    if masked := [index for index, sample in enumerate(decodes) if sample.needs_mask]:
-        own[columns.MASK][:, masked] = np.arange(len(masked) * width).reshape(-1, width).T
-    spans, scored = [] if lines else [Span(0, 1, [sizes.pages])], []
-    for chunk in (*batch.chunks, *batch.arrears):
-        first, line = line, line + chunk.end - chunk.start
-        spans.append(_write_chunk(inputs[first:line], chunk, sizes))
-        scored.append([first, line] if chunk.sequence.scores_prompt else [])
-    shared = len(spans) - len(batch.arrears)
-    return Step(
-        inputs=inputs,
-        decodes=padded,
-        width=width,
-        drafts=batch.drafts,
-        spans=spans[:shared],
-        arrears=spans[shared:],
-        scored=scored[:shared],
-        loads=[Load.of(sample, sizes) for sample in batch.joins],
-        copies=batch.copies,
-        adapters={slot: cast(LoraWeights, adapter).words for slot, adapter in batch.adapters.items()},
-        masked=masked,
-        filtered=any(sample.sampling.filtered for sample in decodes),
-        logprobs=any(sample.sampling.logprobs is not None for sample in decodes),
-    )
+def padding_span(length: int, sizes: Sizes) -> Span:
+    return Span(0, length, [sizes.num_pages] * sizes.layout.pages_for(length))
 
 
-def _write_chunk(inputs: np.ndarray, chunk: Chunk[S], sizes: Sizes) -> Span:
-    size, sample = sizes.layout.page_size, chunk.sequence
-    span = Span(chunk.start, chunk.end, sample.pages[: sizes.layout.pages_for(chunk.end)])
-    tokens = np.array(sample.tokens[chunk.start : chunk.end + 1])
+def _scored_chunks(batch: Batch) -> list[Chunk]:
+    return [chunk for chunk in batch.chunks if chunk.sequence.wants_prompt_logprobs]
+
+
+def _write_inputs(
+    batch: Batch, num_decode_tokens: int, sizes: Sizes
+) -> tuple[np.ndarray, list[Span], list[tuple[int, int]]]:
+    """Returns the inputs, a span for each chunk, and the ranges that want prompt logprobs."""
+    chunks = [*batch.chunks, *batch.draft_chunks]
+    if not chunks and not num_decode_tokens:
+        return padding_inputs(1, sizes), [padding_span(1, sizes)], []
+    inputs = padding_inputs(num_decode_tokens + sum(chunk.num_tokens for chunk in chunks), sizes)
+    _write_decodes(inputs, batch)
+    spans, scored = [], []
+    start = num_decode_tokens
+    for index, chunk in enumerate(chunks):
+        end = start + chunk.num_tokens
+        spans.append(_write_chunk(inputs[start:end], chunk, sizes))
+        if chunk.sequence.wants_prompt_logprobs and index < len(batch.chunks):
+            scored.append((start, end))
+        start = end
+    return inputs, spans, scored
+
+
+def _write_decodes(inputs: np.ndarray, batch: Batch) -> None:
+    decodes, query_len = batch.decodes, batch.query_len
+    shape = (len(decodes), query_len, columns.INPUT_WIDTH)
+    own = inputs[: len(decodes) * query_len].reshape(shape).T  # [column, token of the sequence, sequence]
+    own[columns.ROW] = [sequence.row for sequence in decodes]
+    own[columns.OFFSET] = np.arange(query_len)[:, None]
+    own[columns.ADAPTER] = [sequence.lora_slot + 1 for sequence in decodes]
+    own[columns.PAGE_INDEX] = [len(sequence.pages) - 1 for sequence in decodes]
+    own[columns.PAGE] = [sequence.pages[-1] for sequence in decodes]
+    if masked := set(batch.masked):
+        indices = [index for index, sequence in enumerate(decodes) if sequence in masked]
+        own[columns.MASK][:, indices] = np.arange(len(masked) * query_len).reshape(-1, query_len).T
+
+
+def _write_chunk(inputs: np.ndarray, chunk: Chunk, sizes: Sizes) -> Span:
+    size, sequence = sizes.layout.page_size, chunk.sequence
+    span = Span(chunk.start, chunk.end, sequence.pages[: sizes.layout.pages_for(chunk.end)])
+    tokens = np.array(sequence.tokens[chunk.start : chunk.end + 1])
     positions = np.arange(chunk.start, chunk.end)
-    inputs[:, columns.TOKEN], inputs[: len(tokens) - 1, columns.NEXT_TOKEN] = (
-        tokens[: len(inputs)],
-        tokens[1:],
-    )
-    inputs[:, columns.POSITION], inputs[:, columns.ADAPTER] = positions, sample.adapter_slot + 1
+    inputs[:, columns.TOKEN] = tokens[: len(inputs)]
+    inputs[: len(tokens) - 1, columns.NEXT_TOKEN] = tokens[1:]
+    inputs[:, columns.POSITION] = positions
+    inputs[:, columns.ADAPTER] = sequence.lora_slot + 1
     inputs[:, columns.SLOT_MAPPING] = np.array(span.pages)[positions // size] * size + positions % size
     return span
+
+
+def _read_logprobs(results: np.ndarray, num_top: int) -> list[TokenLogprobs]:
+    floats = results.view(np.float32)
+    top_ids = results[:, columns.TOP_IDS :][:, :num_top].tolist()
+    top_logprobs = floats[:, columns.TOP_LOGPROBS :][:, :num_top].tolist()
+    return list(map(TokenLogprobs, floats[:, columns.LOGPROB].tolist(), top_ids, top_logprobs))

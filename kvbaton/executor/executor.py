@@ -10,106 +10,121 @@ from typing import Any
 
 import numpy as np
 
-from kv_messenger import Hello, Messenger
-from kv_messenger.actions import Report
-from kv_messenger.peers import Side
+from kv_messenger import Duplex, Messenger
+from kv_messenger.actions import Action, Report
 from kvbaton.core.config import NodeConfig
 from kvbaton.engine.engine import Engine
-from kvbaton.engine.step import Step
+from kvbaton.engine.step import Step, read_output, write_steps
 from kvbaton.executor import rendezvous
 from kvbaton.executor.channel import Commit, Finalize, Launch, Opened, RankChannel, Stop, encode
 from kvbaton.executor.processes import Workers
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
+from kvbaton.scheduler.batch import Batch, StepOutput
 
+GATHER_SECONDS = 0.014
+"""On the local fabric the receiver's GPU copies the pages. If that is the sender's GPU too, each round of
+copies takes a time slice from the prefill, whatever its size, so several layers are sent together."""
 log = logging.getLogger(__name__)
 
 
-class Executor:
-    def __init__(self, config: NodeConfig, checkpoint: Checkpoint, *, decodes: bool) -> None:
+class RankExecutor:
+    def __init__(
+        self, config: NodeConfig, checkpoint: Checkpoint, role: str, notify: Callable[[object], None]
+    ) -> None:
+        """`notify` gets the notices of `messenger`, once the caller has started it."""
         shard = config.shard(0)
-        checkpoint.config.page_layout(shard, config.block_size, "float32")  # Refuses a bad split just once.
+        checkpoint.config.check_split(shard)  # Here it is refused once, and not by every rank.
         device = rendezvous.choose_device(config, 0)
         self._tp = shard.tp
-        self._lines: dict[int, RankChannel] = {}
+        self._channels: dict[int, RankChannel] = {}
         self._workers: Workers | None = None
-        self._messenger: Messenger | None = None
         self._closing = threading.Lock()
+        self._loaded = threading.Event()
+        self._in_flight: dict[int, list[tuple[Batch, Step]]] = {}
         try:
             if shard.world > 1:
                 with rendezvous.listen(config) as listener:
                     found = replace(
                         config, master_port=int(listener.address[1]), model=str(checkpoint.folder)
                     )
-                    self._workers = Workers(
-                        found, config.local_ranks[1:], decodes, lambda rank, _: self._lose(rank)
-                    )
-                    self._lines = rendezvous.gather(
-                        listener, config, rendezvous.terms_of(config, checkpoint, decodes), device
-                    )
-            self._answers: dict[int, SimpleQueue[Any]] = {rank: SimpleQueue() for rank in sorted(self._lines)}
-            for rank in self._lines:
+                    self._workers = Workers(found, config.local_ranks[1:], role, self._lose)
+                    terms = rendezvous.terms_of(config, checkpoint, role)
+                    self._channels = rendezvous.gather(listener, config, terms, device)
+            self._replies: dict[int, SimpleQueue[Any]] = {
+                rank: SimpleQueue() for rank in sorted(self._channels)
+            }
+            for rank in self._channels:
                 threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
-            self.engine = Engine(config, checkpoint, 0, device, decodes=decodes)
+            self.engine = Engine(config, checkpoint, 0, device)
         except BaseException:
             if self._closing.acquire(blocking=False) and self._workers:
                 self._workers.stop(0)
             raise
-        port = self.engine.port
-        opened = [
-            Opened(port.fabric.address, port.region.descriptor),
-            *(each.get() for each in self._answers.values()),
-        ]
-        ranks = [each.descriptor if decodes else each.address.encode() for each in opened]
-        sizes = self.engine.sizes
-        self.hello = Hello(self.engine.fingerprint, sizes.layout, ranks, draft=sizes.draft)
-
-    def messenger(self, side: Side, notify: Callable[[object], None]) -> Messenger:
-        """Not yet started."""
-        self._messenger = Messenger(
-            side, self.engine.port, notify, lambda action: self._lines[action.rank].send(action)
+        port, sizes, vision = self.engine.port, self.engine.sizes, checkpoint.vision
+        self._encoder_caches = [EncoderCacheIndex(vision, sizes) for _ in range(shard.dp)] if vision else []
+        ranks = [Opened(port.fabric.address, port.region.descriptor)]
+        ranks += [replies.get() for replies in self._replies.values()]
+        copies_on_gpu = device.type == "cuda" and port.fabric.address.startswith("local:")
+        self.duplex = Duplex(
+            fingerprint=self.engine.fingerprint,
+            kv_groups=sizes.kv_groups,
+            addresses=[each.address for each in ranks],
+            descriptors=[each.descriptor for each in ranks],
+            timeout=config.transfer_timeout,
+            secret=config.secret,
+            verify=config.verify_kv,
+            gather_seconds=GATHER_SECONDS if copies_on_gpu else 0,
         )
-        return self._messenger
+        self.messenger = Messenger(self.duplex, port, notify, self._forward)
+        self._loaded.set()
 
-    def launch(self, buffer: int, steps: list[Step]) -> None:
-        if self._lines:  # The others first: this rank may block in a collective until they join it.
-            orders = [encode(Launch(buffer, step)) for step in steps]
-            for rank, line in self._lines.items():
-                line.send(orders[rank // self._tp])
+    def launch(self, buffer: int, batches: list[Batch]) -> None:
+        steps = write_steps(batches, self.engine.sizes, self._encoder_caches)
+        self._in_flight[buffer] = list(zip(batches, steps, strict=True))
+        if self._channels:  # The others go first, since this rank may block in a collective until they join.
+            messages = [encode(Launch(buffer, step)) for step in steps]
+            for rank, channel in self._channels.items():
+                channel.send(messages[rank // self._tp])
         self.engine.runner.launch(buffer, steps[0])
 
     def finalize(self, buffer: int, masks: list[np.ndarray | None]) -> None:
-        for rank, line in self._lines.items():
-            line.send(Finalize(buffer, None if rank % self._tp else masks[rank // self._tp]))
+        for rank, channel in self._channels.items():
+            channel.send(Finalize(buffer, None if rank % self._tp else masks[rank // self._tp]))
         self.engine.runner.finalize(buffer, masks[0])
 
-    def read(self, buffer: int) -> list[np.ndarray]:
-        """Each group's results."""
-        for line in self._lines.values():
-            line.send(Commit(buffer))
-        own = self.engine.runner.read(buffer)
-        return [own, *(answers.get() for rank, answers in self._answers.items() if not rank % self._tp)]
+    def read(self, buffer: int) -> list[StepOutput]:
+        for channel in self._channels.values():
+            channel.send(Commit(buffer))
+        outputs = []
+        for dp_rank, (batch, step) in enumerate(self._in_flight.pop(buffer)):
+            results = self._replies[dp_rank * self._tp].get() if dp_rank else self.engine.runner.read(buffer)
+            outputs.append(read_output(batch, step, results, self.engine.sizes))
+        return outputs
 
     def close(self) -> None:
         self._closing.acquire()
-        if self._messenger:
-            self._messenger.close()
-        for line in self._lines.values():
-            line.send(Stop())
+        self.messenger.close()
+        for channel in self._channels.values():
+            channel.send(Stop())
         if self._workers:
             self._workers.stop()
+
+    def _forward(self, action: Action) -> None:
+        self._channels[action.rank].send(action)
 
     def _listen(self, rank: int) -> None:
         try:
             while True:
-                message = self._lines[rank].receive()
+                message = self._channels[rank].receive()
                 if not isinstance(message, Report):
-                    self._answers[rank].put(message)
-                elif self._messenger:
-                    self._messenger.post(message)
+                    self._replies[rank].put(message)
+                elif self._loaded.is_set():  # No peer knows this node's address before that.
+                    self.messenger.post(message)
         except (EOFError, OSError):
             self._lose(rank)
 
-    def _lose(self, rank: int) -> None:
+    def _lose(self, rank: int, status: int | None = None) -> None:
         """The node's thread may be stuck in a collective for good, so this one ends the process."""
         if self._closing.acquire(blocking=False):
             log.error("rank %d is gone, so the node stops", rank)

@@ -9,10 +9,10 @@ from kvbaton.executor.processes import Workers
 from kvbaton.models.checkpoint import Checkpoint
 
 
-def run_host(config: NodeConfig, *, decodes: bool) -> int:
+def run_host(config: NodeConfig, role: str) -> int:
     Checkpoint.for_node(config)
     endings: SimpleQueue[tuple[int, int]] = SimpleQueue()
-    workers = Workers(config, config.local_ranks, decodes, lambda *ending: endings.put(ending))
+    workers = Workers(config, config.local_ranks, role, lambda *ending: endings.put(ending))
     # When a whole node is told to stop, its first host needs these ranks until it has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:

@@ -14,7 +14,7 @@ EXIT_SECONDS = 5.0
 
 class Workers:
     def __init__(
-        self, config: NodeConfig, ranks: Iterable[int], decodes: bool, ended: Callable[[int, int], None]
+        self, config: NodeConfig, ranks: Iterable[int], role: str, ended: Callable[[int, int], None]
     ) -> None:
         """`ended` gets each one's rank and exit status, on a thread of its own."""
         environment = {
@@ -23,7 +23,6 @@ class Workers:
             "PYTHONPATH": python_path(),
             "KVBATON_CLUSTER_SECRET": os.fsdecode(config.secret),
         }
-        role = "decoder" if decodes else "prefiller"
         self._processes = []
         for rank in ranks:
             command = [

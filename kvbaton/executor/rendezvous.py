@@ -53,10 +53,11 @@ def gather(
     listener: Listener, config: NodeConfig, terms: dict[str, str], device: torch.device
 ) -> dict[int, RankChannel]:
     """On the first rank: waits for all others, and starts torch.distributed."""
-    lines: dict[int, RankChannel] = {}
-    while len(lines) < config.shard(0).world - 1:
+    channels: dict[int, RankChannel] = {}
+    while len(channels) < config.shard(0).world - 1:
         try:
-            present = (line := RankChannel(listener.accept())).receive()
+            channel = RankChannel(listener.accept())
+            present = channel.receive()
         except (AuthenticationError, EOFError, OSError) as error:
             log.warning("a rank was turned away (%r); all hosts need the same KVBATON_CLUSTER_SECRET", error)
             continue
@@ -64,7 +65,7 @@ def gather(
             name for name in terms | present.terms if terms.get(name) != present.terms.get(name)
         ]:
             raise StartupError(f"rank {present.rank} differs from rank 0 in {', '.join(differing)}")
-        if lines.setdefault(present.rank, line) is not line:
+        if channels.setdefault(present.rank, channel) is not channel:
             raise StartupError(f"rank {present.rank} came twice; give each host its own --node-rank")
     # NCCL refuses ranks that share a GPU.
     backend = (
@@ -73,10 +74,10 @@ def gather(
     # Left to itself, the store would listen on every interface.
     server = socket.create_server((config.master_addr, 0), backlog=socket.SOMAXCONN)
     welcome = Welcome(server.getsockname()[1], backend)
-    for line in lines.values():
-        line.send(welcome)
+    for channel in channels.values():
+        channel.send(welcome)
     _start_collectives(config, 0, welcome, server.detach())
-    return lines
+    return channels
 
 
 def join(config: NodeConfig, rank: int, terms: dict[str, str]) -> RankChannel:
@@ -86,10 +87,10 @@ def join(config: NodeConfig, rank: int, terms: dict[str, str]) -> RankChannel:
     while True:
         try:
             with contextlib.suppress(ConnectionRefusedError):
-                line = RankChannel(Client(address, authkey=_key(config)))
-                line.send(Present(rank, terms))
-                _start_collectives(config, rank, line.receive(), None)
-                return line
+                channel = RankChannel(Client(address, authkey=_key(config)))
+                channel.send(Present(rank, terms))
+                _start_collectives(config, rank, channel.receive(), None)
+                return channel
         except (AuthenticationError, EOFError, OSError) as error:
             raise StartupError(
                 f"rank 0 at {address[0]}:{address[1]} did not take rank {rank} in: {error!r}"
@@ -101,9 +102,9 @@ def join(config: NodeConfig, rank: int, terms: dict[str, str]) -> RankChannel:
         time.sleep(0.2)
 
 
-def terms_of(config: NodeConfig, checkpoint: Checkpoint, decodes: bool) -> dict[str, str]:
+def terms_of(config: NodeConfig, checkpoint: Checkpoint, role: str) -> dict[str, str]:
     flags = {flag: str(value) for flag, value in config.changed_flags().items() if flag not in OWN_FLAGS}
-    return flags | {"its role": str(decodes), "the model's config": checkpoint.config.digest}
+    return flags | {"its role": role, "the model's config": checkpoint.config.digest}
 
 
 def _start_collectives(config: NodeConfig, rank: int, welcome: Welcome, listening: int | None) -> None:

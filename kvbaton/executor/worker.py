@@ -19,10 +19,10 @@ from kvbaton.core.errors import StartupError
 from kvbaton.core.process import uncollected
 from kvbaton.models.checkpoint import Checkpoint
 
-log = logging.getLogger("kvbaton.ranks")
+log = logging.getLogger("kvbaton.executor")
 
 
-def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
+def serve(config: NodeConfig, rank: int, role: str) -> None:
     with uncollected():
         from kvbaton.engine.engine import Engine
         from kvbaton.executor import rendezvous
@@ -30,14 +30,17 @@ def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
 
     checkpoint = Checkpoint.for_node(config)
     device = rendezvous.choose_device(config, rank)
-    line = rendezvous.join(config, rank, rendezvous.terms_of(config, checkpoint, decodes))
+    channel = rendezvous.join(config, rank, rendezvous.terms_of(config, checkpoint, role))
     orders: SimpleQueue[object] = SimpleQueue()
     relay: Relay | None = None
 
     def listen() -> None:
         try:
-            while not isinstance(message := line.receive(), Stop):
-                (relay.post if relay and isinstance(message, Action) else orders.put)(message)
+            while not isinstance(message := channel.receive(), Stop):
+                if relay and isinstance(message, Action):
+                    relay.post(message)
+                else:
+                    orders.put(message)
         except (EOFError, OSError):
             _die("rank 0 is gone")
         if relay:
@@ -45,11 +48,13 @@ def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
         os._exit(0)  # The main thread may be inside a collective that the others have left.
 
     threading.Thread(target=listen, daemon=True).start()
-    engine = Engine(config, checkpoint, rank, device, decodes=decodes)
-    relay = Relay(engine.port, lambda report: (_die if isinstance(report, Exception) else line.send)(report))
+    engine = Engine(config, checkpoint, rank, device)
+    relay = Relay(
+        engine.port, lambda report: _die(report) if isinstance(report, Exception) else channel.send(report)
+    )
     relay.start()
     gc.freeze()
-    line.send(Opened(engine.port.fabric.address, engine.port.region.descriptor))
+    channel.send(Opened(engine.port.fabric.address, engine.port.region.descriptor))
     while True:
         match orders.get():
             case Launch(buffer, step):
@@ -59,7 +64,7 @@ def serve(config: NodeConfig, rank: int, decodes: bool) -> None:
             case Commit(buffer):
                 results = engine.runner.read(buffer)
                 if not config.shard(rank).tp_rank:
-                    line.send(results)
+                    channel.send(results)
 
 
 def _die(cause: object) -> NoReturn:
@@ -85,7 +90,7 @@ def main() -> None:
     process = f"{arguments.role} rank {arguments.rank}"
     logs.configure(process, logs.inherited_format(), level=logging.WARNING)
     try:
-        serve(NodeConfig.from_arguments(arguments), arguments.rank, arguments.role == "decoder")
+        serve(NodeConfig.from_arguments(arguments), arguments.rank, arguments.role)
     except (StartupError, FabricError) as error:
         _die(error)
     except Exception:

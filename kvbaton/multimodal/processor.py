@@ -1,17 +1,16 @@
 """A prompt's images on a node: where their embeddings go, and their tiles, which other threads cut."""
 
 import hashlib
-import os
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 from prometheus_client import Histogram
 
 from kvbaton.core.errors import RequestError
-from kvbaton.core.prompt_extras import Image
+from kvbaton.core.process import count_cores
+from kvbaton.core.prompt_extras import ImageFile, PromptImage
 from kvbaton.models.vision import MAX_EDGE, Vision
 from kvbaton.multimodal.images import decode
 
@@ -19,15 +18,7 @@ KEPT_CUT = 32
 """Images whose tiles stay in host memory, for further questions about them."""
 
 
-@dataclass(frozen=True, eq=False)
-class PromptImage:
-    digest: bytes
-    image: Image
-    positions: np.ndarray
-    """In the prompt, of each tile's embeddings in turn."""
-
-
-def locate(vision: Vision | None, images: Sequence[Image], tokens: list[int]) -> list[PromptImage]:
+def locate(vision: Vision | None, images: Sequence[ImageFile], tokens: list[int]) -> list[PromptImage]:
     if not images:
         return []
     if not vision:
@@ -45,23 +36,24 @@ def locate(vision: Vision | None, images: Sequence[Image], tokens: list[int]) ->
 
 class ImageProcessor:
     def __init__(self, vision: Vision, timer: Histogram) -> None:
-        self._vision, self._timer = vision, timer
+        self._vision = vision
+        self._timer = timer
         # Pillow lets go of the GIL. One core is left for the node's own thread.
-        self._threads = ThreadPoolExecutor(max(1, min(16, len(os.sched_getaffinity(0)) - 1)), "images")
+        self._threads = ThreadPoolExecutor(max(1, min(16, count_cores() - 1)), "images")
         self._kept: OrderedDict[bytes, Future[np.ndarray]] = OrderedDict()
 
-    def cut(self, picture: PromptImage) -> Future[np.ndarray]:
-        future = self._kept.pop(picture.digest, None)
+    def process(self, image: PromptImage) -> Future[np.ndarray]:
+        future = self._kept.pop(image.digest, None)
         if future is None or (future.done() and future.exception()):
-            future = self._threads.submit(self._cut, picture)
-        self._kept[picture.digest] = future
+            future = self._threads.submit(self._cut, image)
+        self._kept[image.digest] = future
         if len(self._kept) > KEPT_CUT:
             self._kept.popitem(last=False)
         return future
 
-    def _cut(self, picture: PromptImage) -> np.ndarray:
+    def _cut(self, image: PromptImage) -> np.ndarray:
         with self._timer.time():
-            tiles = self._vision.cut(decode(picture.image.data), picture.image.edge)
-        if len(tiles) != picture.image.tiles:
-            raise RequestError(f"an image has {len(tiles)} tiles, and its prompt {picture.image.tiles}")
+            tiles = self._vision.cut(decode(image.file.data), image.file.edge)
+        if len(tiles) != image.file.tiles:
+            raise RequestError(f"an image has {len(tiles)} tiles, and its prompt {image.file.tiles}")
         return tiles

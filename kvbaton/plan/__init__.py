@@ -1,1 +1,1 @@
-"""Sizing by simulation: the real scheduler and routing policy, on step times that were measured. No torch."""
+"""Sizing by simulation: real nodes and routing policy, on step times that were measured. No torch."""

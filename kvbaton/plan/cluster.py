@@ -1,25 +1,30 @@
 """A simulated cluster: the router's real policy in front of prefillers, links and decoders."""
 
 import gc
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+from prometheus_client import CollectorRegistry
+
+from decoder.request import Connection, Output, Request, TokenOutput
 from kvbaton.bench.profile_file import Profile, StepTimes
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.core.config import NodeConfig
+from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.core.sampling import Sampling
+from kvbaton.node.metrics import NodeMetrics
+from kvbaton.node.node import PromptInputs
 from kvbaton.plan.clock import Clock
-from kvbaton.plan.node import Node
-from kvbaton.plan.request import Request
+from kvbaton.plan.node import SimulatedNode
+from kvbaton.plan.request import TraceRequest
 from kvbaton.router.routing.policy import POLICIES, Policy
-from kvbaton.scheduler.batch import Batch, Sequence, Stage
+from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.prefix import PageHashes
-
-MESSAGE_SECONDS = 0.0005
-"""Assumed for a decoder's request to reach a prefiller, and again for the last write to be noticed."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Run:
     seconds: float = 0.0
 
 
-class Layout(NamedTuple):
+class Deployment(NamedTuple):
     prefillers: int
     decoders: int
     step_tokens: int
@@ -62,31 +67,33 @@ class Simulator:
         self.times = StepTimes(setup.profile)
         self.caches = any(arrival.blocks for arrival in arrivals)
         """Where nothing is shared, a cache would only take time."""
+        self.metrics = NodeMetrics(CollectorRegistry())
+        page_size = self.setup.profile.page_size
         self.requests = [
-            Request.hashed(each, index, self.setup.profile.page_size)
-            if self.caches
-            else Request.unhashed(each)
+            TraceRequest.hashed(each, index, page_size) if self.caches else TraceRequest.unhashed(each)
             for index, each in enumerate(arrivals)
         ]
 
-    def run(self, layout: Layout, speedup: float = 1.0, watcher: Watcher = lambda *_: False) -> Run:
+    def run(self, deployment: Deployment, speedup: float = 1.0, watcher: Watcher = lambda *_: False) -> Run:
         gc.disable()  # Each collection would walk every token of every sequence.
+        logging.disable(logging.WARNING)  # What simulated nodes log has not happened.
         try:
-            cluster = _Cluster(self, layout, watcher)
+            cluster = SimulatedCluster(self, deployment, watcher)
             for index, request in enumerate(self.requests):
-                cluster.clock.at(request.arrival.seconds / speedup, partial(cluster.route, index, request))
+                cluster.clock.at(request.arrival.seconds / speedup, partial(cluster.route, index))
             cluster.clock.run()
         finally:
+            logging.disable(logging.NOTSET)
             gc.enable()
         return cluster.run
 
 
-@dataclass(eq=False, kw_only=True)
-class _Answer(Sequence):
-    index: int
+@dataclass(slots=True)
+class _Stream:
+    """A request as its router and its client see it."""
+
     arrived_at: float
-    gaps: int
-    prefiller: "_Prefiller | None"
+    prefiller: SimulatedNode | None
     work: int
     """Its share of its prefiller's load, until its first token."""
     first_at: float = 0.0
@@ -94,119 +101,78 @@ class _Answer(Sequence):
     longest_gap: float = 0.0
 
 
-@dataclass(eq=False, kw_only=True)
-class _Job(Sequence):
-    answer: _Answer
-    decoder: "_Decoder"
-    sent: int
-    """The tokens that the decoder has, or that are on their way."""
-
-
-class _Cluster:
-    def __init__(self, simulator: Simulator, layout: Layout, watcher: Watcher) -> None:
-        self.setup, self.times, self.caches = simulator.setup, simulator.times, simulator.caches
-        seats = min(self.setup.profile.seats, layout.step_tokens)
-        self.profile = replace(self.setup.profile, step_tokens=layout.step_tokens, seats=seats)
-        self.clock, self.run, self.watcher = Clock(), Run([Latencies()] * len(simulator.requests)), watcher
+class SimulatedCluster:
+    def __init__(self, simulator: Simulator, deployment: Deployment, watcher: Watcher) -> None:
+        self.simulator = simulator
+        self.setup = simulator.setup
+        seats = min(self.setup.profile.seats, deployment.step_tokens)
+        self.profile = replace(self.setup.profile, step_tokens=deployment.step_tokens, seats=seats)
+        self.clock = Clock()
+        self.run = Run([Latencies()] * len(simulator.requests))
+        self.prefillers = [SimulatedNode(self) for _ in range(deployment.prefillers)]
+        self._decoders = [SimulatedNode(self) for _ in range(deployment.decoders)]
+        self._connections = {node: Connection(partial(self._receive, node)) for node in self._decoders}
         self._policy = Policy(self.setup.policy)
-        self._prefillers = [_Prefiller(self) for _ in range(layout.prefillers)]
-        self._decoders = [_Decoder(self) for _ in range(layout.decoders)]
+        self._watcher = watcher
+        self._streams: dict[int, _Stream] = {}
 
-    def route(self, index: int, request: Request) -> None:
-        arrival, prompt, page_hashes = request
-        decoder = self._policy.decoder(self._decoders, prompt)
-        prefiller, work = self._policy.prefiller(self._prefillers, prompt) if self._prefillers else (None, 0)
-        decoder.load += 1
+    def route(self, index: int) -> None:
+        arrival, prompt, _ = self.simulator.requests[index]
+        node = self._policy.decoder(self._decoders, prompt)
+        node.load += 1
+        prefiller, work = self._policy.prefiller(self.prefillers, prompt) if self.prefillers else (None, 0)
         if prefiller:
             prefiller.load += work
-        answer = _Answer(
-            tokens=[-1 - index] * arrival.prompt_tokens,
-            limit=arrival.prompt_tokens + arrival.output_tokens,
-            remote=bool(prefiller),
-            hashes=PageHashes(self.profile.page_size, values=page_hashes[:]) if self.caches else None,
-            index=index,
+        self._streams[index] = _Stream(self.clock.now, prefiller, work)
+        request = Request(
+            connection=self._connections[node],
+            number=index,
+            prompt=[-1 - index] * arrival.prompt_tokens,
+            sampling=Sampling(max_tokens=arrival.output_tokens),
             arrived_at=self.clock.now,
-            gaps=max(1, arrival.output_tokens - 1),
-            prefiller=prefiller,
-            work=work,
+            prefiller=str(self.prefillers.index(prefiller)) if prefiller else "",
+            extras=PromptExtras(request_id=str(index)),
         )
-        decoder.call(partial(decoder.scheduler.add, answer), adds_work=not prefiller)
+        node.call(partial(node.decoder.add, request, self.inputs(index)), adds_work=not prefiller)
 
+    def inputs(self, index: int) -> PromptInputs:
+        hashes = PageHashes(self.profile.page_size, values=list(self.simulator.requests[index].page_hashes))
+        return PromptInputs(hashes=hashes if self.simulator.caches else None)
 
-class _Decoder(Node[_Answer]):
-    def __init__(self, cluster: _Cluster) -> None:
-        super().__init__(
-            cluster.clock, cluster.profile, cluster.times, cluster.caches, cluster.setup.min_remote
-        )
-        self._run, self._watcher = cluster.run, cluster.watcher
+    def count(self, batch: Batch, num_steps: int, seconds: float) -> None:
+        """That many steps of `seconds` each have just ended on a node."""
+        self.run.prefilled_tokens += sum(chunk.num_tokens for chunk in batch.chunks)
+        if num_gaps := num_steps * len(batch.decodes) - len(batch.new_decodes):
+            self.run.gaps.append(seconds)
+            self.run.gap_counts.append(num_gaps)
 
-    def admitted(self, answer: _Answer) -> None:
-        if answer.stage is Stage.RECEIVING and (prefiller := answer.prefiller):
-            tokens, hashes = answer.tokens[:], answer.hashes
-            job = _Job(
-                tokens=tokens,
-                limit=len(tokens),
-                hashes=hashes and replace(hashes, values=hashes.values[:]),
-                answer=answer,
-                decoder=self,
-                sent=answer.hit,
-            )
-            ask = partial(prefiller.call, partial(prefiller.scheduler.add, job), adds_work=True)
-            self._clock.at(self._clock.now + MESSAGE_SECONDS, ask)
+    def _receive(self, node: SimulatedNode, outputs: list[Output]) -> None:
+        """Each token stands for one from every step that its batch stood for."""
+        now = self.clock.now
+        first_step_end = now - (node.num_steps - 1) * node.step_seconds
+        for token in outputs:
+            assert isinstance(token, TokenOutput)
+            stream = self._streams[token.request]
+            if not stream.first_at:
+                stream.first_at = first_step_end
+                stream.longest_gap = node.step_seconds if node.num_steps > 1 else 0.0
+                if stream.prefiller:
+                    stream.prefiller.load -= stream.work
+            if first_step_end - stream.last_at > stream.longest_gap:
+                stream.longest_gap = first_step_end - stream.last_at
+            stream.last_at = now
+            if token.finish_reason:
+                node.load -= 1
+                self._finish(token.request)
 
-    def committed(self, batch: Batch[_Answer], steps: int, seconds: float) -> None:
-        now, run = self._clock.now, self._run
-        first_end = now - (steps - 1) * seconds
-        run.prefilled_tokens += sum(chunk.end - chunk.start for chunk in batch.chunks)
-        if gaps := steps * len(batch.decodes) - len(batch.joins):
-            run.gaps.append(seconds)
-            run.gap_counts.append(gaps)
-        for answer in batch.joins:
-            if not answer.first_at:
-                answer.first_at, answer.longest_gap = first_end, seconds * (steps > 1)
-                if answer.prefiller:
-                    answer.prefiller.load -= answer.work
-        for answer in batch.decodes:
-            if first_end - answer.last_at > answer.longest_gap:
-                answer.longest_gap = first_end - answer.last_at
-            answer.last_at = now
-            if len(answer.tokens) == answer.limit:
-                self.load -= 1
-                start = answer.arrived_at - self._profile.request_ms / 1000
-                tpot = (now - answer.first_at) / answer.gaps
-                latencies = Latencies(answer.first_at - start, tpot, answer.longest_gap, now - start)
-                run.latencies[answer.index], run.seconds = latencies, now
-                if self._watcher(answer.index, latencies):
-                    self._clock.stop()
-
-
-class _Prefiller(Node[_Job]):
-    def __init__(self, cluster: _Cluster) -> None:
-        super().__init__(cluster.clock, cluster.profile, cluster.times, cluster.caches, 0)
-        self._setup, self._run, self._link_free_at = cluster.setup, cluster.run, 0.0
-
-    def admitted(self, job: _Job) -> None:
-        if job.hit:
-            self._send(job, job.hit, self._clock.now)
-
-    def committed(self, batch: Batch[_Job], steps: int, seconds: float) -> None:
-        for chunk in batch.chunks:
-            self._run.prefilled_tokens += chunk.end - chunk.start
-            self._send(chunk.sequence, chunk.end, self._clock.now - seconds + seconds / self._setup.layers)
-
-    def _send(self, job: _Job, tokens: int, first_layer_at: float) -> None:
-        """Layers leave as they are computed, so a fast link adds only the last one's time."""
-        setup = self._setup
-        seconds = max(0, tokens - job.sent) * setup.token_bytes / setup.link_rate
-        job.sent = max(job.sent, tokens)
-        self._link_free_at = max(self._link_free_at, first_layer_at) + seconds
-        if tokens == len(job.tokens) - 1:
-            landed_at = max(self._link_free_at, self._clock.now + seconds / setup.layers)
-            self._clock.at(landed_at + MESSAGE_SECONDS, partial(self._landed, job))
-
-    def _landed(self, job: _Job) -> None:
-        self.call(partial(self.scheduler.finish, job), adds_work=False)
-        job.decoder.call(partial(job.decoder.scheduler.received, job.answer, complete=True), adds_work=True)
+    def _finish(self, index: int) -> None:
+        stream, now = self._streams.pop(index), self.clock.now
+        start = stream.arrived_at - self.profile.request_ms / 1000
+        tpot = (now - stream.first_at) / max(1, self.simulator.requests[index].arrival.output_tokens - 1)
+        self.run.latencies[index] = Latencies(stream.first_at - start, tpot, stream.longest_gap, now - start)
+        self.run.seconds = now
+        if self._watcher(index, self.run.latencies[index]):
+            self.clock.stop()
 
 
 def _with_larger_pages(profile: Profile, arrivals: list[Arrival]) -> Profile:

@@ -20,7 +20,7 @@ from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Shard
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config import ModelConfig
-from kvbaton.plan.cluster import Layout, Setup, Simulator
+from kvbaton.plan.cluster import Deployment, Setup, Simulator
 from kvbaton.plan.search import MIN_REQUESTS, PRECISION, Search
 from kvbaton.router.routing.policy import POLICIES
 
@@ -108,7 +108,7 @@ def _predict(
     prefillers, decoders = arguments.prefillers or 0, arguments.decoders
     if prefillers + decoders > MAX_NODES:
         raise StartupError(f"at most {MAX_NODES:,} nodes can be simulated; --gpus scales to any number")
-    run = Simulator(setup, arrivals).run(Layout(prefillers, decoders, setup.profile.step_tokens))
+    run = Simulator(setup, arrivals).run(Deployment(prefillers, decoders, setup.profile.step_tokens))
     share = sum(each.within(slo) for each in run.latencies) / len(arrivals)
     results = {
         "prefillers": prefillers,
@@ -140,13 +140,15 @@ def _recommend(
     cell = min(nodes, SEARCH_NODES)
     with Console(stderr=True).status("") as status:
 
-        def trying(layout: Layout, rate: float) -> None:
-            status.update(f"trying {layout.prefillers}:{layout.decoders} at {rate:.3g} requests a second")
+        def trying(deployment: Deployment, rate: float) -> None:
+            status.update(
+                f"trying {deployment.prefillers}:{deployment.decoders} at {rate:.3g} requests a second"
+            )
 
         search = Search(setup, arrivals, slo, arguments.attainment, cell, trying)
         colocated, split = (found.scaled(nodes) for found in (search.colocated(), search.best_split()))
     table = {
-        name: found.layout._asdict()
+        name: found.deployment._asdict()
         | {"requests_per_second": found.rate, "per_gpu": found.rate / nodes / each}
         for name, found in (("colocated", colocated), ("split", split))
     }
@@ -163,10 +165,10 @@ def _recommend(
     choice = "split" if split.rate > colocated.rate * PRECISION else "colocated" if colocated.rate else None
     gain = f"{split.rate / colocated.rate:.2f}x the goodput of colocated" if colocated.rate else ""
     if choice == "split":
-        counts = f"{split.layout.prefillers} prefillers and {split.layout.decoders} decoders"
+        counts = f"{split.deployment.prefillers} prefillers and {split.deployment.decoders} decoders"
         lines.append(f"Run {counts}: {gain or 'colocated meets the SLO at no rate'}.")
     elif choice:
-        flags = f"--prefillers 0 --max-num-batched-tokens {colocated.layout.step_tokens}"
+        flags = f"--prefillers 0 --max-num-batched-tokens {colocated.deployment.step_tokens}"
         lines.append(f"Run colocated, with {flags}: the best split has {gain}.")
     else:
         lines.append("No rate meets the SLO. Relax it, or profile a node of more GPUs.")

@@ -1,107 +1,180 @@
-"""A simulated node: the real scheduler, stepping on a profile's times.
+"""Drives a real node on a profile's step times, with a simulated link in place of its messenger.
 
-A batch that only decodes stays the same until a stream ends or something arrives. So it is planned once and
+A batch that only decodes stays the same until a stream ends or something arrives. So it is scheduled once and
 stands for that many steps, which is what makes a large cluster quick to simulate.
 """
 
-from abc import ABC, abstractmethod
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Generic
+from typing import TYPE_CHECKING, Any
 
-from kvbaton.bench.profile_file import Profile, StepTimes
-from kvbaton.plan.clock import Clock
+from decoder.duty import Decoder
+from kv_messenger import Announce, Cached, Fetch, Fetched, Progress, Refuse, Requested, Sent
+from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.node.node import Node
+from kvbaton.node.tick import StepLoop
 from kvbaton.router.routing.policy import Target
-from kvbaton.scheduler.batch import Batch, S
+from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.scheduler import Scheduler
+from prefiller.duty import Prefiller
+
+if TYPE_CHECKING:
+    from kvbaton.plan.cluster import SimulatedCluster
 
 MOST_STEPS = 64
-"""Then a batch is timed again, because its contexts have grown."""
+"""After this many, a batch is timed again, because its contexts have grown."""
+MESSAGE_SECONDS = 0.0005
+"""Assumed for a decoder's request to reach a prefiller, and again for the last write to be noticed."""
 
 
-class Node(Target, ABC, Generic[S]):
-    def __init__(
-        self, clock: Clock, profile: Profile, times: StepTimes, caches: bool, min_remote: int
-    ) -> None:
-        super().__init__(profile.held_tokens if caches else 0, profile.seats)
-        self.scheduler: Scheduler[S] = Scheduler(
-            profile.pages, profile.page_size, profile.seats, profile.step_tokens, min_remote=min_remote
+@dataclass
+class _Transfer:
+    fetch: Fetch
+    receiver: "SimulatedNode"
+    num_sent_tokens: int
+    """The positions that the receiver has, or that are on their way."""
+
+
+class SimulatedNode(Target):
+    def __init__(self, cluster: "SimulatedCluster") -> None:
+        profile = cluster.profile
+        super().__init__(profile.held_tokens if cluster.simulator.caches else 0, profile.seats)
+        self._cluster = cluster
+        self._clock = cluster.clock
+        self._scheduler = Scheduler(
+            num_pages=profile.pages,
+            page_size=profile.page_size,
+            max_num_seqs=profile.seats,
+            max_num_batched_tokens=profile.step_tokens,
+            min_remote_prefill=cluster.setup.min_remote,
         )
-        self._clock, self._profile, self._times = clock, profile, times
+        node = Node([self._scheduler], cluster.simulator.metrics, driver=self)
+        self.decoder = Decoder(node)
+        self._prefiller = Prefiller(node)
+        self._loop = StepLoop(node, self.decoder, self._prefiller, drafts=None)
         self._inbox: list[tuple[int, Callable[[], None]]] = []
-        """With the number of steps that must have ended first."""
-        self._batch: Batch[S] = Batch()
-        self._began = self._seconds = 0.0
-        self._steps = self._ended = 0
-        """That the batch stands for, and that ended before it."""
+        """Each call waits until that many steps have ended."""
+        self._batch = Batch()
+        self._began_at = self.step_seconds = 0.0
+        self.num_steps = 0
+        """How many steps the batch stands for."""
+        self._num_ended = 0
+        self._jobs = itertools.count()
+        self._transfers: dict[int, _Transfer] = {}
+        self._announced: list[Progress] = []
+        self._link_free_at = 0.0
 
-    @abstractmethod
-    def admitted(self, sequence: S) -> None: ...
-
-    @abstractmethod
-    def committed(self, batch: Batch[S], steps: int, seconds: float) -> None:
-        """`steps` steps of `seconds` each have just ended."""
-
-    def call(self, action: Callable[[], None], *, adds_work: bool) -> None:
-        """Between steps. A pipelined node has planned its next step by then, so new work misses that too."""
+    def call(self, work: Callable[[], None], *, adds_work: bool) -> None:
+        """Between steps. A pipelined node has scheduled its next step by then, so new work misses it."""
         if not self._batch:
-            action()
+            work()
             self._start()
             return
-        running = min(self._steps, int((self._clock.now - self._began) / self._seconds) + 1)
-        steps = running + adds_work * (self._profile.pipeline_depth - 1)
-        self._inbox.append((self._ended + steps, action))
-        if steps < self._steps:
-            self._end_after(steps)
+        num_steps = min(self.num_steps, int((self._clock.now - self._began_at) / self.step_seconds) + 1)
+        if adds_work:
+            num_steps += self._cluster.profile.pipeline_depth - 1
+        self._inbox.append((self._num_ended + num_steps, work))
+        if num_steps < self.num_steps:
+            self._end_after(num_steps)
+
+    def post(self, command: object) -> None:
+        match command:
+            case Fetch():
+                sender = self._cluster.prefillers[int(command.address)]
+                serve = partial(sender.call, partial(sender._serve, command, self), adds_work=True)
+                self._clock.at(self._clock.now + MESSAGE_SECONDS, serve)
+            case Cached(job, pages):
+                self._send(job, len(pages) * self._scheduler.page_size, self._clock.now)
+            case Announce(chunks):
+                self._announced = chunks
+            case Refuse(job, reason):
+                self._clock.at(self._clock.now + MESSAGE_SECONDS, partial(self._end_transfer, job, reason))
+
+    def process_images(self, *_: Any) -> None:
+        raise NotImplementedError("a trace has no images")
 
     def _start(self) -> None:
-        self._deliver(self._ended)
-        preemptions = self.scheduler.preemptions
-        batch = self.scheduler.plan()
+        num_preemptions = self._scheduler.num_preemptions
+        batch = self._schedule(self._num_ended)
         if not batch and self._inbox:
-            self._deliver(max(due for due, _ in self._inbox))
-            batch = self.scheduler.plan()
-        self._batch, self._began = batch, self._clock.now
+            batch = self._schedule(max(due for due, _ in self._inbox))
+        self._batch = batch
+        self._began_at = self._clock.now
         if batch:
-            context = sum([sequence.launched for sequence in batch.decodes])
+            context = sum([sequence.num_computed_tokens for sequence in batch.decodes])
             chunks = [(chunk.start, chunk.end) for chunk in batch.chunks]
-            self._seconds = self._times.step(len(batch.decodes), context, chunks)
+            self.step_seconds = self._cluster.simulator.times.step(len(batch.decodes), context, chunks)
             # The pages of a preempted sequence may let another in at the next step.
-            self._end_after(self._steady_steps(batch) if preemptions == self.scheduler.preemptions else 1)
+            has_preempted = num_preemptions != self._scheduler.num_preemptions
+            self._end_after(1 if has_preempted else self._steady_steps(batch))
 
-    def _deliver(self, ended: int) -> None:
-        inbox, self._inbox = self._inbox, [each for each in self._inbox if each[0] > ended]
-        for due, action in inbox:
-            if due <= ended:
-                action()
-        for sequence in self.scheduler.admit():
-            self.admitted(sequence)
+    def _schedule(self, num_ended: int) -> Batch:
+        inbox = self._inbox
+        self._inbox = [(due, work) for due, work in inbox if due > num_ended]
+        for due, work in inbox:
+            if due <= num_ended:
+                work()
+        [batch] = self._loop.schedule(self._clock.now)
+        return batch
 
-    def _steady_steps(self, batch: Batch[S]) -> int:
-        if batch.chunks or len(batch.decodes) < len(self.scheduler.running):
+    def _steady_steps(self, batch: Batch) -> int:
+        if batch.chunks or len(batch.decodes) < len(self._scheduler.running):
             return 1
         return min(
             MOST_STEPS,
-            1 + self.scheduler.pool.free // len(batch.decodes) * self._profile.page_size,
-            *[sequence.limit - sequence.launched for sequence in batch.decodes],
-            *[due - self._ended for due, _ in self._inbox],
+            1 + self._scheduler.pool.free // len(batch.decodes) * self._scheduler.page_size,
+            *[sequence.max_length - sequence.num_computed_tokens for sequence in batch.decodes],
+            *[due - self._num_ended for due, _ in self._inbox],
         )
 
-    def _end_after(self, steps: int) -> None:
-        self._steps = steps
-        self._clock.at(self._began + steps * self._seconds, partial(self._end, self._batch, steps))
+    def _end_after(self, num_steps: int) -> None:
+        self.num_steps = num_steps
+        self._clock.at(
+            self._began_at + num_steps * self.step_seconds, partial(self._end, self._batch, num_steps)
+        )
 
-    def _end(self, batch: Batch[S], steps: int) -> None:
-        if batch is not self._batch or steps != self._steps:
+    def _end(self, batch: Batch, num_steps: int) -> None:
+        if batch is not self._batch or num_steps != self.num_steps:
             return  # It was cut short.
-        if skipped := [0] * (steps - 1):
-            size = self._profile.page_size
+        if skipped := [0] * (num_steps - 1):
+            size = self._scheduler.page_size
             for sequence in batch.decodes:
                 sequence.tokens += skipped
-                sequence.launched += steps - 1
-                if (beyond := sequence.launched - len(sequence.pages) * size) > 0:
-                    sequence.pages += self.scheduler.pool.allocate(-(-beyond // size))
-        self.scheduler.commit(batch, [0] * len(batch.decodes))
-        self._ended += steps
-        self.committed(batch, steps, self._seconds)
+                sequence.num_computed_tokens += len(skipped)
+                if (beyond := sequence.num_computed_tokens - len(sequence.pages) * size) > 0:
+                    sequence.pages += self._scheduler.pool.allocate(-(-beyond // size))
+        self._loop.update(
+            [batch], [StepOutput(finished_at=self._clock.now, tokens=[[0]] * len(batch.decodes))]
+        )
+        self._num_ended += num_steps
+        self._cluster.count(batch, num_steps, self.step_seconds)
+        for chunk in self._announced:
+            self._send(
+                chunk.job, chunk.computed, self._began_at + self.step_seconds / self._cluster.setup.layers
+            )
+        self._announced = []
         self._start()
+
+    def _serve(self, fetch: Fetch, receiver: "SimulatedNode") -> None:
+        job = next(self._jobs)
+        self._transfers[job] = _Transfer(fetch, receiver, fetch.held * self._scheduler.page_size)
+        self._prefiller.requested(Requested(job, fetch.tokens, group=0), self._clock.now)
+        self._prefiller.add(job, self._cluster.inputs(int(PromptExtras.decode(fetch.details).request_id)))
+
+    def _send(self, job: int, num_tokens: int, first_layer_at: float) -> None:
+        """Layers leave as they are computed, so a fast link adds only the last one's time."""
+        setup, transfer = self._cluster.setup, self._transfers[job]
+        seconds = max(0, num_tokens - transfer.num_sent_tokens) * setup.token_bytes / setup.link_rate
+        transfer.num_sent_tokens = max(transfer.num_sent_tokens, num_tokens)
+        self._link_free_at = max(self._link_free_at, first_layer_at) + seconds
+        if num_tokens == len(transfer.fetch.tokens) - 1:
+            landed_at = max(self._link_free_at, self._clock.now + seconds / setup.layers)
+            self._clock.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job, None))
+
+    def _end_transfer(self, job: int, error: str | None) -> None:
+        transfer, now = self._transfers.pop(job), self._clock.now
+        self.call(partial(self._prefiller.sent, Sent(job, bytes=0, computed_at=None), now), adds_work=False)
+        fetched = Fetched(transfer.fetch.transfer, error)
+        transfer.receiver.call(partial(transfer.receiver.decoder.fetched, fetched, now), adds_work=True)

@@ -8,7 +8,7 @@ from kvbaton.router.routing.prefixes import Prompt
 from kvbaton.scheduler.prefix import PageHashes
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     arrival: Arrival
     prompt: Prompt
     """For the router."""

@@ -1,15 +1,14 @@
-"""Finds a cluster's goodput, the highest rate at which enough requests meet the SLO, and the best layout."""
+"""Finds a cluster's goodput, the highest rate at which enough requests meet the SLO."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from kvbaton.bench.profile_file import StepTimes
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.bench.workload import rate_of
-from kvbaton.plan.cluster import Layout, Setup, Simulator
+from kvbaton.plan.cluster import Deployment, Setup, Simulator
 
 PRECISION = 1.03
 MIN_REQUESTS = 100
@@ -19,14 +18,16 @@ _LOWEST, _HIGHEST = 0.01, 16
 
 @dataclass(frozen=True)
 class Goodput:
-    layout: Layout
+    deployment: Deployment
     rate: float
     """Requests a second. 0 if no rate meets the SLO."""
 
     def scaled(self, nodes: int) -> "Goodput":
-        factor = nodes / (self.layout.prefillers + self.layout.decoders)
-        prefillers = round(self.layout.prefillers * factor)
-        return Goodput(Layout(prefillers, nodes - prefillers, self.layout.step_tokens), self.rate * factor)
+        factor = nodes / (self.deployment.prefillers + self.deployment.decoders)
+        prefillers = round(self.deployment.prefillers * factor)
+        return Goodput(
+            Deployment(prefillers, nodes - prefillers, self.deployment.step_tokens), self.rate * factor
+        )
 
 
 class Search:
@@ -37,14 +38,12 @@ class Search:
         slo: Latencies,
         attainment: float,
         nodes: int,
-        trying: Callable[[Layout, float], object] = lambda *_: None,
+        trying: Callable[[Deployment, float], object] = lambda *_: None,
     ) -> None:
         """`trying` is told of each simulation."""
-        self._profile, self._times, self._simulator = (
-            setup.profile,
-            StepTimes(setup.profile),
-            Simulator(setup, arrivals),
-        )
+        self._profile = setup.profile
+        self._simulator = Simulator(setup, arrivals)
+        self._times = self._simulator.times
         self._arrivals, self._slo, self._attainment = arrivals, slo, attainment
         self._nodes, self._trying = nodes, trying
         # Roughly what the mean request takes of a prefiller, and of a well filled decoder.
@@ -56,7 +55,8 @@ class Search:
             * self._times.step(streams, streams * context)
             / streams
         )
-        self._guess, self._prefill_share = nodes / (prefill + decode), prefill / (prefill + decode)
+        self._guess = nodes / (prefill + decode)
+        self._prefill_share = prefill / (prefill + decode)
         self._streams, self._context = streams, context
 
     def colocated(self) -> Goodput:
@@ -65,38 +65,38 @@ class Search:
         sizes = [most, *(size for size in (most >> power for power in range(1, 20)) if size >= 128)]
         stalls = [self._times.step(streams, streams * context, [(context, context + size)]) for size in sizes]
         start = min(sum(stall > self._slo.itl for stall in stalls), len(sizes) - 1)
-        return self._climb([Layout(0, self._nodes, size) for size in sizes], start)
+        return self._climb([Deployment(0, self._nodes, size) for size in sizes], start)
 
     def best_split(self) -> Goodput:
         nodes, step_tokens = self._nodes, self._profile.step_tokens
         start = min(max(1, round(self._prefill_share * nodes)), nodes - 1)
         return self._climb(
-            [Layout(count, nodes - count, step_tokens) for count in range(1, nodes)], start - 1
+            [Deployment(count, nodes - count, step_tokens) for count in range(1, nodes)], start - 1
         )
 
-    def _climb(self, layouts: list[Layout], start: int) -> Goodput:
-        """Goodput is taken to rise and then fall along `layouts`."""
-        best = self._goodput(layouts[start], self._guess)
-        for others in (layouts[:start][::-1], layouts[start + 1 :]):
-            for layout in others:
+    def _climb(self, deployments: list[Deployment], start: int) -> Goodput:
+        """Goodput is taken to rise and then fall along `deployments`."""
+        best = self._goodput(deployments[start], self._guess)
+        for others in (deployments[:start][::-1], deployments[start + 1 :]):
+            for deployment in others:
                 higher = max(best.rate * PRECISION, self._guess * _LOWEST)
-                if not self._meets(layout, higher):
+                if not self._meets(deployment, higher):
                     break
-                best = self._goodput(layout, higher * 1.1, higher)
-            if best.layout != layouts[start]:
+                best = self._goodput(deployment, higher * 1.1, higher)
+            if best.deployment != deployments[start]:
                 break
         return best
 
-    def _goodput(self, layout: Layout, rate: float, good: float = 0.0) -> Goodput:
+    def _goodput(self, deployment: Deployment, rate: float, good: float = 0.0) -> Goodput:
         bad, stride = math.inf, 1.12
         while bad > max(good * PRECISION, self._guess * _LOWEST) and good < self._guess * _HIGHEST:
-            good, bad = (rate, bad) if self._meets(layout, rate) else (good, rate)
+            good, bad = (rate, bad) if self._meets(deployment, rate) else (good, rate)
             rate = good * stride if bad == math.inf else math.sqrt(good * bad) if good else bad / stride
             stride = min(stride**2, 4)
-        return Goodput(layout, good)
+        return Goodput(deployment, good)
 
-    def _meets(self, layout: Layout, rate: float) -> bool:
-        self._trying(layout, rate)
+    def _meets(self, deployment: Deployment, rate: float) -> bool:
+        self._trying(deployment, rate)
         # The first requests find an empty cluster, and the last ones leave an emptying one.
         count = len(self._arrivals)
         steady, misses = range(count // 5, count - count // 10), 0
@@ -107,7 +107,7 @@ class Search:
             misses += index in steady and not latencies.within(self._slo)
             return misses > allowed
 
-        run = self._simulator.run(layout, rate / rate_of(self._arrivals), hopeless)
+        run = self._simulator.run(deployment, rate / rate_of(self._arrivals), hopeless)
         # A short run can stay within the SLO on a queue that only grows.
         early, late = (
             median(run.latencies[i].ttft for i in part)

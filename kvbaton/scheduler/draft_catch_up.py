@@ -1,32 +1,35 @@
 """Where a draft model's KV has gaps. It rests in steps that make no drafts, and catches up when one does."""
 
-from kvbaton.scheduler.batch import Batch, Chunk, S, Sequence
+from kvbaton.scheduler.batch import Batch, Chunk
+from kvbaton.scheduler.sequence import Sequence
 
 
 class DraftCatchUp:
     def __init__(self, page_size: int) -> None:
-        self._size = page_size
-        self._pages: set[int] = set()
-        """The cached ones with a gap."""
+        self._page_size = page_size
+        self._pages_with_gaps: set[int] = set()
 
-    def inherit(self, sequence: Sequence, found: list[int]) -> None:
-        gaps = (index * self._size for index, page in enumerate(found) if page in self._pages)
-        sequence.undrafted = next(gaps, None)
+    def inherit(self, sequence: Sequence, cached_pages: list[int]) -> None:
+        gaps = (index for index, page in enumerate(cached_pages) if page in self._pages_with_gaps)
+        sequence.draft_gap = next((index * self._page_size for index in gaps), None)
 
-    def cached(self, sequence: Sequence, first: int, end: int) -> None:
+    def offered(self, sequence: Sequence, first: int, end: int) -> None:
         """These of its pages have been offered to the prefix cache."""
-        self._pages.difference_update(sequence.pages[first:end])
-        if sequence.undrafted is not None:
-            self._pages.update(sequence.pages[max(first, sequence.undrafted // self._size) : end])
+        self._pages_with_gaps.difference_update(sequence.pages[first:end])
+        if sequence.draft_gap is not None:
+            first = max(first, sequence.draft_gap // self._page_size)
+            self._pages_with_gaps.update(sequence.pages[first:end])
 
-    def plan(self, batch: Batch[S], budget: int) -> None:
-        """Adds chunks of up to `budget` tokens in all."""
+    def schedule(self, batch: Batch, budget: int) -> None:
+        """Adds draft chunks of up to `budget` tokens in all."""
+        size = self._page_size
         for sequence in batch.decodes:
-            start, length = sequence.undrafted, len(sequence.tokens)
-            if start is None and not batch.drafts:
-                sequence.undrafted = length - 1
-            elif start is not None and batch.drafts and budget:
+            start, length = sequence.draft_gap, len(sequence.tokens)
+            if start is None and not batch.num_drafts:
+                sequence.draft_gap = length - 1
+            elif start is not None and batch.num_drafts and budget:
                 end = min(length, start + budget)
-                batch.arrears.append(Chunk(sequence, start, end))
-                sequence.undrafted, budget = end if end < length else None, budget - (end - start)
-                self._pages.difference_update(sequence.pages[start // self._size : end // self._size])
+                batch.draft_chunks.append(Chunk(sequence, start, end))
+                sequence.draft_gap = end if end < length else None
+                budget -= end - start
+                self._pages_with_gaps.difference_update(sequence.pages[start // size : end // size])

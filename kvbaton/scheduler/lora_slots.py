@@ -5,30 +5,31 @@ from collections.abc import Hashable
 
 
 class LoraSlots:
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, num_slots: int) -> None:
+        self._num_slots = num_slots
         self.unloaded: dict[int, Hashable] = {}
-        """By slot: those that no step has taken to the device yet."""
+        """By slot: the adapters that no step has taken to the device yet."""
         self._slots: dict[Hashable, int] = {}
         self._holders: Counter[Hashable] = Counter()
         self._idle: OrderedDict[Hashable, None] = OrderedDict()
 
-    def has_room(self, adapter: Hashable) -> bool:
-        return adapter in self._slots or len(self._slots) < self._count or bool(self._idle)
+    def has_room(self, lora: Hashable) -> bool:
+        return lora in self._slots or len(self._slots) < self._num_slots or bool(self._idle)
 
-    def hold(self, adapter: Hashable) -> int:
-        if adapter not in self._slots:
-            full = len(self._slots) == self._count
-            self._slots[adapter] = (
-                self._slots.pop(self._idle.popitem(last=False)[0]) if full else len(self._slots)
-            )
-            self.unloaded[self._slots[adapter]] = adapter
-        self._idle.pop(adapter, None)
-        self._holders[adapter] += 1
-        return self._slots[adapter]
+    def hold(self, lora: Hashable) -> int:
+        if lora not in self._slots:
+            slot = len(self._slots)
+            if slot == self._num_slots:
+                evicted, _ = self._idle.popitem(last=False)
+                slot = self._slots.pop(evicted)
+            self._slots[lora] = slot
+            self.unloaded[slot] = lora
+        self._idle.pop(lora, None)
+        self._holders[lora] += 1
+        return self._slots[lora]
 
-    def release(self, adapter: Hashable) -> None:
-        self._holders[adapter] -= 1
-        if not self._holders[adapter]:
-            del self._holders[adapter]
-            self._idle[adapter] = None
+    def release(self, lora: Hashable) -> None:
+        self._holders[lora] -= 1
+        if not self._holders[lora]:
+            del self._holders[lora]
+            self._idle[lora] = None

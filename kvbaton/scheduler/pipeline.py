@@ -1,4 +1,4 @@
-"""The order of work on the two slots. No device code.
+"""The order of work on the two buffers. No device code.
 
 A tick launches the forward pass of step t+1, commits step t, and finalizes t+1 (masks, then sampling):
 
@@ -27,19 +27,19 @@ class Pipeline(Generic[W]):
     def __init__(self, steps: Steps[W], depth: int) -> None:
         self._steps = steps
         self._depth = depth
-        self._slot = 0
+        self._buffer = 0
         self._inflight: tuple[int, W] | None = None
 
     def tick(self, work: W | None) -> bool:
         """Returns whether anything happened. If not, nothing will until the scheduler is told of an event."""
         busy = bool(work or self._inflight)
         if work:
-            self._steps.launch(self._slot, work)
+            self._steps.launch(self._buffer, work)
         self._commit()
         if work:
-            self._steps.finalize(self._slot, work)
-            self._inflight = (self._slot, work)
-            self._slot = (self._slot + 1) % NUM_BUFFERS
+            self._steps.finalize(self._buffer, work)
+            self._inflight = (self._buffer, work)
+            self._buffer = (self._buffer + 1) % NUM_BUFFERS
         if self._depth == 1:
             self._commit()
         return busy

@@ -2,8 +2,9 @@
 
 - A sequence is admitted with pages for all of its tokens, and takes more as it decodes.
 - A page is cached once a committed step or a complete transfer has filled it with tokens that count.
-- Pages are reserved in `plan` and tokens counted in `commit`, which may run a step behind.
-- A sequence that ends or is preempted keeps its pages, row and adapter until `inflight_refs` is zero.
+- Pages are reserved in `schedule` and tokens counted in `commit`, which may run a step behind.
+- A zombie has ended or been preempted, but is still in a step or a transfer. It keeps its pages, row and
+  LoRA slot until `inflight_refs` is zero.
 - Only a younger sequence is preempted for an older one, so the oldest always advances.
 """
 
@@ -11,259 +12,284 @@ import itertools
 from bisect import insort
 from dataclasses import replace
 from operator import attrgetter
-from typing import Generic
 
-from kvbaton.scheduler.batch import Batch, Chunk, S, Stage
+from kvbaton.scheduler.batch import Batch, Chunk
 from kvbaton.scheduler.draft_catch_up import DraftCatchUp
 from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.pages import PagePool
+from kvbaton.scheduler.sequence import Sequence, Status
 
 _ARRIVAL = attrgetter("arrival")
 
 
-class Scheduler(Generic[S]):
+class Scheduler:
     def __init__(
         self,
-        pages: int,
-        page_size: int,
-        rows: int,
-        step_tokens: int,
         *,
-        min_remote: int = 0,
-        most_drafts: int = 0,
+        num_pages: int,
+        page_size: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        min_remote_prefill: int = 0,
+        max_drafts: int = 0,
         draft_rests: bool = False,
-        adapter_slots: int = 0,
+        max_loras: int = 0,
     ) -> None:
-        """A sequence that lacks fewer than `min_remote` tokens prefills here. `draft_rests`: a step with
-        no drafts leaves a gap in the draft's KV."""
-        assert rows <= step_tokens, "every row must fit in a step"
-        self.pool = PagePool(pages)
-        self._adapters = LoraSlots(adapter_slots)
-        self.waiting: list[S] = []
-        self.running: list[S] = []
-        self.preemptions = self.queried_tokens = self.hit_tokens = 0
-        self.seats = 0
-        self._min_remote, self._most_drafts = max(2, min_remote), most_drafts
-        self._arrears = DraftCatchUp(page_size) if draft_rests else None
-        self._page_size = page_size
-        self._step_tokens = step_tokens
-        self._rows = rows
-        self._free_rows = list(reversed(range(rows)))
-        self._leaving: set[S] = set()
+        """`draft_rests` says that a step which makes no drafts leaves a gap in the draft's KV."""
+        assert max_num_seqs <= max_num_batched_tokens, "every decode must fit in a step"
+        self.pool = PagePool(num_pages)
+        self.page_size = page_size
+        self.max_num_seqs = max_num_seqs
+        self.max_num_batched_tokens = max_num_batched_tokens
+        self.waiting: list[Sequence] = []
+        self.receiving: set[Sequence] = set()
+        self.running: list[Sequence] = []
+        self.num_reserved_seqs = 0
+        self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
+        self._min_remote_prefill = max(2, min_remote_prefill)  # A last token is always computed here.
+        self._max_drafts = max_drafts
+        self._lora_slots = LoraSlots(max_loras)
+        self._catch_up = DraftCatchUp(page_size) if draft_rests else None
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._zombies: set[Sequence] = set()
         self._arrivals = itertools.count()
 
     @property
     def load(self) -> int:
-        return self.seats + len(self.waiting)
+        return self.num_reserved_seqs + len(self.waiting)
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: Sequence) -> None:
         for member in (sequence, *sequence.siblings):
             member.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
-    def admit(self) -> list[S]:
-        """Give pages to waiting sequences, oldest first. For each that is now RECEIVING, call `received`."""
+    def admit(self) -> list[Sequence]:
+        """Gives pages to waiting sequences, oldest first. For each that is now RECEIVING, call `received`."""
         admitted = []
         while self.waiting:
             sequence = self.waiting[0]
-            seats = 1 + len(sequence.siblings)
-            if sequence.inflight_refs or self.seats + seats > self._rows:
+            num_seqs = 1 + len(sequence.siblings)
+            if sequence.inflight_refs or self.num_reserved_seqs + num_seqs > self.max_num_seqs:
                 break
-            if sequence.adapter and not self._adapters.has_room(sequence.adapter):
+            if sequence.lora and not self._lora_slots.has_room(sequence.lora):
                 break
-            found = self.match(sequence)
-            missing = -(-len(sequence.tokens) // self._page_size) - len(found)
-            # A spare page for each seat taken: newcomers must not starve those that run.
-            if missing + self.pool.unheld(found) + self.seats > self.pool.free:
+            cached = self.match(sequence)
+            missing = -(-len(sequence.tokens) // self.page_size) - len(cached)
+            # A page stays spare for each admitted sequence, so that newcomers do not starve those that run.
+            if missing + self.pool.unheld(cached) + self.num_reserved_seqs > self.pool.free:
                 break
             admitted.append(self.waiting.pop(0))
-            self._reuse(sequence, found)
-            self._hold_adapter(sequence)
-            sequence.pages, sequence.seats = found + self.pool.allocate(missing), seats
-            self.seats += seats
-            much = len(sequence.tokens) - sequence.hit >= self._min_remote
-            if sequence.remote and (much or sequence.hit < sequence.remote_until):
-                sequence.stage, sequence.inflight_refs = Stage.RECEIVING, 1
+            self._reuse(sequence, cached)
+            self._hold_lora(sequence)
+            sequence.pages = cached + self.pool.allocate(missing)
+            sequence.num_reserved_seqs = num_seqs
+            self.num_reserved_seqs += num_seqs
+            if self._prefills_remotely(sequence):
+                sequence.status = Status.RECEIVING
+                sequence.inflight_refs = 1
+                self.receiving.add(sequence)
             else:
                 self._run(sequence)
         return admitted
 
-    def match(self, sequence: S) -> list[int]:
+    def match(self, sequence: Sequence) -> list[int]:
         """The pages that the prefix cache has for it now."""
-        if not sequence.hashes or sequence.scores_prompt:
+        if not sequence.hashes or sequence.wants_prompt_logprobs:
             return []
         return self.pool.match(sequence.hashes.of_prompt(sequence.tokens))
 
-    def received(self, sequence: S, *, complete: bool) -> None:
-        """A transfer is over and nothing more can land. If it is not complete, prefill here."""
-        if sequence.stage is Stage.RECEIVING:
+    def received(self, sequence: Sequence, *, complete: bool) -> None:
+        """A transfer is over and nothing more can land. If it is not complete, the node prefills."""
+        self.receiving.remove(sequence)
+        if sequence.status is Status.RECEIVING:
             if complete:
-                sequence.launched = len(sequence.tokens) - 1
-                self._offer(sequence, sequence.launched)
+                sequence.num_computed_tokens = len(sequence.tokens) - 1
+                self._offer(sequence, sequence.num_computed_tokens)
             self._run(sequence)
         self._unref(sequence)
 
-    def finish(self, sequence: S) -> None:
-        """End a sequence at any stage. Siblings that have not forked yet end with it."""
-        if sequence.stage is Stage.WAITING:
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence, unless it has ended. Siblings that have not forked yet end with it."""
+        if sequence.status is Status.FINISHED:
+            return
+        if sequence.status is Status.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.stage is Stage.RUNNING:
+        elif sequence.status is Status.RUNNING:
             self.running.remove(sequence)
         for member in (sequence, *sequence.siblings):
-            member.stage = Stage.FINALIZED
-        self._leave(sequence)
+            member.status = Status.FINISHED
+        self._free(sequence)
 
-    def plan(self, width: int = 1, drafts: int = 0) -> Batch[S]:
-        batch: Batch[S] = Batch(width=width, drafts=drafts)
+    def schedule(self, query_len: int = 1, num_drafts: int = 0) -> Batch:
+        """Every decode that can have its pages, and then as many prompt tokens as fit in the step."""
+        batch = Batch(query_len=query_len, num_drafts=num_drafts)
         prefilling = []
         for sequence in self.running:  # Forks and preemptions change only the part of the list still to come.
-            if sequence.launched < len(sequence.tokens) - 1:
-                prefilling += [] if sequence.blocked else [sequence]
-            else:
+            if sequence.num_computed_tokens >= len(sequence.tokens) - 1:
                 self._decode(sequence, batch)
-        budget = self._step_tokens - len(batch.decodes)
+            elif not sequence.num_pending_images:
+                prefilling.append(sequence)
+        budget = self.max_num_batched_tokens - len(batch.decodes)
         for sequence in prefilling:
             if not budget:
                 break
-            last = len(sequence.tokens) - 1
-            chunk = Chunk(sequence, sequence.launched, min(last, sequence.launched + budget))
+            start, last = sequence.num_computed_tokens, len(sequence.tokens) - 1
+            chunk = Chunk(sequence, start, min(last, start + budget))
             batch.chunks.append(chunk)
-            sequence.launched = chunk.end
-            budget -= chunk.end - chunk.start
+            sequence.num_computed_tokens = chunk.end
+            budget -= chunk.num_tokens
             # Siblings copy the tail page before a step, so they must wait for the next one.
-            # Nobody can be preempted any more, since the younger ones are in the batch by now.
             ready = chunk.end == last and budget and not sequence.siblings
-            if ready and self._lacking(sequence, batch) <= self.pool.free and self._decode(sequence, batch):
+            # Nobody can be preempted any more, since the younger sequences are in the batch by now.
+            fits = ready and self._missing_pages(sequence, batch) <= self.pool.free
+            if fits and self._decode(sequence, batch):
                 budget -= 1
-        if self._arrears:
-            self._arrears.plan(batch, budget)
+        if self._catch_up:
+            self._catch_up.schedule(batch, budget)
         for sequence in batch.sequences:
             sequence.inflight_refs += 1
-        if batch and self._adapters.unloaded:
-            batch.adapters, self._adapters.unloaded = self._adapters.unloaded, {}
+        if batch and self._lora_slots.unloaded:
+            batch.loras = self._lora_slots.unloaded
+            self._lora_slots.unloaded = {}
         return batch
 
-    def commit(self, batch: Batch[S], tokens: list[int], kept: list[int] | None = None) -> list[int]:
-        """Count a step's tokens, of which it has one for each line. `kept` says how many of each decode's
-        lines passed verification. Returns the lines that count: none of a zombie, and none after a stop."""
-        live, width = [], batch.width
+    def commit(self, batch: Batch, tokens: list[list[int]]) -> list[int]:
+        """Appends each decode's new tokens, and returns how many of them count. None of a zombie's do, if it
+        has ended, and none after a stop token."""
         for chunk in batch.chunks:
             self._offer(chunk.sequence, chunk.end)
-        for index, sequence in enumerate(batch.decodes):
-            count = kept[index] if kept else 1
-            sequence.launched -= width - count
-            for line in range(index * width, index * width + count):
-                if sequence.stage is Stage.FINALIZED:
+        counts = []
+        for sequence, new_tokens in zip(batch.decodes, tokens, strict=True):
+            sequence.num_computed_tokens -= batch.query_len - len(new_tokens)  # Rejected drafts.
+            length = len(sequence.tokens)
+            for token in new_tokens:
+                if sequence.status is Status.FINISHED:
                     break
-                live.append(line)
-                sequence.tokens.append(tokens[line])
-                if tokens[line] in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
+                sequence.tokens.append(token)
+                if token in sequence.sampling.stop_token_ids or len(sequence.tokens) == sequence.max_length:
                     self.finish(sequence)
-            if len(sequence.tokens) > (sequence.offered + 1) * self._page_size:
+            counts.append(len(sequence.tokens) - length)
+            if len(sequence.tokens) > (sequence.num_offered_pages + 1) * self.page_size:
                 self._offer(sequence, len(sequence.tokens) - 1)
         for sequence in batch.sequences:
             self._unref(sequence)
         self.pool.release([source for source, _ in batch.copies])
-        return live
+        return counts
 
-    def _reuse(self, sequence: S, found: list[int]) -> None:
-        self.pool.retain(found)
-        sequence.offered = len(found)
-        sequence.launched = sequence.hit = len(found) * self._page_size
-        if self._arrears:
-            self._arrears.inherit(sequence, found)
+    def _prefills_remotely(self, sequence: Sequence) -> bool:
+        """A few tokens are sooner computed here, unless the vision encoder would have to run for them."""
+        start = sequence.num_cached_tokens
+        is_long = len(sequence.tokens) - start >= self._min_remote_prefill
+        return sequence.has_prefiller and (is_long or bool(sequence.images_from(start)))
+
+    def _reuse(self, sequence: Sequence, cached: list[int]) -> None:
+        self.pool.retain(cached)
+        sequence.num_offered_pages = len(cached)
+        sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * self.page_size
+        if self._catch_up:
+            self._catch_up.inherit(sequence, cached)
         if sequence.hashes:
-            self.queried_tokens += len(sequence.tokens)
-            self.hit_tokens += sequence.hit
+            self.num_queried_tokens += len(sequence.tokens)
+            self.num_hit_tokens += sequence.num_cached_tokens
 
-    def _hold_adapter(self, sequence: S) -> None:
-        if sequence.adapter:
-            sequence.adapter_slot = self._adapters.hold(sequence.adapter)
+    def _hold_lora(self, sequence: Sequence) -> None:
+        if sequence.lora:
+            sequence.lora_slot = self._lora_slots.hold(sequence.lora)
 
-    def _offer(self, sequence: S, positions: int) -> None:
-        """That many positions have their final KV."""
-        first, end = sequence.offered, positions // self._page_size
-        sequence.offered = max(first, end)
+    def _offer(self, sequence: Sequence, num_tokens: int) -> None:
+        """That many positions have their final KV, so the pages that they fill go to the prefix cache."""
+        first, end = sequence.num_offered_pages, num_tokens // self.page_size
+        sequence.num_offered_pages = max(first, end)
         if not sequence.hashes:
             return
-        hashes, pages = sequence.hashes.extend(sequence.tokens, end), sequence.pages
+        hashes = sequence.hashes.extend(sequence.tokens, end)
         for index in range(first, end):
-            self.pool.cache(pages[index], hashes[index])
-        if self._arrears:
-            self._arrears.cached(sequence, first, end)
+            self.pool.cache(sequence.pages[index], hashes[index])
+        if self._catch_up:
+            self._catch_up.offered(sequence, first, end)
 
-    def _decode(self, sequence: S, batch: Batch[S]) -> bool:
-        if sequence.launched + 1 >= sequence.limit:  # Steps in flight count against the limit.
+    def _decode(self, sequence: Sequence, batch: Batch) -> bool:
+        if sequence.num_computed_tokens + 1 >= sequence.max_length:  # Steps in flight count against it.
             return False
         if sequence.siblings:
             self._fork(sequence)
-        more = self._lacking(sequence, batch)
-        if (more or sequence.row < 0) and not self._give_pages(sequence, more, batch):
+        missing = self._missing_pages(sequence, batch)
+        if (missing or sequence.row < 0) and not self._give_pages(sequence, missing, batch):
             return False
         if sequence.row < 0:
             sequence.row = self._free_rows.pop()
-            batch.joins.append(sequence)
+            batch.new_decodes.append(sequence)
+        if sequence.needs_mask:
+            batch.masked.append(sequence)
         batch.decodes.append(sequence)
-        sequence.launched += batch.width
+        sequence.num_computed_tokens += batch.query_len
         return True
 
-    def _lacking(self, sequence: S, batch: Batch[S]) -> int:
-        """The pages that it needs for a decode, and for the drafts after that."""
-        reach = min(sequence.launched + batch.width + self._most_drafts, sequence.limit)
-        return max(0, -(-reach // self._page_size) - len(sequence.pages))
+    def _missing_pages(self, sequence: Sequence, batch: Batch) -> int:
+        """The pages that it lacks for a decode, and for the drafts after that."""
+        reach = min(sequence.num_computed_tokens + batch.query_len + self._max_drafts, sequence.max_length)
+        return max(0, -(-reach // self.page_size) - len(sequence.pages))
 
-    def _fork(self, sequence: S) -> None:
+    def _fork(self, sequence: Sequence) -> None:
         for sibling in sequence.siblings:
-            sibling.pages, sibling.launched, sibling.seats = list(sequence.pages), sequence.launched, 1
-            sibling.offered, sibling.undrafted = sequence.offered, sequence.undrafted
+            sibling.pages = list(sequence.pages)
+            sibling.num_computed_tokens = sequence.num_computed_tokens
+            sibling.num_offered_pages = sequence.num_offered_pages
+            sibling.num_reserved_seqs = 1
+            sibling.draft_gap = sequence.draft_gap
             if sequence.hashes:
                 sibling.hashes = replace(sequence.hashes, values=list(sequence.hashes.values))
             self.pool.retain(sibling.pages)
-            self._hold_adapter(sibling)
+            self._hold_lora(sibling)
             self._run(sibling)
-        sequence.siblings, sequence.seats = [], 1
+        sequence.siblings = []
+        sequence.num_reserved_seqs = 1
 
-    def _give_pages(self, sequence: S, count: int, batch: Batch[S]) -> bool:
+    def _give_pages(self, sequence: Sequence, count: int, batch: Batch) -> bool:
         """All or none. A sequence that starts to decode also needs a tail page that no sibling has."""
         while True:
-            copies = sequence.row < 0 and self.pool.is_shared(sequence.pages[-1])
-            if count + copies <= self.pool.free:
+            copies_tail = sequence.row < 0 and self.pool.is_shared(sequence.pages[-1])
+            needed = count + 1 if copies_tail else count
+            if needed <= self.pool.free:
                 break
-            # Pages that are about to come back are worth the wait: preemption costs a prefill.
-            if self._leaving or self.running[-1] is sequence:
+            # Pages that are about to come back are worth the wait, since a preemption costs a prefill.
+            youngest = self.running[-1]
+            if self._zombies or youngest.serves_peer or youngest is sequence:
                 return False
             self._preempt(self.running.pop())
-        pages = self.pool.allocate(count + copies)
-        if copies:  # The batch takes over this sequence's reference to the shared one.
+        pages = self.pool.allocate(needed)
+        if copies_tail:  # The batch takes over this sequence's reference to the shared page.
             batch.copies.append((sequence.pages.pop(), pages[0]))
         sequence.pages += pages
         return True
 
-    def _preempt(self, victim: S) -> None:
-        victim.stage = Stage.WAITING
+    def _preempt(self, victim: Sequence) -> None:
+        victim.status = Status.WAITING
         insort(self.waiting, victim, key=_ARRIVAL)
-        self.preemptions += 1
-        self._leave(victim)
+        self.num_preemptions += 1
+        self._free(victim)
 
-    def _run(self, sequence: S) -> None:
-        sequence.stage = Stage.RUNNING
+    def _run(self, sequence: Sequence) -> None:
+        sequence.status = Status.RUNNING
         insort(self.running, sequence, key=_ARRIVAL)
 
-    def _unref(self, sequence: S) -> None:
+    def _unref(self, sequence: Sequence) -> None:
         sequence.inflight_refs -= 1
-        if sequence.stage is not Stage.RUNNING:
-            self._leave(sequence)
+        if sequence.status is not Status.RUNNING:
+            self._free(sequence)
 
-    def _leave(self, sequence: S) -> None:
+    def _free(self, sequence: Sequence) -> None:
         if sequence.inflight_refs:
-            self._leaving.add(sequence)
+            self._zombies.add(sequence)
             return
-        self._leaving.discard(sequence)
+        self._zombies.discard(sequence)
         self.pool.release(sequence.pages)
+        sequence.pages = []
         if sequence.row >= 0:
             self._free_rows.append(sequence.row)
-        if sequence.adapter_slot >= 0:
-            self._adapters.release(sequence.adapter)
-            sequence.adapter_slot = -1
-        self.seats -= sequence.seats
-        sequence.pages, sequence.row, sequence.seats, sequence.launched = [], -1, 0, 0
+            sequence.row = -1
+        if sequence.lora_slot >= 0:
+            self._lora_slots.release(sequence.lora)
+            sequence.lora_slot = -1
+        self.num_reserved_seqs -= sequence.num_reserved_seqs
+        sequence.num_reserved_seqs = sequence.num_computed_tokens = 0

@@ -5,13 +5,13 @@ the same token. So a drafter decides how fast the output comes, and never what i
 """
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvbaton.core.speculation import MAX_DRAFTS
-from kvbaton.engine.sizing import Sizes
+from kvbaton.core.sizes import Sizes
+from kvbaton.core.speculation import MAX_DRAFTS, Speculation
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.collectives import Collectives
@@ -24,24 +24,24 @@ M = TypeVar("M", bound=Transformer)
 
 
 @dataclass(frozen=True)
-class Round:
+class DraftRound:
     """A step's decodes, once their rows have taken the tokens that it kept."""
 
-    slot: int
+    buffer: int
     inputs: Tensor
     results: Tensor
-    """Both are [sequence, line, column]."""
+    """Both are [sequence, token, column]."""
     rows: Rows
-    drafts: int
+    num_drafts: int
     filtered: bool
 
-    def lines(self, *offsets: int) -> Tensor:
+    def inputs_at(self, *offsets: int) -> Tensor:
         """For each sequence, a decode at each of these offsets."""
-        lines = self.inputs[:, :1].repeat(1, len(offsets), 1)
-        lines[:, :, columns.MASK] = -1
+        inputs = self.inputs[:, :1].repeat(1, len(offsets), 1)
+        inputs[:, :, columns.MASK] = -1
         for index, offset in enumerate(offsets):
-            lines[:, index, columns.OFFSET] = offset
-        return lines.flatten(0, 1)
+            inputs[:, index, columns.OFFSET] = offset
+        return inputs.flatten(0, 1)
 
     def offer(self, first: int, tokens: Tensor) -> None:
         """`tokens` is [sequence, draft], from the draft with the index `first` on."""
@@ -58,13 +58,13 @@ class Drafter:
     rests = False
     """Whether it has nothing to do in a step that makes no drafts."""
 
-    def see(self, target: ForwardBatch, hidden: Tensor | None, decodes: int) -> None:
+    def see(self, target: ForwardBatch, hidden: Tensor | None, num_decode_tokens: int) -> None:
         """The target's forward pass has run."""
 
-    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
+    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
         """Stores the draft's KV for chunks of known tokens."""
 
-    def propose(self, step: Round) -> None:
+    def propose(self, step: DraftRound) -> None:
         raise NotImplementedError
 
 
@@ -74,17 +74,15 @@ class NgramDrafter(Drafter):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def propose(self, step: Round) -> None:
+    def propose(self, step: DraftRound) -> None:
         table, history = step.rows.table, step.rows.history
         assert history is not None
-        row, every = (
-            step.inputs[:, :1, columns.ROW].long(),
-            torch.arange(history.shape[1], device=table.device),
-        )
+        row = step.inputs[:, :1, columns.ROW].long()
+        every = torch.arange(history.shape[1], device=table.device)
         length = table[row, columns.LENGTH].long()
         latest = (length - torch.arange(MAX_DRAFTS + 1, device=table.device)).clamp(min=0)
         history[row, latest] = ending = table[row, columns.TOKENS + latest % columns.RING]
-        if not step.drafts:
+        if not step.num_drafts:
             return
         tokens, matching = history[row[:, 0]], every < length
         matched = torch.zeros_like(matching, dtype=torch.int8)
@@ -95,7 +93,7 @@ class NgramDrafter(Drafter):
         most, from_end = matched.flip(1).max(1, keepdim=True)  # The latest among equals.
         end = len(every) - 1 - from_end
         # A match that is nearer than the drafts are many is a cycle, which goes on.
-        following = end + 1 + torch.arange(step.drafts, device=table.device) % (length - end).clamp(min=1)
+        following = end + 1 + torch.arange(step.num_drafts, device=table.device) % (length - end).clamp(min=1)
         drafts = tokens.gather(1, following.clamp(max=len(every) - 1))
         step.offer(0, torch.where(most >= self._shortest, drafts, -1))
 
@@ -103,10 +101,11 @@ class NgramDrafter(Drafter):
 class _LearnedDrafter(Drafter, Generic[M]):
     def __init__(self, draft: LoadedModel[M], collectives: Collectives, sizes: Sizes) -> None:
         self._draft, self._collectives = draft, collectives
-        self._logits = draft.model.head.new_full((sizes.drafting_rows, sizes.vocab_size), -torch.inf)
+        max_num_seqs = min(sizes.max_num_seqs, sizes.max_decode_tokens // 2)  # More could verify no draft.
+        self._logits = draft.model.head.new_full((max_num_seqs, sizes.vocab_size), -torch.inf)
         self._drawn = self._logits.new_zeros(len(self._logits), columns.RESULT_WIDTH, dtype=torch.int32)
 
-    def _draw(self, step: Round, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
+    def _draw(self, step: DraftRound, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
         logits, drawn = self._logits[: len(hidden)], self._drawn[: len(hidden)]
         if vocabulary is None:
             self._draft.model.logits(self._draft.kernels, hidden, logits)
@@ -115,7 +114,7 @@ class _LearnedDrafter(Drafter, Generic[M]):
             self._draft.model.logits(self._draft.kernels, hidden, own)
             logits.index_copy_(1, vocabulary, own)
         if not self._collectives.shard.tp_rank:
-            self._draft.kernels.draw(logits, step.lines(index), step.rows, drawn, step.filtered, drawn)
+            self._draft.kernels.draw(logits, step.inputs_at(index), step.rows, drawn, step.filtered, drawn)
         step.offer(index, self._collectives.broadcast(drawn[:, columns.SAMPLED].contiguous())[:, None])
 
 
@@ -124,17 +123,17 @@ class ModelDrafter(_LearnedDrafter[Transformer]):
 
     rests = True
 
-    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
+    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
         self._draft.model.forward(
-            self._draft.begin(slot, inputs, rows, spans, wants_hidden=False, counts_layers=True)
+            self._draft.begin(buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers)
         )
 
-    def propose(self, step: Round) -> None:
-        for index in range(step.drafts):
+    def propose(self, step: DraftRound) -> None:
+        for index in range(step.num_drafts):
             # It has seen every draft but the last, so at most two tokens are new to it.
-            lines = step.lines(index) if index else step.lines(-1, 0)
+            inputs = step.inputs_at(index) if index else step.inputs_at(-1, 0)
             hidden = self._draft.model.forward(
-                self._draft.begin(step.slot, lines, step.rows, [], wants_hidden=True)
+                self._draft.begin(step.buffer, inputs, step.rows, [], wants_hidden=True)
             )
             assert hidden is not None
             self._draw(step, index, hidden if index else hidden[1::2].contiguous())
@@ -147,40 +146,59 @@ class HeadDrafter(_LearnedDrafter[NextTokenHead | EagleHead]):
         self, draft: LoadedModel[NextTokenHead | EagleHead], collectives: Collectives, sizes: Sizes
     ) -> None:
         super().__init__(draft, collectives, sizes)
-        self.reads, self.needs_hidden = draft.model.reads, not draft.model.reads
-        self._of_decodes = draft.model.head.new_zeros(sizes.lines, len(draft.model.norm))
+        self.reads = draft.model.reads
+        self.needs_hidden = not self.reads
+        self._of_decodes = draft.model.head.new_zeros(sizes.max_decode_tokens, len(draft.model.norm))
         self._of_spans: Tensor | None = None
 
-    def see(self, target: ForwardBatch, hidden: Tensor | None, decodes: int) -> None:
+    def see(self, target: ForwardBatch, hidden: Tensor | None, num_decode_tokens: int) -> None:
         states = self._draft.model.first_states(target, hidden)
-        self._of_decodes[:decodes] = states[:decodes]
-        self._of_spans = states[decodes:] if len(states) > decodes else None
+        self._of_decodes[:num_decode_tokens] = states[:num_decode_tokens]
+        self._of_spans = states[num_decode_tokens:] if len(states) > num_decode_tokens else None
 
-    def fill(self, slot: int, inputs: Tensor, rows: Rows, spans: list[Span]) -> None:
-        states, self._of_spans = self._of_spans, None
+    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
+        states = self._of_spans
+        self._of_spans = None
         self._draft.model.forward(
             self._draft.begin(
-                slot, inputs, rows, spans, wants_hidden=False, counts_layers=True, states=states
+                buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers, states=states
             )
         )
 
-    def propose(self, step: Round) -> None:
+    def propose(self, step: DraftRound) -> None:
         model, kept = self._draft.model, step.results[:, :1, columns.KEPT]
-        lines = step.inputs.clone()
-        lines[:, :, columns.OFFSET] -= kept
-        lines = lines.flatten(0, 1)
-        states = self._of_decodes[: len(lines)]
+        inputs = step.inputs.clone()
+        inputs[:, :, columns.OFFSET] -= kept
+        inputs = inputs.flatten(0, 1)
+        states = self._of_decodes[: len(inputs)]
         # Even with no drafts to make, it stores its KV, which takes a small part of one layer.
-        for index in range(max(1, step.drafts)):
+        for index in range(max(1, step.num_drafts)):
             own = self._draft.begin(
-                step.slot, lines, step.rows, [], wants_hidden=bool(step.drafts), taps=(1,), states=states
+                step.buffer,
+                inputs,
+                step.rows,
+                [],
+                wants_hidden=bool(step.num_drafts),
+                taps=(1,),
+                states=states,
             )
             if (hidden := model.forward(own)) is None:
                 return
             states = model.next_states(own, hidden)
             if not index:
-                firsts = torch.arange(0, len(lines), step.inputs.shape[1], device=lines.device)
+                firsts = torch.arange(0, len(inputs), step.inputs.shape[1], device=inputs.device)
                 last = firsts + (kept[:, 0] - 1).clamp(min=0)
                 hidden, states = hidden[last], states[last]
             self._draw(step, index, hidden, model.vocabulary)
-            lines = step.lines(index)
+            inputs = step.inputs_at(index)
+
+
+def choose_drafter(
+    speculation: Speculation | None, draft: LoadedModel[Any], collectives: Collectives, sizes: Sizes
+) -> Drafter | None:
+    """The n-gram drafter has no model, and does not look at `draft`."""
+    if not speculation:
+        return None
+    if speculation.method == "ngram":
+        return NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    return (HeadDrafter if speculation.has_head else ModelDrafter)(draft, collectives, sizes)

@@ -7,8 +7,9 @@ import safetensors.torch
 import torch
 
 from kvbaton.core.errors import StartupError
-from kvbaton.scheduler.batch import Sequence
+from kvbaton.core.sampling import Sampling
 from kvbaton.scheduler.scheduler import Scheduler
+from kvbaton.scheduler.sequence import Sequence
 from tests.support.adapters import KINDS, reference, save_adapter, save_kinds
 from tests.support.checkpoints import GPU_SHAPE, edit_json, random_prompt
 from tests.support.drafts import Eagle, speculative_config
@@ -91,23 +92,24 @@ def test_waiting_requests_share_one_copy_of_an_adapter_that_the_library_has_drop
     settings = {"lora_folder": str(saved[0]), "max_loras": 1, "max_cpu_loras": 1}
     with Nodes(tiny(), prefiller=None, **settings) as nodes:
         replies = [nodes.submit([1], adapter=reference(saved[0], name, tiny())) for name in [*KINDS] * 2]
-        assert len({id(reply.request.adapter.result()) for reply in replies}) == len(KINDS)
         nodes.finish(*replies)
+        assert len({id(reply.request.sequences[0].lora) for reply in replies}) == len(KINDS)
 
 
 def test_a_zombie_holds_its_slot_until_its_last_step_is_committed():
-    scheduler = Scheduler(8, 4, 4, 8, adapter_slots=1)
-    zombie, newcomer = (Sequence(tokens=[1], limit=9, stop_tokens={0}, adapter=name) for name in "ab")
+    scheduler = Scheduler(num_pages=8, page_size=4, max_num_seqs=4, max_num_batched_tokens=8, max_loras=1)
+    sampling = Sampling(max_tokens=8, stop_token_ids={0})
+    zombie, newcomer = (Sequence(tokens=[1], prompt_length=1, sampling=sampling, lora=name) for name in "ab")
     for sequence in (zombie, newcomer):
         scheduler.add(sequence)
     assert scheduler.admit() == [zombie]
-    first, second = scheduler.plan(), scheduler.plan()
-    assert (first.adapters, second.adapters) == ({0: "a"}, {})
-    scheduler.commit(first, [0])
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert (first.loras, second.loras) == ({0: "a"}, {})
+    scheduler.commit(first, [[0]])
     assert not scheduler.admit()
-    scheduler.commit(second, [5])
+    scheduler.commit(second, [[5]])
     assert scheduler.admit() == [newcomer]
-    assert scheduler.plan().adapters == {0: "b"}
+    assert scheduler.schedule().loras == {0: "b"}
 
 
 @pytest.mark.parametrize(

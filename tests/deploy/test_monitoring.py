@@ -15,7 +15,7 @@ import yaml
 
 from kv_messenger.history import History
 from kvbaton.models.checkpoint import Checkpoint
-from prefiller.timeline import Timelines, Transfer
+from prefiller.timeline import Timelines, TransferRecord
 from tests.deploy.tools import DEPLOY, find, run
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, Process, wait_until
@@ -140,7 +140,7 @@ def test_old_timelines_make_room_for_new_ones(monkeypatch):
         monkeypatch.setattr(f"prefiller.timeline.{limit}", value)
         timelines = Timelines()
         for name in "abcd":
-            timelines.add(Transfer(name, 17, 1.0, history))
+            timelines.add(TransferRecord(name, 17, 1.0, history))
         assert "".join(filter(timelines.trace, "abcd")) == ("bcd" if limit == "MAX_NUMBERS" else "cd")
 
 

@@ -40,7 +40,7 @@ def copy(tiny, tmp_path):
 
 def load(folder, **settings):
     config = NodeConfig(str(folder), device="cpu", num_blocks=64, **settings)
-    return Engine(config, Checkpoint(config.model), 0, torch.device("cpu"), decodes=False)
+    return Engine(config, Checkpoint(config.model), 0, torch.device("cpu"))
 
 
 def check_against_transformers(folder):

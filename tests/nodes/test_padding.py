@@ -5,9 +5,9 @@ import pytest
 from kvbaton.core.sampling import Sampling
 from kvbaton.engine import engine
 from kvbaton.engine.graphs import Graphs
-from kvbaton.engine.sample import Sample
 from kvbaton.engine.step import write_steps
 from kvbaton.scheduler.batch import Batch, Chunk
+from kvbaton.scheduler.sequence import Sequence
 from tests.support.nodes import Nodes
 from tests.support.oracle import Oracle
 from tests.support.workload import run_mixed_workload
@@ -17,7 +17,7 @@ from tests.support.workload import run_mixed_workload
 def nodes(tiny, monkeypatch):
     choose_sizes = engine.choose_sizes
     monkeypatch.setattr(
-        engine, "choose_sizes", lambda *a, **options: choose_sizes(*a, **options | {"graphs": True})
+        engine, "choose_sizes", lambda *a, **options: choose_sizes(*a, **options | {"use_graphs": True})
     )
     monkeypatch.setattr(Graphs, "capture", lambda *_: None)
     with Nodes(tiny(), num_blocks=30, max_num_batched_tokens=24, max_num_seqs=20) as nodes:
@@ -31,15 +31,18 @@ def test_padding_changes_no_answer(tiny, nodes):
         reply.check(oracle, greedy=False)
 
 
-def test_groups_replay_graphs_of_one_size_or_none_does(nodes):
+def test_dp_ranks_replay_graphs_of_one_size_or_none_does(nodes):
     sizes = nodes.decoder.engine.sizes
-    sample = Sample(
-        tokens=[1] * 9, limit=20, prompt_length=9, sampling=Sampling(11), pages=[0], row=0, launched=9
+    sequence = Sequence(
+        tokens=[1] * 9, prompt_length=9, sampling=Sampling(11), pages=[0], row=0, num_computed_tokens=9
     )
-    busy, idle, prefilling = Batch([sample] * 3), Batch(), Batch(chunks=[Chunk(sample, 0, 7)])
+    busy, idle, prefilling = Batch(decodes=[sequence] * 3), Batch(), Batch(chunks=[Chunk(sequence, 0, 7)])
 
     def shapes(*batches):
-        return [(len(step.inputs), step.most_lines, step.replays) for step in write_steps(batches, sizes)]
+        """For each step: its tokens, the most that any DP rank has, and whether it replays a graph."""
+        steps = write_steps(batches, sizes, [])
+        most = [step.prefill.dp_max_tokens if step.prefill else len(step.inputs) for step in steps]
+        return [(len(step.inputs), each, not step.prefill) for step, each in zip(steps, most, strict=True)]
 
     assert shapes(busy, idle) == [(4, 4, True), (4, 4, True)]
     assert shapes(busy, idle, prefilling) == [(4, 7, False), (1, 7, False), (7, 7, False)]

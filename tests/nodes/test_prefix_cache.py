@@ -13,7 +13,7 @@ def totals(nodes):
     """Pages sent, and the tokens that the prefiller computed."""
     nodes.wait_until_clean()
     sizes = nodes.prefiller.engine.sizes
-    page_bytes = sum(each.bytes // each.pages for each in (sizes.layout, sizes.draft) if each)
+    page_bytes = sum(each.bytes // each.pages for each in sizes.kv_groups)
     sent, computed = (
         nodes.metric(nodes.prefiller, f"{name}_total") for name in ("kv_sent_bytes", "prompt_tokens")
     )
@@ -87,14 +87,14 @@ def test_what_keeps_requests_from_sharing(pairs):
 def test_pages_of_a_failed_or_cancelled_transfer_are_not_cached(pairs):
     pair, prompt = pairs(Itself), random_prompt(70)
     with Nodes(pair.target) as nodes:
-        nodes.prefiller.fabric.hold_from = 2
+        nodes.prefiller.engine.port.fabric.hold_from = 2
         doomed = nodes.submit(prompt)
-        nodes.run_until(lambda: nodes.prefiller.fabric.writes >= 2)
+        nodes.run_until(lambda: nodes.prefiller.engine.port.fabric.writes >= 2)
         nodes.decoder.cancel(doomed.request)
-        nodes.prefiller.fabric.release()
+        nodes.prefiller.engine.port.fabric.release()
         nodes.wait_until_clean()
         nodes.generate(prompt[:20], remote=False)
-        nodes.prefiller.fabric.fail_at = nodes.prefiller.fabric.writes + 2
+        nodes.prefiller.engine.port.fabric.fail_at = nodes.prefiller.engine.port.fabric.writes + 2
         reply = nodes.generate(prompt)
         assert cached(reply) == PAGE
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 1

@@ -59,7 +59,7 @@ def test_layer_0_arrives_before_the_last_layer_is_computed(start, oracle):
 
         assert target[0, :3].equal(source[0, :3])
         assert source[-1, :3].isnan().all()
-        assert not nodes.decoder.schedulers[0].running
+        assert not nodes.decoder.node.schedulers[0].running
         go_on.set()
         nodes.finish(reply)[0].check(oracle)
         assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == 3 * P
@@ -68,18 +68,18 @@ def test_layer_0_arrives_before_the_last_layer_is_computed(start, oracle):
 
 def test_the_forward_pass_does_not_wait_for_the_network(start, oracle):
     with start() as nodes:
-        nodes.prefiller.fabric.hold_from = 1
+        nodes.prefiller.engine.port.fabric.hold_from = 1
         reply = nodes.submit(random_prompt(40))
         nodes.run_until(lambda: nodes.prefiller.engine.counter.value == 3)
-        assert nodes.prefiller.schedulers[0].pool.in_use
+        assert nodes.prefiller.node.schedulers[0].pool.in_use
         assert not reply.tokens()
-        nodes.prefiller.fabric.release()
+        nodes.prefiller.engine.port.fabric.release()
         nodes.finish(reply)[0].check(oracle)
 
 
 def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(start, oracle):
     with start(num_blocks=4) as nodes:
-        gate = nodes.prefiller.fabric
+        gate = nodes.prefiller.engine.port.fabric
         gate.hold_from = 2
         first = nodes.submit(random_prompt(40))
         nodes.run_until(lambda: gate.writes == 3)
@@ -95,7 +95,7 @@ def test_pages_of_a_cancelled_request_are_kept_until_its_writes_have_drained(sta
 @pytest.mark.parametrize("write", [1, 3])
 def test_a_failed_write_leads_to_a_local_prefill(start, oracle, write):
     with start() as nodes:
-        nodes.prefiller.fabric.fail_at = write
+        nodes.prefiller.engine.port.fabric.fail_at = write
         nodes.generate(random_prompt(40)).check(oracle)
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 1
         assert nodes.metric(nodes.decoder, "prompt_tokens_total") == 40
@@ -103,11 +103,11 @@ def test_a_failed_write_leads_to_a_local_prefill(start, oracle, write):
 
 def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(start, oracle):
     with start(transfer_timeout=0.3, prefiller={"transfer_timeout": 60}) as nodes:
-        nodes.prefiller.fabric.hold_from = 2
+        nodes.prefiller.engine.port.fabric.hold_from = 2
         reply = nodes.submit(random_prompt(40), max_tokens=100)
         nodes.run_until(reply.tokens)
         nodes.prefiller.engine.kv.fill_(1)
-        nodes.prefiller.fabric.release()
+        nodes.prefiller.engine.port.fabric.release()
         nodes.finish(reply)[0].check(oracle)
 
 
@@ -120,7 +120,7 @@ def test_a_prefiller_that_differs_is_refused_by_name(tiny, start, oracle, caplog
     }
     with start(prefiller=other[field]) as nodes:
         nodes.generate(random_prompt(40)).check(oracle)
-        assert nodes.prefiller.fabric.writes == 0
+        assert nodes.prefiller.engine.port.fabric.writes == 0
     assert field in caplog.text
 
 
@@ -150,8 +150,11 @@ def test_three_samples_share_one_transfer_and_differ(start, oracle, length):
 
 def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(start, oracle, caplog):
     with start(secret=b"ours", prefiller={"secret": b"theirs"}) as nodes:
-        sent, send = [], nodes.decoder.fabric.send
-        nodes.decoder.fabric.send = lambda link, payload: (sent.append(payload), send(link, payload))
+        sent, send = [], nodes.decoder.engine.port.fabric.send
+        nodes.decoder.engine.port.fabric.send = lambda link, payload: (
+            sent.append(payload),
+            send(link, payload),
+        )
         nodes.generate(random_prompt(40)).check(oracle)
         assert sent
         assert not any(nodes.decoder.engine.port.region.descriptor in payload for payload in sent)
@@ -161,11 +164,11 @@ def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(start, or
 @pytest.mark.parametrize("damaged", [False, True])
 def test_verify_kv_notices_one_flipped_bit(start, oracle, caplog, damaged):
     with start(verify_kv=True) as nodes:
-        nodes.prefiller.fabric.hold_from = 3
+        nodes.prefiller.engine.port.fabric.hold_from = 3
         reply, arrived = nodes.submit(random_prompt(2 * P + 1)), nodes.decoder.engine.kv[1, :2]
         nodes.run_until(lambda: arrived.isfinite().all())
         arrived.view(torch.int32)[1, 1, 0, 5, 3] ^= int(damaged)
-        nodes.prefiller.fabric.release()
+        nodes.prefiller.engine.port.fabric.release()
         nodes.finish(reply)[0].check(oracle)
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == damaged
     assert ("checksum" in caplog.text) == damaged

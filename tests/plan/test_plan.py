@@ -11,7 +11,8 @@ from kvbaton.bench.workload import rate_of, sped_up
 from kvbaton.cli.main import main
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.plan import node
-from kvbaton.plan.cluster import MESSAGE_SECONDS, Layout, Setup, Simulator
+from kvbaton.plan.cluster import Deployment, Setup, Simulator
+from kvbaton.plan.node import MESSAGE_SECONDS
 from kvbaton.plan.search import PRECISION, Search
 from tests.text.tokenizer_kinds import write_checkpoint
 
@@ -31,7 +32,7 @@ def setup(link_rate=1e18, **changes):
 
 
 def simulate(setup, arrivals, prefillers, decoders):
-    return Simulator(setup, arrivals).run(Layout(prefillers, decoders, setup.profile.step_tokens))
+    return Simulator(setup, arrivals).run(Deployment(prefillers, decoders, setup.profile.step_tokens))
 
 
 def traffic(seed, count, rate):
@@ -101,13 +102,14 @@ def test_the_search_finds_the_edge_of_the_slo_and_the_best_of_all_splits():
         run = simulate(setup(), sped_up(arrivals, rate / rate_of(arrivals)), prefillers, 4 - prefillers)
         return sum(each.within(slo) for each in run.latencies[30:135]) / 105
 
-    assert share(best.layout.prefillers, best.rate) >= 0.9
+    assert share(best.deployment.prefillers, best.rate) >= 0.9
     assert all(share(prefillers, best.rate * PRECISION**2) < 0.9 for prefillers in range(4))
 
 
 def test_colocated_gets_the_step_size_that_suits_the_slo():
     def step_tokens(**limits):
-        return Search(setup(), traffic(0, 100, 1), Latencies(**limits), 0.9, 2).colocated().layout.step_tokens
+        search = Search(setup(), traffic(0, 100, 1), Latencies(**limits), 0.9, 2)
+        return search.colocated().deployment.step_tokens
 
     assert (step_tokens(ttft=1, itl=0.05), step_tokens(ttft=0.25)) == (256, 1024)
 

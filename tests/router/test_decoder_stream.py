@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from decoder.request import Token
+from decoder.request import TokenOutput
 from kvbaton.daemon import exchange
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc
@@ -19,7 +19,7 @@ class StandIn:
         self.requests, self.cancelled = [], []
 
     def submit(self, request):
-        request.client.requests[request.number] = request
+        request.connection.requests[request.number] = request
         self.requests.append(request)
 
     def call(self, work):
@@ -32,15 +32,15 @@ class StandIn:
 @pytest.fixture
 def stream(model):
     """(the node, a function that submits, the outputs)"""
-    service, commands = exchange.DecoderService(), queue.SimpleQueue()
-    service.decoder = StandIn(model)
+    node, commands = StandIn(model), queue.SimpleQueue()
+    service = exchange.DecoderService(lambda: node)
     server = grpc.server(ThreadPoolExecutor(2))
     node_pb2_grpc.add_DecoderServicer_to_server(service, server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.http2.bdp_probe", 0)]) as channel:
         outputs = node_pb2_grpc.DecoderStub(channel).Exchange(iter(commands.get, None))
-        yield service.decoder, lambda **submit: commands.put(node_pb2.Commands(submits=[submit])), outputs
+        yield node, lambda **submit: commands.put(node_pb2.Commands(submits=[submit])), outputs
         commands.put(None)
     server.stop(0).wait()
 
@@ -72,9 +72,9 @@ def test_a_router_is_cut_off_once_it_stops_reading_and_not_before(stream, monkey
     node, submit, outputs = stream
     submit(request=1, prompt=[5])
     [request] = eventually(lambda: node.requests)
-    step = [Token(1, 0, 300, 0, False, None, None)] * 2000
+    step = [TokenOutput(1, 0, 300)] * 2000
     for _ in range(5):
-        request.client.outputs.put(step)
+        request.connection.send(step)
         assert len(next(outputs).tokens) == len(step)
     assert not node.cancelled
-    eventually(lambda: request.client.outputs.put(step) or node.cancelled)
+    eventually(lambda: request.connection.send(step) or node.cancelled)

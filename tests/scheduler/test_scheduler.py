@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.scheduler.batch import Sequence, Stage
+from kvbaton.core.sampling import Sampling
 from kvbaton.scheduler.pipeline import Pipeline
 from kvbaton.scheduler.prefix import PageHashes
 from kvbaton.scheduler.scheduler import Scheduler
+from kvbaton.scheduler.sequence import Sequence, Status
 
 PAGE = 4
 STOP = 0
@@ -16,7 +17,6 @@ STOP = 0
 
 @dataclass(eq=False, kw_only=True)
 class Named(Sequence):
-    index: int = 0
     cancelled: bool = False
     prompt: list = field(default_factory=list)
 
@@ -27,7 +27,7 @@ def next_token(context, index):
 
 def reference(sequence):
     tokens = list(sequence.prompt)
-    while len(tokens) < sequence.limit and (len(tokens) == len(sequence.prompt) or tokens[-1] != STOP):
+    while len(tokens) < sequence.max_length and (len(tokens) == len(sequence.prompt) or tokens[-1] != STOP):
         tokens.append(next_token(tokens, sequence.index))
     return tokens
 
@@ -36,7 +36,13 @@ class Node:
     """A page holds the tokens themselves, so a wrong or clobbered page gives a wrong next token."""
 
     def __init__(self, pages, rows, step_tokens, depth, drafts=0, caches=False, rng=None):
-        self.scheduler = Scheduler(pages, PAGE, rows, step_tokens, most_drafts=drafts)
+        self.scheduler = Scheduler(
+            num_pages=pages,
+            page_size=PAGE,
+            max_num_seqs=rows,
+            max_num_batched_tokens=step_tokens,
+            max_drafts=drafts,
+        )
         self.drafts, self.caches, self.rng = drafts, caches, rng
         self.pipeline = Pipeline(self, depth)
         self.depth, self.step_tokens = depth, step_tokens
@@ -45,14 +51,16 @@ class Node:
 
     def tick(self):
         for sequence in self.scheduler.admit():
-            if sequence.stage is Stage.RECEIVING:
-                self.transfers.append((sequence, sequence.tokens[sequence.hit : -1], list(sequence.pages)))
+            if sequence.status is Status.RECEIVING:
+                self.transfers.append(
+                    (sequence, sequence.tokens[sequence.num_cached_tokens : -1], list(sequence.pages))
+                )
         width = self.rng.randint(1, 1 + self.drafts) if self.drafts else 1
-        return self.pipeline.tick(self.scheduler.plan(width) or None)
+        return self.pipeline.tick(self.scheduler.schedule(width) or None)
 
     def end_transfer(self, complete):
         sequence, tokens, pages = self.transfers.pop(0)
-        self.write(pages, sequence.hit, tokens if complete else [-1] * len(tokens))
+        self.write(pages, sequence.num_cached_tokens, tokens if complete else [-1] * len(tokens))
         self.scheduler.received(sequence, complete=complete)
 
     def write(self, pages, start, tokens):
@@ -66,11 +74,13 @@ class Node:
         assert all(1 <= sequence.inflight_refs <= 2 for sequence in batch.decodes)
         self.calls.append("launch")
         self.slots[slot] = {
-            "joins": {each.row: (len(each.tokens) - 1, each.tokens[-1]) for each in batch.joins},
+            "joins": {each.row: (len(each.tokens) - 1, each.tokens[-1]) for each in batch.new_decodes},
             "chunks": [
                 (list(c.sequence.pages), c.start, c.sequence.tokens[c.start : c.end]) for c in batch.chunks
             ],
-            "decodes": [(each.row, list(each.pages), each.index, each.limit - 1) for each in batch.decodes],
+            "decodes": [
+                (each.row, list(each.pages), each.index, each.max_length - 1) for each in batch.decodes
+            ],
         }
 
     def finalize(self, slot, batch):
@@ -87,26 +97,27 @@ class Node:
             self.write(*chunk)
         for row, pages, _, last in step["decodes"]:
             position, token = self.rows[row]
-            for ahead in range(batch.width):  # Every draft leaves its KV, and most drafts are wrong.
+            for ahead in range(batch.query_len):  # Every draft leaves its KV, and most drafts are wrong.
                 self.write(pages, min(position + ahead, last), [-2 if ahead else token])
         kept = []
         for row, pages, index, last in step["decodes"]:
-            kept.append(min(self.rng.randint(1, batch.width) if self.drafts else 1, last - self.rows[row][0]))
+            kept.append(
+                min(self.rng.randint(1, batch.query_len) if self.drafts else 1, last - self.rows[row][0])
+            )
+            tokens.append([])
             for _ in range(kept[-1]):
                 length = self.rows[row][0] + 1
                 self.write(pages, length - 1, [self.rows[row][1]])
-                tokens.append(
-                    next_token([self.kv[pages[at // PAGE], at % PAGE] for at in range(length)], index)
-                )
-                self.rows[row] = (length, tokens[-1])
-            tokens += [-2] * (batch.width - kept[-1])
-        self.zombies += sum(kept) - len(self.scheduler.commit(batch, tokens, kept))
+                context = [self.kv[pages[at // PAGE], at % PAGE] for at in range(length)]
+                tokens[-1].append(next_token(context, index))
+                self.rows[row] = (length, tokens[-1][-1])
+        self.zombies += sum(kept) - sum(self.scheduler.commit(batch, tokens))
 
     def add(self, prompt, max_tokens, n=1, remote=False):
         common = {
-            "limit": len(prompt) + max_tokens,
-            "stop_tokens": {STOP},
-            "remote": remote,
+            "prompt_length": len(prompt),
+            "sampling": Sampling(max_tokens=max_tokens, stop_token_ids={STOP}),
+            "has_prefiller": remote,
             "prompt": prompt,
         }
         samples = [Named(tokens=list(prompt), index=index, **common) for index in range(n)]
@@ -139,7 +150,7 @@ def test_every_sequence_gets_its_own_tokens_and_every_page_comes_back(rng, pages
         elif dice < 0.2 and requests:
             for sample in rng.choice(requests):
                 sample.cancelled = True
-                if sample.stage is not Stage.FINALIZED:
+                if sample.status is not Status.FINISHED:
                     node.scheduler.finish(sample)
         elif dice < 0.4 and node.transfers:
             node.end_transfer(complete=rng.random() < 0.8)
@@ -147,12 +158,12 @@ def test_every_sequence_gets_its_own_tokens_and_every_page_comes_back(rng, pages
             node.tick()
     node.drain()
     for sample in (sample for request in requests for sample in request):
-        assert sample.stage is Stage.FINALIZED
+        assert sample.status is Status.FINISHED
         assert sample.tokens == reference(sample)[: len(sample.tokens) if sample.cancelled else None]
     assert node.scheduler.pool.in_use == 0
     refill = node.add([1], 1, n=rows)
     node.drain()
-    assert all(len(sample.tokens) == 2 for sample in refill), "a row or a seat leaked"
+    assert all(len(sample.tokens) == 2 for sample in refill), "a row or a share of max_num_seqs leaked"
 
 
 def test_the_next_step_is_launched_before_the_last_is_committed():
@@ -178,7 +189,7 @@ def test_a_zombie_keeps_its_pages_until_its_last_step_is_committed():
     node.tick()
     [newcomer] = node.add([1] * 7, 1, remote=True)
     node.tick()
-    assert (zombie.stage, zombie.inflight_refs, zombie.tokens) == (Stage.FINALIZED, 1, [*prompt, STOP])
+    assert (zombie.status, zombie.inflight_refs, zombie.tokens) == (Status.FINISHED, 1, [*prompt, STOP])
     assert not node.scheduler.admit()
     node.drain()
     assert (node.zombies, zombie.tokens, newcomer.tokens) == (1, [*prompt, STOP], reference(newcomer))
@@ -191,7 +202,7 @@ def test_the_cache_evicts_the_least_recently_used_and_a_prefix_after_its_ending(
     def hit(prompt):
         [sequence] = node.add(prompt, 1)
         node.scheduler.admit()
-        found = sequence.hit
+        found = sequence.num_cached_tokens
         node.drain()
         return found
 

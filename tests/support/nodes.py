@@ -11,14 +11,13 @@ import torch
 from prometheus_client import CollectorRegistry
 
 import fabric_lib
-from decoder.node import Decoder
-from decoder.request import Client, Failure, Request
+from decoder.request import Connection, Request, RequestFailure
 from fabric_lib import Written, open_fabric
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.daemon.runtime import NodeRuntime
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.wire.v1.generation_pb2 import Sampling
-from prefiller.node import Prefiller
 
 
 class GatedFabric:
@@ -97,7 +96,7 @@ class Nodes:
         settings = defaults | settings
         self._registries = {}
         self._poison = poison
-        self._client = Client()
+        self._connection = Connection(self._receive)
         self._replies = {}
         self._numbers = itertools.count()
         self.prefiller = None
@@ -108,7 +107,7 @@ class Nodes:
             self._thread.start()
             started.wait()
             assert self.prefiller
-        self.decoder = self._start(Decoder, NodeConfig(**settings))
+        self.decoder = self._start("decoder", NodeConfig(**settings))
 
     def __enter__(self):
         return self
@@ -118,25 +117,31 @@ class Nodes:
             if not failed:
                 self.wait_until_clean()
         finally:
-            self.decoder.team.close()
+            self.decoder.executor.close()
             if self.prefiller:
                 self.prefiller.stop()
                 self._thread.join(10)
 
     def submit(self, prompt, remote=True, first_sample=0, output=(), adapter=(), images=(), **sampling):
         wire = Sampling(**{"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling)
-        address = self.prefiller.fabric.address if remote and self.prefiller else ""
+        address = self.prefiller.engine.port.fabric.address if remote and self.prefiller else ""
         checked = self.decoder.admission.check(prompt, wire)
+        lora_path, lora_digest = adapter or ("", "")
         request = Request(
-            self._client,
-            next(self._numbers),
-            prompt,
-            checked,
-            address,
-            time.monotonic(),
-            first_sample,
-            list(output),
-            PromptExtras("", checked.cache_salt, *adapter, images=images),
+            connection=self._connection,
+            number=next(self._numbers),
+            prompt=prompt,
+            sampling=checked,
+            arrived_at=time.monotonic(),
+            prefiller=address,
+            extras=PromptExtras(
+                cache_salt=checked.cache_salt,
+                lora_path=lora_path,
+                lora_digest=lora_digest,
+                images=tuple(images),
+            ),
+            first_sample=first_sample,
+            output=list(output),
         )
         reply = self._replies[request.number] = Reply(request)
         self.decoder.submit(request)
@@ -150,15 +155,7 @@ class Nodes:
         return replies
 
     def tick(self):
-        busy = self.decoder.tick()
-        while not self._client.outputs.empty():
-            for output in self._client.outputs.get():
-                reply = self._replies[output.request]
-                if isinstance(output, Failure):
-                    reply.error = output.error
-                else:
-                    reply.samples[output.sample].append(output)
-        return busy
+        return self.decoder.tick()
 
     def run_until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
@@ -169,24 +166,33 @@ class Nodes:
 
     def wait_until_clean(self):
         nodes = [node for node in (self.decoder, self.prefiller) if node]
-        self.run_until(lambda: not any(node.pages_in_use for node in nodes), seconds=5)
-        assert not self._client.requests
+        self.run_until(lambda: not any(each.node.pages_in_use for each in nodes), seconds=5)
+        assert not self._connection.requests
 
     def metric(self, node, name):
-        return self._registries[type(node)].get_sample_value(f"kvbaton_{name}")
+        return self._registries[node].get_sample_value(f"kvbaton_{name}")
+
+    def _receive(self, outputs):
+        for output in outputs:
+            reply = self._replies[output.request]
+            if isinstance(output, RequestFailure):
+                reply.error = output.error
+            else:
+                reply.samples[output.sample].append(output)
 
     def _run_prefiller(self, config, started):
         try:
-            self.prefiller = self._start(Prefiller, config)
+            self.prefiller = self._start("prefiller", config)
         finally:
             started.set()
         self.prefiller.run()
 
     def _start(self, role, config):
         checkpoint = Checkpoint(config.model, weights=True)
-        self._registries[role] = CollectorRegistry()
+        registry = CollectorRegistry()
         with mock.patch.object(fabric_lib, "open_fabric", lambda *a, **k: GatedFabric(open_fabric(*a, **k))):
-            node = role(config, checkpoint, self._registries[role])
+            node = NodeRuntime(config, checkpoint, registry, role)
+        self._registries[node] = registry
         if self._poison:
             poison_free_pages(node)
         return node
@@ -194,7 +200,7 @@ class Nodes:
 
 def poison_free_pages(node):
     """At once, and ahead of any step in flight: a page that is read after its release gives NaN."""
-    pool, kv = node.schedulers[0].pool, node.engine.kv
+    pool, kv = node.node.schedulers[0].pool, node.engine.kv
     release, evict = pool.release, pool._evict
 
     def poison(pages):

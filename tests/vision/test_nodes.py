@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton.core.prompt_extras import Image
+from kvbaton.core.prompt_extras import ImageFile
 from kvbaton.lora.cache import LoraCache
 from kvbaton.models.smolvlm import Family
 from tests.support.nodes import Nodes
@@ -21,7 +21,7 @@ def run_out_of_memory(*_):
 def test_a_fault_on_another_thread_fails_its_request_alone_and_is_not_remembered(model, monkeypatch):
     oracle, image = VisionOracle(model), photo(64, 64)
     prompt = oracle.show("What?", image, size={"longest_edge": 64})
-    images = [Image(file_of(image), 64, 1)]
+    images = [ImageFile(file_of(image), 64, 1)]
     with Nodes(model) as nodes:
         with monkeypatch.context() as patch:
             patch.setattr(Family, "cut", run_out_of_memory)

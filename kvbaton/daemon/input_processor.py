@@ -1,0 +1,40 @@
+"""Prepares what a prompt needs besides its pages: their hashes, its adapter and the places of its images."""
+
+from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import msgspec
+
+from kvbaton.core.config import NodeConfig
+from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.lora.cache import LoraCache, LoraWeights
+from kvbaton.models.vision import Vision
+from kvbaton.multimodal.processor import locate
+from kvbaton.node.node import PromptInputs
+from kvbaton.scheduler.prefix import PageHashes
+
+
+@dataclass
+class InputProcessor:
+    config: NodeConfig
+    vision: Vision | None
+    loras: LoraCache
+
+    def prepare(
+        self, tokens: list[int], extras: PromptExtras
+    ) -> tuple[PromptInputs, Future[LoraWeights] | None]:
+        """The inputs, and their adapter to come. It takes milliseconds, so call it off the node's thread."""
+        images = locate(self.vision, extras.images, tokens)
+        page_size, speculation = self.config.block_size, self.config.speculation
+        hashes = None
+        if self.config.enable_prefix_caching:
+            marks = defaultdict[int, bytes](bytes)
+            for image in images:
+                marks[int(image.positions[0]) // page_size] += image.digest
+            root = msgspec.msgpack.encode([extras.cache_salt, extras.lora_digest])
+            lookahead = 1 if speculation and speculation.has_head else 0
+            hashes = PageHashes(page_size, root, marks, lookahead)
+            hashes.of_prompt(tokens)
+        lora = self.loras.open(extras.lora_path, extras.lora_digest) if extras.lora_digest else None
+        return PromptInputs(request_id=extras.request_id, hashes=hashes, images=images), lora

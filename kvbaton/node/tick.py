@@ -1,0 +1,101 @@
+"""A node's tick: admit, schedule, run a step on the executor, and tell the duties what came of it."""
+
+from typing import Protocol
+
+import numpy as np
+
+from kvbaton.node.draft_planner import DraftPlanner
+from kvbaton.node.node import Node
+from kvbaton.scheduler.batch import Batch, StepOutput
+from kvbaton.scheduler.pipeline import Pipeline
+from kvbaton.scheduler.sequence import Sequence
+
+
+class Duty(Protocol):
+    def admitted(self, sequence: Sequence, now: float) -> None:
+        """One of its sequences has been given pages."""
+
+    def scheduled(self, dp_rank: int, batch: Batch, now: float) -> None:
+        """A batch is about to be launched. It may be empty, or hold the other duty's sequences too."""
+
+
+class DecodeDuty(Duty, Protocol):
+    def masks(self, batch: Batch) -> np.ndarray:
+        """A bitmask of what may be drawn after each token of each sequence in `batch.masked`."""
+
+    def committed(self, batch: Batch, output: StepOutput, counts: list[int]) -> None:
+        """Each decode has gained the first `counts` of its tokens in `output`."""
+
+
+class Executor(Protocol):
+    """The devices of all ranks. Each list has an entry for each DP rank."""
+
+    def launch(self, buffer: int, batches: list[Batch]) -> None:
+        """Queues the forward pass."""
+
+    def finalize(self, buffer: int, masks: list[np.ndarray | None]) -> None:
+        """Queues the sampling."""
+
+    def read(self, buffer: int) -> list[StepOutput]:
+        """The only one of the three that waits."""
+
+
+class StepLoop:
+    """The host's two halves of a step. `kvbaton plan` calls them itself, with simulated time in between."""
+
+    def __init__(self, node: Node, decoder: DecodeDuty, prefiller: Duty, drafts: DraftPlanner | None) -> None:
+        self._node, self._decoder, self._prefiller, self._drafts = node, decoder, prefiller, drafts
+
+    def schedule(self, now: float) -> list[Batch]:
+        node = self._node
+        for scheduler in node.schedulers:
+            for sequence in scheduler.admit():
+                duty = self._prefiller if sequence.serves_peer else self._decoder
+                duty.admitted(sequence, now)
+        query_len, num_drafts = self._drafts.choose(node.schedulers) if self._drafts else (1, 0)
+        batches = [scheduler.schedule(query_len, num_drafts) for scheduler in node.schedulers]
+        for dp_rank, batch in enumerate(batches):
+            self._decoder.scheduled(dp_rank, batch, now)
+            self._prefiller.scheduled(dp_rank, batch, now)
+            if batch.chunks or batch.new_decodes:
+                num_tokens = len(batch.new_decodes) + sum(chunk.num_tokens for chunk in batch.chunks)
+                node.metrics.prompt_tokens.inc(num_tokens)
+        if any(batches):
+            node.metrics.steps.inc()
+            if self._drafts:
+                self._drafts.scheduled(batches, now)
+        return batches
+
+    def update(self, batches: list[Batch], outputs: list[StepOutput]) -> None:
+        if self._drafts:
+            self._drafts.update(batches, outputs)
+        for scheduler, batch, output in zip(self._node.schedulers, batches, outputs, strict=True):
+            counts = scheduler.commit(batch, output.tokens)
+            self._decoder.committed(batch, output, counts)
+            if output.num_encoded_tiles:
+                self._node.metrics.image_tiles.inc(output.num_encoded_tiles)
+
+    def masks(self, batches: list[Batch]) -> list[np.ndarray | None]:
+        return [self._decoder.masks(batch) if batch.masked else None for batch in batches]
+
+
+class PipelinedLoop:
+    """A `StepLoop` on an executor, in the order that `Pipeline` gives."""
+
+    def __init__(self, loop: StepLoop, executor: Executor, depth: int) -> None:
+        self._loop, self._executor = loop, executor
+        self._pipeline: Pipeline[list[Batch]] = Pipeline(self, depth)
+
+    def tick(self, now: float) -> bool:
+        """Returns whether anything happened. If not, nothing will until a duty is told of an event."""
+        batches = self._loop.schedule(now)
+        return self._pipeline.tick(batches if any(batches) else None)
+
+    def launch(self, buffer: int, batches: list[Batch]) -> None:
+        self._executor.launch(buffer, batches)
+
+    def finalize(self, buffer: int, batches: list[Batch]) -> None:
+        self._executor.finalize(buffer, self._loop.masks(batches))
+
+    def commit(self, buffer: int, batches: list[Batch]) -> None:
+        self._loop.update(batches, self._executor.read(buffer))

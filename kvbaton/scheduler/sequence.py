@@ -1,0 +1,91 @@
+"""The one thing that is scheduled: a sample of a request, or a prompt whose KV a peer has asked for."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from kvbaton.core.prompt_extras import PromptImage
+from kvbaton.core.sampling import Sampling
+from kvbaton.scheduler.prefix import PageHashes
+
+
+class Status(Enum):
+    WAITING = auto()
+    RECEIVING = auto()
+    """It has its pages, and a peer is writing KV into them."""
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Sequence:
+    tokens: list[int]
+    """The prompt, and the output that has been committed."""
+    prompt_length: int
+    sampling: Sampling
+    index: int = 0
+    """Which of its request's `n` samples it is."""
+    dp_rank: int = 0
+    siblings: list["Sequence"] = field(default_factory=list)
+    """The request's other samples. They are forked off once the prompt's KV is there."""
+    hashes: PageHashes | None = None
+    """None keeps it out of the prefix cache."""
+    lora: Hashable | None = None
+    images: list[PromptImage] = field(default_factory=list)
+    has_prefiller: bool = False
+    """Whether a peer can compute the KV of all its tokens but the last."""
+    wants_prompt_logprobs: bool = False
+    """True until its first token. It must then compute every position itself."""
+    queued_at: float | None = None
+    """When it arrived, until the node starts on it."""
+
+    max_length: int = field(init=False)
+    status: Status = Status.WAITING
+    arrival: int = 0
+    """Its place in the order of arrival."""
+    pages: list[int] = field(default_factory=list)
+    row: int = -1
+    """Its row in the device's tables, from its first decode on."""
+    lora_slot: int = -1
+    num_reserved_seqs: int = 0
+    """Its share of `max_num_seqs`: one, and one for each sibling that is not forked yet."""
+    num_computed_tokens: int = 0
+    """Positions whose KV is there, or is being computed by a step in flight."""
+    num_cached_tokens: int = 0
+    """Positions that it found in the prefix cache when it was last admitted."""
+    num_offered_pages: int = 0
+    """How many of its pages the prefix cache has seen."""
+    inflight_refs: int = 0
+    """The steps in flight (0 to 2), or the transfer, that can still write to its pages."""
+    num_pending_images: int = 0
+    """Calls to the image processor that must return before it can be prefilled."""
+    tiles: dict[bytes, np.ndarray] = field(default_factory=dict)
+    """Its images' tiles by digest, while it prefills."""
+    drafts: list[int] = field(default_factory=list)
+    """The draft tokens that its row holds after the last committed step."""
+    draft_gap: int | None = None
+    """The first position whose KV the draft model lacks, because it has rested."""
+
+    def __post_init__(self) -> None:
+        self.max_length = self.prompt_length + self.sampling.max_tokens
+
+    @property
+    def serves_peer(self) -> bool:
+        """It makes no tokens. The messenger reads its pages, so it is never preempted."""
+        return not self.sampling.max_tokens
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def needs_mask(self) -> bool:
+        sampling = self.sampling
+        if sampling.constraint or sampling.allowed_token_ids:
+            return True
+        return sampling.min_tokens > 0 and self.output_length < sampling.min_tokens
+
+    def images_from(self, position: int) -> list[PromptImage]:
+        return [image for image in self.images if image.positions[-1] >= position]

@@ -1,0 +1,114 @@
+"""Serves the KV that peers ask for: from the prefix cache at once, and the rest as it is computed.
+
+A job's sequence stays with the scheduler, holding its pages, until the messenger has no more use for them.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sent
+from kvbaton.core import logs
+from kvbaton.core.errors import RequestError
+from kvbaton.core.sampling import Sampling
+from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
+from kvbaton.scheduler.batch import Batch
+from kvbaton.scheduler.sequence import Sequence, Status
+from prefiller.timeline import Timelines, TransferRecord
+
+_KV_ONLY = Sampling(max_tokens=0)
+
+
+@dataclass
+class _Job:
+    request: Requested
+    arrived_at: float
+    request_id: str = ""
+    sequence: Sequence | None = None
+    """None while the driver prepares its inputs."""
+    launched_at: float | None = None
+
+
+class Prefiller:
+    def __init__(self, node: Node) -> None:
+        self._node, self._metrics = node, node.metrics
+        self._jobs: dict[int, _Job] = {}
+        self._by_sequence: dict[Sequence, _Job] = {}
+        self.timelines = Timelines()
+
+    @property
+    def idle(self) -> bool:
+        return not self._jobs
+
+    def requested(self, notice: Requested, now: float) -> None:
+        """A peer wants KV. `add` or `refuse` follows, once the driver has prepared the prompt."""
+        if self._node.draining:
+            self.refuse(notice.job, RequestError("this prefiller is shutting down"))
+        elif len(self._jobs) >= MAX_WAITING:
+            self.refuse(notice.job, RequestError(f"{MAX_WAITING} prompts are queued on this prefiller"))
+        else:
+            self._jobs[notice.job] = _Job(notice, arrived_at=now)
+
+    def add(self, number: int, inputs: PromptInputs) -> None:
+        if not (job := self._jobs.get(number)):  # It was refused or cancelled meanwhile.
+            return
+        job.request_id = inputs.request_id
+        job.sequence = Sequence(
+            tokens=job.request.tokens,
+            prompt_length=len(job.request.tokens),
+            sampling=_KV_ONLY,
+            dp_rank=job.request.group,
+            hashes=inputs.hashes,
+            lora=inputs.lora,
+            images=inputs.images,
+            queued_at=job.arrived_at,
+        )
+        self._by_sequence[job.sequence] = job
+        self._node.schedulers[job.request.group].add(job.sequence)
+
+    def refuse(self, number: int, error: RequestError) -> None:
+        """The peer prefills by itself, and `sent` follows."""
+        self._node.driver.post(Refuse(number, str(error)))
+
+    def admitted(self, sequence: Sequence, now: float) -> None:
+        number = self._by_sequence[sequence].request.job
+        if sequence.num_cached_tokens:
+            self._node.dequeue(sequence, now)
+            self._node.driver.post(Cached(number, sequence.pages[: sequence.num_offered_pages]))
+        self._node.process_images(sequence, partial(self.refuse, number))
+
+    def scheduled(self, dp_rank: int, batch: Batch, now: float) -> None:
+        progress = []
+        for chunk in batch.peer_chunks:
+            job = self._by_sequence[chunk.sequence]
+            self._node.dequeue(chunk.sequence, now)
+            if job.launched_at is None:
+                job.launched_at = now
+            progress.append(Progress(job=job.request.job, computed=chunk.end, pages=chunk.sequence.pages))
+        if progress:
+            self._node.driver.post(Announce(progress, group=dp_rank))
+        if self._node.schedulers[dp_rank].receiving:
+            self._refuse_waiting(dp_rank)
+
+    def sent(self, notice: Sent, now: float) -> None:
+        """The messenger says that no write reads a job's pages any more."""
+        if not (job := self._jobs.pop(notice.job, None)) or not (sequence := job.sequence):
+            return
+        del self._by_sequence[sequence]
+        self._node.finish(sequence)
+        self._metrics.sent_bytes.inc(notice.bytes)
+        if notice.computed_at is not None:
+            began_at = notice.computed_at if job.launched_at is None else job.launched_at
+            self._metrics.prefill_time.observe(notice.computed_at - began_at)
+            self._metrics.transfer_tail.observe(now - notice.computed_at)
+        facts = {"tokens": sequence.prompt_length, "cached_tokens": sequence.num_cached_tokens}
+        logs.requests.info("sent KV", extra=logs.about(job.request_id, **facts, bytes=notice.bytes))
+        self.timelines.add(
+            TransferRecord(job.request_id, len(sequence.tokens), job.arrived_at, notice.history)
+        )
+
+    def _refuse_waiting(self, dp_rank: int) -> None:
+        """A node that waits for KV lets no peer wait for its pages, or two full nodes could wait for ever."""
+        for sequence, job in self._by_sequence.items():
+            if sequence.status is Status.WAITING and sequence.dp_rank == dp_rank:
+                self._node.finish(sequence)
+                self.refuse(job.request.job, RequestError("this node has no room, and waits for KV itself"))
