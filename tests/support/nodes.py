@@ -122,9 +122,14 @@ class Nodes:
                 self.prefiller.stop()
                 self._thread.join(10)
 
-    def submit(self, prompt, remote=True, first_sample=0, output=(), adapter=(), images=(), **sampling):
+    def submit(
+        self, prompt, remote=True, first_sample=0, output=(), adapter=(), images=(), to=None, **sampling
+    ):
+        """`to` is the node that decodes it, by default the decoder. The other one prefills, if `remote`."""
+        node = to or self.decoder
+        other = self.prefiller if node is self.decoder else self.decoder
         wire = Sampling(**{"max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True} | sampling)
-        address = self.prefiller.engine.port.fabric.address if remote and self.prefiller else ""
+        address = other.engine.port.fabric.address if remote and other else ""
         checked = self.decoder.admission.check(prompt, wire)
         lora_path, lora_digest = adapter or ("", "")
         request = Request(
@@ -144,7 +149,7 @@ class Nodes:
             output=list(output),
         )
         reply = self._replies[request.number] = Reply(request)
-        self.decoder.submit(request)
+        node.submit(request)
         return reply
 
     def generate(self, prompt, **options):
