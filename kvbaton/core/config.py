@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import Field, dataclass, field, fields
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Self
 
 from kvbaton.core.errors import StartupError
@@ -181,7 +182,7 @@ class NodeConfig:
     def uses_lora(self) -> bool:
         return bool(self.enable_lora or self.lora_modules or self.lora_folder)
 
-    @property
+    @cached_property
     def speculation(self) -> Speculation | None:
         return Speculation.parse(self.speculative_config) if self.speculative_config else None
 

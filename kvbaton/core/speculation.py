@@ -1,54 +1,58 @@
 """`--speculative-config`: vLLM's keys, checked once."""
 
 import json
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+import msgspec
 
 from kvbaton.core.errors import StartupError
 
 METHODS = ("ngram", "draft_model", "mtp", "eagle3")
 MAX_DRAFTS = 15
 MAX_LOOKUP = 16
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_WANTED = {"method": "a string", "model": "a string", "adaptive": "true or false"}
 
 
-@dataclass(frozen=True)
-class Speculation:
-    method: str
-    num_speculative_tokens: int
-    model: str | None = None
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 4
-    disable_by_batch_size: int | None = None
+class Speculation(msgspec.Struct, frozen=True):
+    method: str = ""
+    num_speculative_tokens: _Positive = 1
+    model: str = ""
+    prompt_lookup_min: _Positive = 2
+    prompt_lookup_max: _Positive = 4
+    disable_by_batch_size: _Positive | None = None
     """No drafts while more sequences than this run."""
-    draft_tensor_parallel_size: int | None = None
+    draft_tensor_parallel_size: _Positive | None = None
     adaptive: bool = True
     """Whether to draft fewer tokens when that is faster."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            given = json.loads(text)
+            given = msgspec.json.decode(text, type=dict)
+        except msgspec.ValidationError:
+            raise _refusal(
+                'expected an object, such as {"method": "ngram", "num_speculative_tokens": 3}'
+            ) from None
         except ValueError as error:
             raise _refusal(f"not valid JSON ({error})") from error
-        if not isinstance(given, dict):
-            raise _refusal('expected an object, such as {"method": "ngram", "num_speculative_tokens": 3}')
         given = {key: value for key, value in given.items() if value is not None}
-        known = {each.name: each.type for each in fields(cls)}
-        for key, value in given.items():
-            if key not in known:
-                raise _refusal(f"unknown key {key!r}; the keys are {', '.join(known)}")
-            kind = str if key in ("method", "model") else bool if key == "adaptive" else int
-            if type(value) is not kind or (type(value) is int and value < 1):
-                wanted = {str: "a string", bool: "true or false", int: "a positive integer"}[kind]
-                raise _refusal(f"{key} must be {wanted}, not {json.dumps(value)}")
-        given["method"] = method = _method(given)
-        if method == "mtp":
-            given.setdefault("num_speculative_tokens", 1)
-        if "num_speculative_tokens" not in given:
+        if unknown := [key for key in given if key not in cls.__struct_fields__]:
+            raise _refusal(f"unknown key {unknown[0]!r}; the keys are {', '.join(cls.__struct_fields__)}")
+        try:
+            read = msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            key = str(error).rpartition("$.")[2].rstrip("`")
+            wanted = _WANTED.get(key, "a positive integer")
+            raise _refusal(f"{key} must be {wanted}, not {json.dumps(given[key])}") from error
+        method = _method(given)
+        if method != "mtp" and "num_speculative_tokens" not in given:
             raise _refusal("num_speculative_tokens is missing")
-        given.setdefault("prompt_lookup_max", max(cls.prompt_lookup_max, given.get("prompt_lookup_min", 0)))
-        given.setdefault("prompt_lookup_min", min(cls.prompt_lookup_min, given["prompt_lookup_max"]))
-        return cls(**given)
+        longest = given.get("prompt_lookup_max", max(read.prompt_lookup_min, read.prompt_lookup_max))
+        shortest = given.get("prompt_lookup_min", min(read.prompt_lookup_min, longest))
+        return msgspec.structs.replace(
+            read, method=method, prompt_lookup_min=shortest, prompt_lookup_max=longest
+        )
 
     def check(self, page_size: int, tp: int) -> None:
         # A step tells the device of one new page for each sequence.

@@ -15,7 +15,7 @@ from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
 from kvbaton.scheduler.batch import Batch, Chunk, StepOutput, TokenLogprobs
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Prefill:
     """What makes a forward pass more than a batch of decodes."""
 
@@ -29,7 +29,7 @@ class Prefill:
     counts_layers: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Step:
     """One DP rank's part of a step."""
 
