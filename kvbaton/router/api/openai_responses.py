@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from kvbaton.router.api.openai_messages import MessageWriter
@@ -60,7 +61,7 @@ class ResponseWriter(ABC):
             if self._plain and not (first or delta.finish_reason):  # Most events are these.
                 count = self._num_logprobs
                 scores = "null" if count is None else self._logprobs([delta], False, count)
-                choice = self._plain_choice % (delta.index, to_json(delta.text), scores)
+                choice = self._plain_choice % (delta.index, encode_basestring_ascii(delta.text), scores)
                 events.append(self._event_start + choice)
                 continue
             more = ""
@@ -232,10 +233,12 @@ class ChatCompletionWriter(ResponseWriter):
         entries = []
         for delta in deltas:
             scores = delta.token.logprobs
-            top = _top(scores, count) if count else ()
-            others = [f"{_entry_start(tokenizer, other, as_id)}{logprob!r}}}" for other, logprob in top]
-            own = f"{_entry_start(tokenizer, delta.token.token_id, as_id)}{_own(scores)!r}"
-            entries.append(f'{own},"top_logprobs":[{",".join(others)}]}}')
+            others = ""
+            if count:
+                top = _top(scores, count)
+                others = ",".join([f"{_entry_start(tokenizer, i, as_id)}{p!r}}}" for i, p in top])
+            start = _entry_start(tokenizer, delta.token.token_id, as_id)
+            entries.append(f'{start}{_own(scores)!r},"top_logprobs":[{others}]}}')
         return f'{{"content":[{",".join(entries)}]}}'
 
 
