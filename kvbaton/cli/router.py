@@ -20,7 +20,7 @@ from kvbaton.core.errors import StartupError
 from kvbaton.core.ports import Ports, allow_many_sockets
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.access import ApiKeys, Tls
-from kvbaton.router.api.servers import Listener, listening
+from kvbaton.router.api.servers import ApiListener, listening
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
 from kvbaton.router.lora_registry import LoRARegistry
 from kvbaton.router.router import Router
@@ -89,7 +89,7 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    async def attach(_: Listener) -> None:
+    async def attach(_: ApiListener) -> None:
         given = [("prefiller", address) for address in arguments.prefill]
         discovery = Discovery(router.cluster, given + [("decoder", address) for address in arguments.decode])
         router.cluster.open()
@@ -101,12 +101,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def make_listener(arguments: argparse.Namespace) -> Listener:
+def make_listener(arguments: argparse.Namespace) -> ApiListener:
     keys = ApiKeys(arguments.api_key or [])
     certfile, keyfile = arguments.ssl_certfile, arguments.ssl_keyfile
     if keyfile and not certfile:
         raise StartupError("--ssl-keyfile needs --ssl-certfile")
-    listener = Listener(_free_ports(arguments), keys, certfile and Tls.load(certfile, keyfile or certfile))
+    listener = ApiListener(_free_ports(arguments), keys, certfile and Tls.load(certfile, keyfile or certfile))
     if listener.ports.exposed and not keys:
         log.warning("whoever reaches %s can use the model; set --api-key", arguments.host)
     elif listener.ports.exposed and not listener.tls:
@@ -144,7 +144,10 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
 
 
 def run_front_door(
-    router: Router, listener: Listener, drain_seconds: float, attend: Callable[[Listener], Awaitable[None]]
+    router: Router,
+    listener: ApiListener,
+    drain_seconds: float,
+    attend: Callable[[ApiListener], Awaitable[None]],
 ) -> None:
     """Serves until `attend`, which gives the router its nodes, raises, or until a signal says to stop.
 

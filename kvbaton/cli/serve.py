@@ -15,7 +15,7 @@ from kvbaton.core.process import count_cores
 from kvbaton.daemon.child import STOP_SECONDS, stop
 from kvbaton.daemon.devices import count_gpus, count_ranks, place
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.router.api.servers import Listener
+from kvbaton.router.api.servers import ApiListener
 from kvbaton.router.router import Router
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def _sharded(config: NodeConfig, tp: int | None, dp: int | None) -> NodeConfig:
     )
 
 
-async def _attend(processes: list[NodeProcess], router: Router, listener: Listener) -> None:
+async def _attend(processes: list[NodeProcess], router: Router, listener: ApiListener) -> None:
     await wait_until_ready(processes, router.cluster)
     router.cluster.open()
     log.info("serving %r at %s/v1", router.names[0], listener.url)

@@ -31,7 +31,7 @@ class MediaConfig:
     edge: int | None = None
 
 
-class PromptImage(NamedTuple):
+class LoadedImage(NamedTuple):
     image: Image
     text: str
     """What stands for it in the prompt."""
@@ -43,7 +43,7 @@ class MediaConnector:
         self._config = config
         self._readers = ThreadPoolExecutor(READERS, "images")
 
-    async def read(self, inputs: Sequence[ImageInput]) -> list[PromptImage]:
+    async def read(self, inputs: Sequence[ImageInput]) -> list[LoadedImage]:
         if not self._vision:
             raise RequestError("the request has an image, but this model takes text only")
         limit = self._config.max_num_images
@@ -62,7 +62,7 @@ class MediaConnector:
                 raise _too_large()
         return images
 
-    def expand_placeholders(self, text: str, images: Sequence[PromptImage]) -> str:
+    def expand_placeholders(self, text: str, images: Sequence[LoadedImage]) -> str:
         """A rendered chat, with each image's own text for its placeholder."""
         assert self._vision
         placeholder = self._vision.placeholder
@@ -111,11 +111,11 @@ async def _body(response: aiohttp.ClientResponse, room: int) -> bytes:
     return bytes(data)
 
 
-def _inspect(vision: Vision, source: str | bytes, edge: int) -> PromptImage:
+def _inspect(vision: Vision, source: str | bytes, edge: int) -> LoadedImage:
     data = source if isinstance(source, bytes) else _from_data_url(source)
     width, height = measure(data)
     tiles, text = vision.describe(width, height, edge)
-    return PromptImage(Image(data=data, edge=edge, tiles=tiles), text)
+    return LoadedImage(Image(data=data, edge=edge, tiles=tiles), text)
 
 
 def _from_data_url(url: str) -> bytes:

@@ -15,7 +15,7 @@ from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, GenerationInput, PromptType
 from kvbaton.router.limits import MAX_CHOICES, Limits
 from kvbaton.router.lora_registry import LoRARegistry
-from kvbaton.router.media import MediaConfig, MediaConnector, PromptImage
+from kvbaton.router.media import LoadedImage, MediaConfig, MediaConnector
 from kvbaton.router.metrics import RouterMetrics
 from kvbaton.router.routing.cluster import Cluster
 from kvbaton.router.routing.policy import Policy
@@ -140,7 +140,7 @@ class Router:
         self,
         prompts: Sequence[PromptType],
         add_special_tokens: bool | None,
-        images: Sequence[PromptImage] = (),
+        images: Sequence[LoadedImage] = (),
     ) -> list[list[int]]:
         max_model_len = self.max_model_len
         images = images or await self._load_images(prompts[0])
@@ -160,7 +160,7 @@ class Router:
         self._admission._check_ids("tokens", ids)
         return await asyncio.to_thread(self.tokenizer.decode, ids)
 
-    async def _load_images(self, prompt: PromptType) -> list[PromptImage]:
+    async def _load_images(self, prompt: PromptType) -> list[LoadedImage]:
         if not (isinstance(prompt, Conversation) and prompt.images):
             return []
         with self._preparing():
@@ -186,7 +186,7 @@ class Router:
         prompt: PromptType,
         add_special_tokens: bool | None,
         max_model_len: int,
-        images: Sequence[PromptImage],
+        images: Sequence[LoadedImage],
     ) -> list[int]:
         if isinstance(prompt, list):
             return prompt

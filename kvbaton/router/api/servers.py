@@ -26,7 +26,7 @@ GOODBYE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Listener:
+class ApiListener:
     ports: Ports
     keys: ApiKeys
     tls: Tls | None
@@ -37,7 +37,7 @@ class Listener:
 
 
 @asynccontextmanager
-async def listening(router: Router, listener: Listener) -> AsyncIterator[Listener]:
+async def listening(router: Router, listener: ApiListener) -> AsyncIterator[ApiListener]:
     """Serves until the block ends. Gives the ports that were bound, which differ from a 0."""
     ports = listener.ports
     tls = listener.tls
