@@ -44,7 +44,9 @@ class _Stream:
 
 class Decoder:
     def __init__(self, node: Node, grammar_masks: GrammarMasks | None = None) -> None:
-        self._node, self._metrics, self._grammar_masks = node, node.metrics, grammar_masks
+        self._node = node
+        self._metrics = node.metrics
+        self._grammar_masks = grammar_masks
         self._streams: dict[Sequence, _Stream] = {}
         self._fetches: dict[int, tuple[Sequence, float]] = {}
         """By transfer: whose KV it is, and when that was asked for."""

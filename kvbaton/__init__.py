@@ -1,1 +1,1 @@
-"""What the daemons share, and the front door."""
+"""Disaggregated LLM serving. CONTRIBUTING.md says what each package does."""

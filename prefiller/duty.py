@@ -30,7 +30,8 @@ class _Job:
 
 class Prefiller:
     def __init__(self, node: Node) -> None:
-        self._node, self._metrics = node, node.metrics
+        self._node = node
+        self._metrics = node.metrics
         self._jobs: dict[int, _Job] = {}
         self._by_sequence: dict[Sequence, _Job] = {}
         self.timelines = Timelines()

@@ -63,7 +63,8 @@ def _events(transfer: TransferRecord, first_track: int, to_unix: float) -> Itera
     for piece in transfer.history.pieces():
         if not size:
             yield span(0, "waiting", transfer.arrived_at, piece.began_at or piece.posted_at)
-        size, name = size + piece.bytes, f"layer {piece.layer}"
+        size += piece.bytes
+        name = f"layer {piece.layer}"
         if piece.began_at is None:
             name += ", cached"
         else:

@@ -3,7 +3,7 @@
     python -m scripts.bench_engine SHAPE [--peer fa2|fa3] [--output FILE]
 
 Both get random weights and the same random prompts, and decode greedily. The limits are from a device copy
-and a matrix product in the same process.
+and a GEMM in the same process.
 """
 
 import argparse

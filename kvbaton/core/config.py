@@ -98,10 +98,10 @@ class NodeConfig:
         "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
     )
     tensor_parallel_size: int = _flag(
-        1, "ranks that split each attention group's weights", type=positive, alias="-tp"
+        1, "ranks that split each DP rank's weights", type=positive, alias="-tp"
     )
     data_parallel_size: int = _flag(
-        1, "attention groups, each with its own requests", type=positive, alias="-dp"
+        1, "copies of attention, each with its own requests", type=positive, alias="-dp"
     )
     enable_expert_parallel: bool = _flag(
         False, "give each rank some experts whole", action="store_true", alias="-ep"

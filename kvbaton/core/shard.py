@@ -20,7 +20,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Shard:
-    """A node has `dp` attention groups of `tp` ranks. A request lives in one group; experts span them all."""
+    """A node has `dp` DP ranks of `tp` ranks each. A request lives in one DP rank; experts span them all."""
 
     tp: int = 1
     dp: int = 1
@@ -38,7 +38,7 @@ class Shard:
 
     @property
     def tp_rank(self) -> int:
-        """0 for a group's leader, which samples and counts layers."""
+        """TP rank 0 samples and counts layers."""
         return self.rank % self.tp
 
     @property
@@ -47,7 +47,7 @@ class Shard:
         return Piece(0, 1, self.rank == 0)
 
     def in_group(self, replicas: int = 1) -> Piece:
-        """Of a tensor that each attention group splits, with `replicas` neighbours holding the same piece."""
+        """Of a tensor that each DP rank splits, with `replicas` neighbours holding the same piece."""
         first = self.dp_rank == 0 and self.tp_rank % replicas == 0
         return Piece(self.tp_rank // replicas, self.tp // replicas, first)
 

@@ -11,7 +11,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.families import load_model, open_weights
 from kvbaton.models.linear import linears
-from kvbaton.spec_decode.loader import Draft
+from kvbaton.spec_decode.loader import DraftLoader
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class RankWeights:
         self.configs = [shape]
         """With `models`: the target's, and then the draft's if it has weights."""
         draft = (
-            Draft(speculation, checkpoint, shard, dummy)
+            DraftLoader(speculation, checkpoint, shard, dummy)
             if speculation and speculation.method != "ngram"
             else None
         )

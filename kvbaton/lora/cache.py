@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakValueDictionary
 
 import grpc
@@ -28,23 +29,15 @@ class LoraWeights:
     """Every projection's A and scaled B at the greatest rank, as int32."""
 
 
-class Packing:
-    def __init__(self, model: ModelConfig, rank: int, dtype: torch.dtype) -> None:
-        self._shapes, self._rank, self._dtype = projections(model), rank, dtype
-
-    def empty(
-        self, device: torch.device | None = None, pinned: bool = False
-    ) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
-        """Zeroed words, and the views of them that are each projection's A and B."""
-        sizes = [self._rank * size for outputs, inputs in self._shapes.values() for size in (inputs, outputs)]
-        words = torch.zeros(
-            -(-sum(sizes) * self._dtype.itemsize // 4), dtype=torch.int32, device=device, pin_memory=pinned
-        )
-        parts = iter(words.view(self._dtype)[: sum(sizes)].split(sizes))
-        return words, {
-            name: (next(parts).view(self._rank, -1), next(parts).view(-1, self._rank))
-            for name in self._shapes
-        }
+def _allocate(
+    model: ModelConfig, rank: int, dtype: torch.dtype, **placement: Any
+) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
+    """An adapter's zeroed words, and the views of them that are each projection's A and B."""
+    shapes = projections(model)
+    sizes = [rank * size for outputs, inputs in shapes.values() for size in (inputs, outputs)]
+    words = torch.zeros(-(-sum(sizes) * dtype.itemsize // 4), dtype=torch.int32, **placement)
+    parts = iter(words.view(dtype)[: sum(sizes)].split(sizes))
+    return words, {name: (next(parts).view(rank, -1), next(parts).view(-1, rank)) for name in shapes}
 
 
 class LoraCache:
@@ -53,8 +46,10 @@ class LoraCache:
     def __init__(
         self, config: NodeConfig, model: ModelConfig, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._config, self._model, self._device = config, model, device
-        self._packing = Packing(model, config.max_lora_rank, dtype)
+        self._config = config
+        self._model = model
+        self._device = device
+        self._dtype = dtype
         paths = [each.partition("=")[2] for each in config.lora_modules]
         self._listed = {read_adapter(path, model, config.max_lora_rank)[1]: path for path in paths}
         self._reader = ThreadPoolExecutor(1, "adapters")
@@ -87,21 +82,25 @@ class LoraCache:
                 raise StartupError("its copy is not the one that the router loaded")
         except StartupError as error:
             raise RequestError(f"a node cannot use the adapter: {error}", _UNFIT) from error
-        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
-            words, views = self._packing.empty(pinned=self._device.type == "cuda")
+        is_gpu = self._device.type == "cuda"
+        with torch.cuda.device(self._device if is_gpu else -1):
+            words, views = _allocate(self._model, config.max_lora_rank, self._dtype, pin_memory=is_gpu)
         for name, term in terms.items():
-            a, b = (
-                torch.frombuffer(each["data"], dtype=getattr(torch, DTYPES[each["dtype"]])).view(
-                    each["shape"]
-                )
-                for each in (term.a, term.b)
-            )
-            views[name][0][: len(a)], views[name][1][:, : len(a)] = a, b.float() * term.scale
-            # DeviceLoras share their matrix products, where a zero does not cancel an infinity.
+            a, b = views[name]
+            rank = term.a["shape"][0]
+            a[:rank] = _tensor(term.a)
+            b[:, :rank] = _tensor(term.b).float() * term.scale
+            # The slots share their GEMMs, where a zero does not cancel an infinity.
             if not all(each.isfinite().all() for each in views[name]):
                 raise RequestError(f"the adapter's {name} is not finite in this model's dtype", _UNFIT)
         packed = self._held[digest] = LoraWeights(digest, words.numpy())
         return packed
+
+
+def _tensor(stored: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(stored["data"], dtype=getattr(torch, DTYPES[stored["dtype"]])).view(
+        stored["shape"]
+    )
 
 
 class DeviceLoras:
@@ -111,7 +110,7 @@ class DeviceLoras:
         self, linears: Iterable[Linear], config: NodeConfig, model: ModelConfig, like: Tensor
     ) -> None:
         rank = config.max_lora_rank
-        self.arriving, views = Packing(model, rank, like.dtype).empty(like.device)
+        self.arriving, views = _allocate(model, rank, like.dtype, device=like.device)
         self._copies: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(config.max_loras)]
         for linear in linears:
             if linear.parts[0].name not in views:

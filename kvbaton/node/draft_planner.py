@@ -13,7 +13,8 @@ from kvbaton.spec_decode.draft_length import AdaptiveDraftLength
 
 class DraftPlanner:
     def __init__(self, speculation: Speculation, sizes: Sizes, metrics: NodeMetrics) -> None:
-        self._sizes, self._metrics = sizes, metrics
+        self._sizes = sizes
+        self._metrics = metrics
         self._lengths = AdaptiveDraftLength(sizes.draft_lengths, speculation.adaptive)
         self._max_batch_size = speculation.disable_by_batch_size or sizes.max_num_seqs
         self._num_drafted = 0

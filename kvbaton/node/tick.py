@@ -1,5 +1,6 @@
 """A node's tick: admit, schedule, run a step on the executor, and tell the duties what came of it."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -40,50 +41,54 @@ class Executor(Protocol):
         """The only one of the three that waits."""
 
 
+@dataclass
 class StepLoop:
     """The host's two halves of a step. `kvbaton plan` calls them itself, with simulated time in between."""
 
-    def __init__(self, node: Node, decoder: DecodeDuty, prefiller: Duty, drafts: DraftPlanner | None) -> None:
-        self._node, self._decoder, self._prefiller, self._drafts = node, decoder, prefiller, drafts
+    node: Node
+    decoder: DecodeDuty
+    prefiller: Duty
+    drafts: DraftPlanner | None
 
     def schedule(self, now: float) -> list[Batch]:
-        node = self._node
+        node = self.node
         for scheduler in node.schedulers:
             for sequence in scheduler.admit():
-                duty = self._prefiller if sequence.serves_peer else self._decoder
+                duty = self.prefiller if sequence.serves_peer else self.decoder
                 duty.admitted(sequence, now)
-        query_len, num_drafts = self._drafts.choose(node.schedulers) if self._drafts else (1, 0)
+        query_len, num_drafts = self.drafts.choose(node.schedulers) if self.drafts else (1, 0)
         batches = [scheduler.schedule(query_len, num_drafts) for scheduler in node.schedulers]
         for dp_rank, batch in enumerate(batches):
-            self._decoder.scheduled(dp_rank, batch, now)
-            self._prefiller.scheduled(dp_rank, batch, now)
+            self.decoder.scheduled(dp_rank, batch, now)
+            self.prefiller.scheduled(dp_rank, batch, now)
             if batch.chunks or batch.new_decodes:
                 num_tokens = len(batch.new_decodes) + sum(chunk.num_tokens for chunk in batch.chunks)
                 node.metrics.prompt_tokens.inc(num_tokens)
         if any(batches):
             node.metrics.steps.inc()
-            if self._drafts:
-                self._drafts.scheduled(batches, now)
+            if self.drafts:
+                self.drafts.scheduled(batches, now)
         return batches
 
     def update(self, batches: list[Batch], outputs: list[StepOutput]) -> None:
-        if self._drafts:
-            self._drafts.update(batches, outputs)
-        for scheduler, batch, output in zip(self._node.schedulers, batches, outputs, strict=True):
+        if self.drafts:
+            self.drafts.update(batches, outputs)
+        for scheduler, batch, output in zip(self.node.schedulers, batches, outputs, strict=True):
             counts = scheduler.commit(batch, output.tokens)
-            self._decoder.committed(batch, output, counts)
+            self.decoder.committed(batch, output, counts)
             if output.num_encoded_tiles:
-                self._node.metrics.image_tiles.inc(output.num_encoded_tiles)
+                self.node.metrics.image_tiles.inc(output.num_encoded_tiles)
 
     def masks(self, batches: list[Batch]) -> list[np.ndarray | None]:
-        return [self._decoder.masks(batch) if batch.masked else None for batch in batches]
+        return [self.decoder.masks(batch) if batch.masked else None for batch in batches]
 
 
 class PipelinedLoop:
     """A `StepLoop` on an executor, in the order that `Pipeline` gives."""
 
     def __init__(self, loop: StepLoop, executor: Executor, depth: int) -> None:
-        self._loop, self._executor = loop, executor
+        self._loop = loop
+        self._executor = executor
         self._pipeline: Pipeline[list[Batch]] = Pipeline(self, depth)
 
     def tick(self, now: float) -> bool:

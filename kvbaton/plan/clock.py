@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 class Clock:
     def __init__(self) -> None:
-        self.now, self._stopped = 0.0, False
+        self.now = 0.0
+        self._stopped = False
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
 

@@ -44,8 +44,11 @@ class Search:
         self._profile = setup.profile
         self._simulator = Simulator(setup, arrivals)
         self._times = self._simulator.times
-        self._arrivals, self._slo, self._attainment = arrivals, slo, attainment
-        self._nodes, self._trying = nodes, trying
+        self._arrivals = arrivals
+        self._slo = slo
+        self._attainment = attainment
+        self._nodes = nodes
+        self._trying = trying
         # Roughly what the mean request takes of a prefiller, and of a well filled decoder.
         context = round(fmean(each.prompt_tokens + each.output_tokens / 2 for each in arrivals))
         streams = max(1, min(self._profile.seats // 2, self._profile.held_tokens // context))
@@ -57,7 +60,8 @@ class Search:
         )
         self._guess = nodes / (prefill + decode)
         self._prefill_share = prefill / (prefill + decode)
-        self._streams, self._context = streams, context
+        self._streams = streams
+        self._context = context
 
     def colocated(self) -> Goodput:
         """Smaller steps stall streams for less long, so a fair comparison must choose their size too."""

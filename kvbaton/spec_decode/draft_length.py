@@ -20,9 +20,11 @@ MEMORY = 0.97
 
 class AdaptiveDraftLength:
     def __init__(self, lengths: list[int], adaptive: bool) -> None:
-        self._lengths, self._adaptive = lengths, adaptive
+        self._lengths = lengths
+        self._adaptive = adaptive
         self._choice = lengths[-1]
-        self._accepted, self._judged = 1.0, 1.5
+        self._accepted = 1.0
+        self._judged = 1.5
         self._costs: dict[int, dict[int, float]] = defaultdict(dict)
         self._windows = itertools.count(1 - OPENING)
         self._window: list[float] = []
@@ -43,16 +45,19 @@ class AdaptiveDraftLength:
 
     def time(self, sequences: int, length: int, most: int, seconds: float) -> None:
         """A step that did nothing but verify `length` drafts and make as many, where `most` would fit."""
-        if (timing := (sequences.bit_length(), length)) != self._timing:
-            self._timing, self._window = timing, []
+        band = sequences.bit_length()
+        if (band, length) != self._timing:
+            self._timing = (band, length)
+            self._window = []
         self._window.append(seconds)
         if len(self._window) == WINDOW:
-            seconds, self._window = median(self._window), []
             if self._adaptive:
-                self._decide(*timing, seconds, most)
+                self._decide(band, length, median(self._window), most)
+            self._window = []
 
     def _decide(self, band: int, length: int, seconds: float, most: int) -> None:
-        costs, (last_band, last_length, last_seconds) = self._costs[band], self._previous
+        costs = self._costs[band]
+        last_band, last_length, last_seconds = self._previous
         self._previous = band, length, seconds
         # Only neighbours in time compare: the batch and its contexts change from one minute to the next.
         if last_band == band and last_length != length and last_length in costs:

@@ -72,7 +72,8 @@ class NgramDrafter(Drafter):
     """Finds the longest earlier match of the latest tokens, and repeats what followed it."""
 
     def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
+        self._shortest = shortest
+        self._longest = longest
 
     def propose(self, step: DraftRound) -> None:
         table, history = step.rows.table, step.rows.history
@@ -100,7 +101,8 @@ class NgramDrafter(Drafter):
 
 class _LearnedDrafter(Drafter, Generic[M]):
     def __init__(self, draft: LoadedModel[M], collectives: Collectives, sizes: Sizes) -> None:
-        self._draft, self._collectives = draft, collectives
+        self._draft = draft
+        self._collectives = collectives
         max_num_seqs = min(sizes.max_num_seqs, sizes.max_decode_tokens // 2)  # More could verify no draft.
         self._logits = draft.model.head.new_full((max_num_seqs, sizes.vocab_size), -torch.inf)
         self._drawn = self._logits.new_zeros(len(self._logits), columns.RESULT_WIDTH, dtype=torch.int32)

@@ -13,7 +13,7 @@ from kvbaton.models.transformer import Transformer
 from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
 
 
-class Draft:
+class DraftLoader:
     def __init__(self, speculation: Speculation, target: Checkpoint, shard: Shard, dummy: bool) -> None:
         self._method = speculation.method
         self._dummy = dummy
