@@ -20,6 +20,9 @@ class Clock:
         self.stall_rate = 0.0
         self._heap, self._order = [], itertools.count()
 
+    def read(self):
+        return self.now
+
     def pace(self):
         """How slow one kind of thing is. Schedules differ in this, so that each wins its races in some."""
         return self.rng.choice(PACES)

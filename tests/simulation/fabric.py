@@ -17,7 +17,9 @@ class Network:
         self.clock, self.tally = clock, tally
         self.listening, self.ends = {}, []
         self.message_pace, self.write_pace, self.close_pace = clock.pace(), clock.pace(), clock.pace()
-        self.loss_rate = self.spoil_rate = self.mute_rate = 0.0
+        self.loss_rate = self.spoil_rate = self.mute_rate = self.cut_rate = 0.0
+        self.fair_refusals = set()
+        """The reasons given by nodes that had cause to refuse a peer."""
 
 
 class End:
@@ -43,6 +45,10 @@ class End:
         if self.open:
             self.open, network = False, self.fabric.network
             network.clock.soon(network.close_pace, None, self._close, reason)
+
+    def fail(self):
+        self.fabric.network.tally["links cut"] += 1
+        self.outward.put(self.fence, "the link failed")
 
     def hang_up(self):
         if self.peer and not self.mute:
@@ -129,10 +135,12 @@ class Fabric:
         events, self._events = self._events, []
         return events
 
+    def wake(self):
+        self.rank.wake()
+
     def report(self, event):
-        if not self._events:
-            self.rank.wake()
         self._events.append(event)
+        self.wake()
 
     def _open(self):
         end = End(self, next(self._numbers))
@@ -152,7 +160,7 @@ class Fabric:
         network, end, far, length = self.network, flight.end, flight.end.peer, flight.length
         if far.closed:
             return
-        sender, receiver = self.rank.node, far.fabric.rank.node
+        sender, receiver = self.rank.host, far.fabric.rank.host
         receiver.check_write(far.fabric.rank, sender.transfers[flight.job], goal)
         memory = far.fabric.region.memory
         if end.closed:
@@ -161,8 +169,14 @@ class Fabric:
             return
         sender.check_read(self.rank, flight.job, start)
         memory[goal : goal + length] = self.region.memory[start : start + length]
-        if network.spoil_rate and network.clock.rng.random() < network.spoil_rate:
+        has_checksum = goal < receiver.layout.bytes  # Only the first KV group has one.
+        if network.spoil_rate and has_checksum and network.clock.rng.random() < network.spoil_rate:
             memory[goal] ^= 0x55
+        if network.cut_rate and network.clock.rng.random() < network.cut_rate:
+            # With several ranks, this write's own link may outlive the one that fails.
+            network.clock.rng.choice(
+                [each for each in network.ends if each.fabric.rank.host is receiver]
+            ).fail()
         if far.open:
             self._count(flight, far)
 
@@ -172,6 +186,7 @@ class Fabric:
         if not far.counters[flight.tag]:
             del far.counters[flight.tag]
             far.tell(Arrived(far.number, flight.tag))
+            far.fabric.rank.host.race_with_arrival(far.fabric.rank, self.rank.host.transfers[flight.job])
         flight.left -= 1
         if not flight.left and not far.mute:
             end = flight.end

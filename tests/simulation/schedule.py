@@ -1,13 +1,17 @@
-"""One schedule: two prefillers, two decoders, some requests and some faults, all drawn from a seed."""
+"""One schedule: a few nodes, some requests and some faults, all drawn from a seed."""
 
+import json
+import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kv_messenger import Layout
-from tests.simulation.clock import Clock
-from tests.simulation.device import VOCABULARY
+from kvbaton.core.sampling import Sampling
+from tests.simulation.client import Client
+from tests.simulation.clock import PACES, Clock
+from tests.simulation.device import NO_ADAPTER, VOCABULARY
 from tests.simulation.fabric import Network
-from tests.simulation.roles import Decoder, Prefiller
+from tests.simulation.host import Host
 
 LAYERS = 2
 LONGEST_PROMPT = 8
@@ -29,22 +33,34 @@ class Weather:
     timeout: float = 60.0
     cancel_rate: float = 0.0
     refusal_rate: float = 0.0
+    late_cancels: bool = False
+    """Whether requests are cancelled just as their KV arrives, and only then."""
+    slow_steps: bool = False
+    """Whether a sequence decodes for as long as a transfer takes."""
 
 
 class Schedule:
     def __init__(self, seed, tally):
         self.clock, self.tally = Clock(seed), tally
         self.network, rng = Network(self.clock, tally), self.clock.rng
-        self.rng, self.weather = rng, self._draw_weather(rng)
+        self._symmetric = rng.random() < 0.35
+        """Whether any node asks any other, or now and then itself. Their pools are then smaller."""
         self._heads, self._page_size, self._split = rng.choice((1, 2)), rng.choice((2, 3)), rng.random() < 0.5
+        self.rng, self.weather = rng, replace(self._draw_weather(rng), slow_steps=self._symmetric)
+        self._draft_method = rng.choice((None, None, None, "ngram", "draft_model", "eagle3"))
+        self._adapters = rng.choice(([NO_ADAPTER], [NO_ADAPTER], [NO_ADAPTER, 1], [NO_ADAPTER, 1, 1, 2, 3]))
         self.nodes, self._due = {}, 0
         self._stem = rng.choices(range(VOCABULARY), k=LONGEST_PROMPT)
         """What most prompts begin with."""
-        for name in ("prefiller0", "prefiller1", "decoder0", "decoder1"):
+        if self._symmetric:
+            self._prefillers = self._decoders = ["node0", "node1", "node2"][: rng.choice((2, 2, 3))]
+        else:
+            self._prefillers, self._decoders = ["prefiller0", "prefiller1"], ["decoder0", "decoder1"]
+        for name in dict.fromkeys(self._prefillers + self._decoders):
             self._start(name)
         span = rng.choice((0.02, 0.3))
         self._bias = rng.choice((0.5, 0.9))
-        """Towards the first node of each kind, so that requests meet."""
+        """Towards the first node of each role, so that requests meet."""
         for _ in range(rng.randint(2, 6)):
             self._plan(span * rng.random(), self._request)
         for _ in range(0 if self.weather.calm else rng.choice((0, 0, 1, 2))):
@@ -60,32 +76,51 @@ class Schedule:
             self.clock.run(self.clock.now + 0.25, trace)
         self.tally["events"] += self.clock.events
         self.tally["preemptions"] += sum(
-            each.preemptions for node in self.nodes.values() for each in node.schedulers
+            each.num_preemptions for host in self.nodes.values() for each in host.node.schedulers
         )
 
     def _draw_weather(self, rng):
         verify = rng.random() < 0.2
-        if rng.random() < 0.15:
+        if rng.random() < 0.2:
             return Weather(calm=True, verify=verify)
+        if rng.random() < 0.06:
+            return Weather(calm=False, verify=verify, late_cancels=True)
         network = self.network
         self.clock.stall_rate = 0.01 * (rng.random() < 0.1)
-        network.loss_rate = 0.05 * (rng.random() < 0.12)
+        network.loss_rate = 0.05 * (rng.random() < 0.15)
+        if self._split and rng.random() < 0.25:  # Links fail under writes that are slow to land.
+            network.cut_rate, network.write_pace, network.close_pace = 0.2, PACES[-1], PACES[-1]
         network.mute_rate = 0.1 * (rng.random() < 0.03)
         network.spoil_rate = 0.05 * verify
         return Weather(
             False, verify, rng.choice((0.1, 2.0, 2.0)), rng.choice((0, 0.3, 0.9)), rng.choice((0, 0.1))
         )
 
+    def _draw_speculative_config(self, rng):
+        config = {
+            "method": self._draft_method,
+            "model": "draft",
+            "num_speculative_tokens": rng.randint(1, self._page_size - 1),
+            "disable_by_batch_size": rng.choice((None, 1, 2)),  # So that a draft model rests now and then.
+        }
+        return json.dumps(config) if self._draft_method else None
+
     def _start(self, name):
         """A node that restarts keeps its address, and may come back in another shape."""
         rng, size = self.rng, self._page_size
         tp, dp = rng.choice(SPLITS) if self._split else (1, 1)
+        if self.weather.late_cancels:  # Every transfer then waits for news from a second rank.
+            tp, dp = 2, 1
         heads, replicas = max(1, self._heads // tp), max(1, tp // self._heads)
-        pages = -(-LONGEST_PROMPT // size) + rng.randint(1, 5)
-        layout = Layout(LAYERS, pages, heads, size, 1, "float8_e4m3fn", 1, tp, dp, replicas)
-        role = Prefiller if name.startswith("prefiller") else Decoder
-        self.nodes[name] = role(name, self.network, layout, self.weather)
-        self.nodes[name].remember(self._stem[: rng.choice((0, 0, 3, LONGEST_PROMPT))])
+        num_spare = rng.randint(0, 4) if self._symmetric else rng.randint(1, 5)
+        pages = -(-LONGEST_PROMPT // size) + num_spare + 1  # The last one is for padding.
+        kv_groups = [Layout(LAYERS, pages, heads, size, 1, "float8_e4m3fn", 1, tp, dp, replicas)]
+        if self._draft_method in ("draft_model", "eagle3"):
+            kv_groups.append(replace(kv_groups[0], layers=1, heads=1, replicas=tp))
+        drafting = self._draw_speculative_config(rng)
+        self.nodes[name] = Host(name, self.network, self.weather, kv_groups, drafting, self._keep_busy)
+        longest = LONGEST_PROMPT if name in self._prefillers else 4
+        self.nodes[name].remember(self._stem[: rng.choice((0, 0, 4, longest, longest))])
 
     def _plan(self, delay, work, *arguments):
         self._due += 1
@@ -95,22 +130,40 @@ class Schedule:
         self._due -= 1
         work(*arguments)
 
-    def _pick(self, role):
-        return f"{role}{int(self.rng.random() > self._bias)}"
+    def _pick(self, names):
+        return self.rng.choice(names) if self._symmetric else names[self.rng.random() > self._bias]
 
     def _request(self):
+        if host := self.nodes.get(self._pick(self._decoders)):
+            self._submit(host, remote_rate=0.9)
+
+    def _keep_busy(self, host):
+        """A peer has asked it for KV. Left to chance, its own requests would seldom decode just then."""
+        if self._symmetric and self.rng.random() < 0.4:
+            self._submit(host, remote_rate=0.3)
+
+    def _submit(self, host, remote_rate):
         rng = self.rng
-        if decoder := self.nodes.get(self._pick("decoder")):
-            prompt = rng.choices(range(VOCABULARY), k=rng.randint(1, LONGEST_PROMPT))
-            shared = min(len(prompt), rng.choice((0, 3, 4, 6, LONGEST_PROMPT)))
-            prompt[:shared] = self._stem[:shared]
-            limit = min(len(prompt) + rng.choice((1, 2, 3, 7)), decoder.layout.pages * self._page_size)
-            stop_tokens = frozenset(range(rng.choice((0, 15))))
-            prefiller = f"{self._pick('prefiller')}/0" if rng.random() < 0.9 else ""
-            decoder.call(decoder.submit, prompt, limit, stop_tokens, rng.choice((1, 1, 1, 1, 3)), prefiller)
+        length = min(rng.randint(1, LONGEST_PROMPT), host.sizes.max_model_len - 1)
+        prompt = rng.choices(range(VOCABULARY), k=length)
+        shared = min(length, rng.choice((0, 3, 4, 6, LONGEST_PROMPT)))
+        prompt[:shared] = self._stem[:shared]
+        max_tokens = rng.choice((2, 7, 12) if self._symmetric else (1, 2, 3, 7))
+        sampling = Sampling(
+            max_tokens=min(max_tokens, host.sizes.max_model_len - length),
+            n=rng.choice((1, 1, 1, 1, 3)),
+            stop_token_ids=frozenset(range(rng.choice((0, 15)))),
+        )
+        prefiller = self._pick(self._prefillers)
+        while prefiller == host.name and rng.random() < 0.9:
+            prefiller = self._pick(self._prefillers)
+        address = f"{prefiller}/0" if rng.random() < remote_rate else ""
+        if address and prefiller == host.name:
+            self.tally["requests that name their own node"] += 1
+        host.call(host.submit, Client(prompt, sampling, rng.choice(self._adapters), self.tally), address)
 
     def _victim(self):
-        node = self.nodes.get(self._pick(self.rng.choice(("prefiller", "decoder"))))
+        node = self.nodes.get(self._pick(self.rng.choice((self._prefillers, self._decoders))))
         return node if node and node.held is None else None
 
     def _crash(self):
@@ -140,9 +193,7 @@ class Schedule:
 
     def _cut(self):
         if ends := [end for end in self.network.ends if end.peer]:
-            self.tally["links cut"] += 1
-            end = self.rng.choice(ends)
-            end.outward.put(end.fence, "the link failed")
+            self.rng.choice(ends).fail()
 
     def _mute(self):
         if self.network.ends:
@@ -154,9 +205,12 @@ def simulate(seeds, tally=None, trace=None):
     """Returns how often each kind of thing happened, or raises at the first rule that is broken."""
     tally = Counter() if tally is None else tally
     for seed in seeds:
+        logging.disable(logging.WARNING)  # Every failed transfer is logged.
         try:
             Schedule(seed, tally).run(trace)
         except Exception as error:
             replay = f"python -m tests.simulation --first {seed} --schedules 1 --trace"
             raise Violation(f"seed {seed}: {type(error).__name__}: {error}\nReplay: {replay}") from error
+        finally:
+            logging.disable(logging.NOTSET)
     return tally

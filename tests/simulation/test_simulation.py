@@ -4,16 +4,20 @@ import itertools
 import re
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from kv_messenger import Receiver, Sender
 from kv_messenger.peers import Side
+from kvbaton.daemon.input_processor import InputProcessor
+from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.scheduler import Scheduler
+from prefiller.duty import Prefiller
 from tests.simulation.schedule import Violation, simulate
 
-QUICK_SHARE = range(1000)
-HUNTING_GROUND = range(700, 6000)
-"""The rarest races come once in about 700 schedules. Any start would do, and this one meets them early."""
+QUICK_SHARE = range(800)
+HUNTING_GROUND = range(550, 6000)
+"""The rarest races come once in about 400 schedules. Any start would do, and this one meets them early."""
 
 
 def test_no_schedule_breaks_a_rule():
@@ -22,7 +26,15 @@ def test_no_schedule_breaks_a_rule():
     hazards += [f"cancels while {stage}" for stage in ("waiting", "receiving", "running")]
     hazards += [f"transfers {how} from a prefiller's cache" for how in ("wholly", "partly")]
     hazards += [f"partial transfers from a prefiller that has {how}" for how in ("less", "as much", "more")]
-    hazards += ["local prefills after a hit"]
+    hazards += [
+        "local prefills after a hit",
+        "drafts accepted",
+        "drafts rejected",
+        "draft models that caught up",
+    ]
+    hazards += ["tokens of an adapter", "adapters that replaced another", "requests that name their own node"]
+    hazards += ["steps that decode and serve a peer", "peers served while waiting for KV"]
+    hazards += ["refusals by a node that waits for KV"]
     assert [hazard for hazard in hazards if tally[hazard] < 20] == [], "the schedules have grown tame"
     assert tally["transfers"] > len(QUICK_SHARE)
 
@@ -58,15 +70,15 @@ def without_generations(patch):
 
 
 def without_the_zombies_reference(patch):
-    leave = Scheduler._leave
+    free = Scheduler._free
 
     def release_at_once(self, sequence):
         if sequence.row >= 0:  # Only decodes: a transfer's reference stays.
             self.pool.release(sequence.pages)
             sequence.pages, sequence.hashes = [], None
-        leave(self, sequence)
+        free(self, sequence)
 
-    patch.setattr(Scheduler, "_leave", release_at_once)
+    patch.setattr(Scheduler, "_free", release_at_once)
 
 
 def without_the_senders_wait_for_its_writes(patch):
@@ -115,7 +127,7 @@ def without_waiting_for_a_page_before_caching_it(patch):
         admitted = admit(self)
         for sequence in admitted:
             self._offer(sequence, len(sequence.tokens) - 1)
-            sequence.offered = sequence.hit // self._page_size
+            sequence.num_offered_pages = sequence.num_cached_tokens // self.page_size
         return admitted
 
     patch.setattr(Scheduler, "admit", cache_at_once)
@@ -131,6 +143,57 @@ def without_skipping_the_pages_that_the_receiver_holds(patch):
     patch.setattr(Sender, "_claim", send_from_the_first)
 
 
+def without_waiting_for_an_adapters_last_holder(patch):
+    release = LoraSlots.release
+
+    def free_the_slot_at_once(self, lora):
+        release(self, lora)
+        if lora in self._slots:
+            self._idle[lora] = None
+
+    patch.setattr(LoraSlots, "release", free_the_slot_at_once)
+
+
+def without_the_adapter_in_the_page_hashes(patch):
+    prepare = InputProcessor.prepare
+
+    def hash_as_for_the_base_model(self, tokens, extras):
+        inputs, _ = prepare(self, tokens, msgspec.structs.replace(extras, lora_digest=""))
+        return inputs, prepare(self, tokens, extras)[1]
+
+    patch.setattr(InputProcessor, "prepare", hash_as_for_the_base_model)
+
+
+def without_sparing_a_sequence_that_serves_a_peer(patch):
+    give_pages = Scheduler._give_pages
+
+    def preempt_it_too(self, sequence, count, batch):
+        if count > self.pool.free and not self._zombies and self.running[-1].serves_peer:
+            self._preempt(self.running.pop())
+        return give_pages(self, sequence, count, batch)
+
+    patch.setattr(Scheduler, "_give_pages", preempt_it_too)
+
+
+def without_the_refusal_that_prevents_a_mutual_wait(patch):
+    patch.setattr(Prefiller, "_refuse_waiting", lambda self, dp_rank: None)
+
+
+def without_keeping_a_rejected_draft_from_the_cache(patch):
+    commit = Scheduler.commit
+
+    def cache_all_that_the_step_computed(self, batch, tokens):
+        counts = commit(self, batch, tokens)
+        for sequence, count in zip(batch.decodes, counts, strict=True):
+            rejected = 0 < count < batch.query_len
+            # With a head, the hash of that page would need a token which is not known yet.
+            if rejected and sequence.pages and sequence.hashes and not sequence.hashes.lookahead:
+                self._offer(sequence, len(sequence.tokens))
+        return counts
+
+    patch.setattr(Scheduler, "commit", cache_all_that_the_step_computed)
+
+
 MUTATIONS = {
     without_the_drain_rule: "a write landed in a page that its transfer does not hold",
     without_generations: "a wrong token|a write found no counter|a write landed in a page|armed twice",
@@ -142,6 +205,11 @@ MUTATIONS = {
     without_heartbeats: "a wait did not end",
     without_waiting_for_a_page_before_caching_it: "a cached page",
     without_skipping_the_pages_that_the_receiver_holds: "a wrong token",
+    without_waiting_for_an_adapters_last_holder: "a wrong token",
+    without_the_adapter_in_the_page_hashes: "a wrong token",
+    without_sparing_a_sequence_that_serves_a_peer: "a write read a source page that its job does not hold",
+    without_the_refusal_that_prevents_a_mutual_wait: "a transfer failed for no cause: .*no KV within",
+    without_keeping_a_rejected_draft_from_the_cache: "a step wrote to a cached page|a wrong token",
 }
 
 
