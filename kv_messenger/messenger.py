@@ -17,7 +17,7 @@ TICK_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
-class _Driver(ABC):
+class _PortThread(ABC):
     def __init__(
         self, port: Port, notify: Callable[[object], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -64,7 +64,7 @@ class _Driver(ABC):
             self._notify(error)
 
 
-class Messenger(_Driver):
+class Messenger(_PortThread):
     """Post commands to it (`Fetch`, `Abandon`, `Announce`, `Cached`, `Refuse`), and relays' reports.
 
     On its thread, `notify` gets the notices (`Fetched`, `Requested` and `Sent`), or the exception if the
@@ -96,7 +96,7 @@ class Messenger(_Driver):
                 self._inbox.append(report)
 
 
-class Relay(_Driver):
+class Relay(_PortThread):
     """Post the messenger's actions to it. `notify` gets the reports for the messenger, or an exception."""
 
     def _handle(self, item: object) -> None:

@@ -40,17 +40,19 @@ class Prefiller:
     def idle(self) -> bool:
         return not self._jobs
 
-    def requested(self, notice: Requested, now: float) -> None:
-        """A peer wants KV. `add` or `refuse` follows, once the driver has prepared the prompt."""
+    def check(self) -> None:
+        """Raises if a new job is refused. Any thread may call it."""
         if self._node.draining:
-            self.refuse(notice.job, RequestError("this prefiller is shutting down"))
-        elif len(self._jobs) >= MAX_WAITING:
-            self.refuse(notice.job, RequestError(f"{MAX_WAITING} prompts are queued on this prefiller"))
-        else:
-            self._jobs[notice.job] = _Job(notice, arrived_at=now)
+            raise RequestError("this prefiller is shutting down")
+        if len(self._jobs) >= MAX_WAITING:
+            raise RequestError(f"{MAX_WAITING} prompts are queued on this prefiller")
+
+    def requested(self, notice: Requested, now: float) -> None:
+        """A peer wants KV. `add` or `refuse` follows, once the driver has loaded the prompt's adapter."""
+        self._jobs[notice.job] = _Job(notice, arrived_at=now)
 
     def add(self, number: int, inputs: PromptInputs) -> None:
-        if not (job := self._jobs.get(number)):  # It was refused or cancelled meanwhile.
+        if not (job := self._jobs.get(number)):  # It was cancelled meanwhile.
             return
         job.request_id = inputs.request_id
         job.sequence = Sequence(
@@ -108,8 +110,10 @@ class Prefiller:
         )
 
     def _refuse_waiting(self, dp_rank: int) -> None:
-        """A node that waits for KV lets no peer wait for its pages, or two full nodes could wait for ever."""
+        """A node that waits for KV lets no peer wait in its queue, or two full nodes could wait for ever."""
         for sequence, job in self._by_sequence.items():
             if sequence.status is Status.WAITING and sequence.dp_rank == dp_rank:
                 self._node.finish(sequence)
-                self.refuse(job.request.job, RequestError("this node has no room, and waits for KV itself"))
+                self.refuse(
+                    job.request.job, RequestError("this node waits for KV itself, so it queues no peer")
+                )

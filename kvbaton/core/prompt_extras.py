@@ -8,7 +8,7 @@ import numpy as np
 from kvbaton.core.errors import RequestError
 
 
-class ImageFile(msgspec.Struct, frozen=True):
+class ImageFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """As `Image` in node.proto."""
 
     data: bytes
@@ -16,7 +16,9 @@ class ImageFile(msgspec.Struct, frozen=True):
     tiles: int
 
 
-class PromptExtras(msgspec.Struct, frozen=True, kw_only=True):
+class PromptExtras(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A field that this node does not know could change the KV, so it refuses the fetch."""
+
     request_id: str = ""
     cache_salt: str = ""
     lora_path: str = ""

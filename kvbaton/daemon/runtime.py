@@ -176,15 +176,15 @@ class NodeRuntime:
             case Fetched():
                 self.call(partial(self.decoder.fetched, notice, now))
             case Requested():
-                self.call(partial(self.prefiller.requested, notice, now))
-                self._prepare_job(notice)
+                self._prepare_job(notice, now)
             case Sent():
                 self.call(partial(self.prefiller.sent, notice, now))
             case Exception():  # A node that cannot move KV must not look healthy.
                 self.call(partial(_raise, notice))
 
-    def _prepare_job(self, notice: Requested) -> None:
+    def _prepare_job(self, notice: Requested, now: float) -> None:
         try:
+            self.prefiller.check()
             self.admission.check_peer_prompt(notice.tokens)
             inputs, lora = self._inputs.prepare(notice.tokens, PromptExtras.decode(notice.details))
         except RequestError as error:
@@ -197,6 +197,7 @@ class NodeRuntime:
             except RequestError as error:
                 self.prefiller.refuse(notice.job, error)
 
+        self.call(partial(self.prefiller.requested, notice, now))
         self._call_after([lora], add)
 
     def _call_after(self, futures: list[Future[Any] | None], work: Callable[[], None]) -> None:

@@ -61,6 +61,10 @@ def gather(
         except (AuthenticationError, EOFError, OSError) as error:
             log.warning("a rank was turned away (%r); all hosts need the same KVBATON_CLUSTER_SECRET", error)
             continue
+        except (KeyError, ValueError) as error:
+            raise StartupError(
+                "a rank speaks another protocol; run one release on all of a node's hosts"
+            ) from error
         if differing := [
             name for name in terms | present.terms if terms.get(name) != present.terms.get(name)
         ]:

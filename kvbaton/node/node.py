@@ -17,7 +17,7 @@ from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.sequence import Sequence
 
 MAX_WAITING = 4096
-"""Each duty refuses work while this much of its own is queued."""
+"""A node refuses requests while this many sequences wait, and fetches while it has this many jobs."""
 Tiles = dict[bytes, np.ndarray]
 
 

@@ -5,7 +5,8 @@
 - Pages are reserved in `schedule` and tokens counted in `commit`, which may run a step behind.
 - A zombie has ended or been preempted, but is still in a step or a transfer. It keeps its pages, row and
   LoRA slot until `inflight_refs` is zero.
-- Only a younger sequence is preempted for an older one, so the oldest always advances.
+- Only a younger sequence is preempted for an older one, so the oldest always advances. One that serves a peer
+  is never preempted, and holds its pages until the transfer ends or passes its deadline.
 """
 
 import itertools
@@ -96,7 +97,10 @@ class Scheduler:
         """The pages that the prefix cache has for it now."""
         if not sequence.hashes or sequence.wants_prompt_logprobs:
             return []
-        return self.pool.match(sequence.hashes.of_prompt(sequence.tokens))
+        pages = self.pool.match(sequence.hashes.of_prompt(sequence.tokens))
+        if self._catch_up and sequence.serves_peer:  # A peer would not know to fill the draft's gaps.
+            return pages[: self._catch_up.count_whole(pages)]
+        return pages
 
     def received(self, sequence: Sequence, *, complete: bool) -> None:
         """A transfer is over and nothing more can land. If it is not complete, the node prefills."""
@@ -253,10 +257,10 @@ class Scheduler:
             if needed <= self.pool.free:
                 break
             # Pages that are about to come back are worth the wait, since a preemption costs a prefill.
-            youngest = self.running[-1]
-            if self._zombies or youngest.serves_peer or youngest is sequence:
+            youngest = next(each for each in reversed(self.running) if not each.serves_peer)
+            if self._zombies or youngest is sequence:
                 return False
-            self._preempt(self.running.pop())
+            self._preempt(youngest)
         pages = self.pool.allocate(needed)
         if copies_tail:  # The batch takes over this sequence's reference to the shared page.
             batch.copies.append((sequence.pages.pop(), pages[0]))
@@ -264,6 +268,7 @@ class Scheduler:
         return True
 
     def _preempt(self, victim: Sequence) -> None:
+        self.running.remove(victim)
         victim.status = Status.WAITING
         insort(self.waiting, victim, key=_ARRIVAL)
         self.num_preemptions += 1

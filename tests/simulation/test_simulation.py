@@ -169,7 +169,7 @@ def without_sparing_a_sequence_that_serves_a_peer(patch):
 
     def preempt_it_too(self, sequence, count, batch):
         if count > self.pool.free and not self._zombies and self.running[-1].serves_peer:
-            self._preempt(self.running.pop())
+            self._preempt(self.running[-1])
         return give_pages(self, sequence, count, batch)
 
     patch.setattr(Scheduler, "_give_pages", preempt_it_too)
