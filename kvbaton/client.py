@@ -2,9 +2,11 @@
 
 import json
 import os
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, ClassVar, TypedDict, Unpack, cast
 
 import grpc
 
@@ -65,98 +67,68 @@ class Options(TypedDict, total=False):
     return_prompt_token_ids: bool
 
 
-class Client:
+class _Connection:
+    _api: ClassVar[Any]
+    """`grpc` or `grpc.aio`, which open channels in the same way."""
+
     def __init__(
         self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
     ) -> None:
-        self._metadata = _authorization(api_key)
-        self._channel = (
-            grpc.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
-            if tls
-            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        )
-        self._stub = router_pb2_grpc.RouterStub(self._channel)
+        if tls:
+            trust = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = self._api.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        else:
+            self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
+        stub = router_pb2_grpc.RouterStub(self._channel)
+        metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._generate = partial(stub.Generate, metadata=metadata)
+        self._describe = partial(stub.DescribeCluster, DescribeClusterRequest(), metadata=metadata)
+
+
+class Client(_Connection, AbstractContextManager["Client"]):
+    _api = grpc
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateResponse, None, None]:
         """Closing the generator cancels the request. `timeout` is for the whole answer, in seconds."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._metadata)
-        try:
+        call = self._generate(_request(prompt, options), timeout=timeout)
+        with _request_errors(call):
             yield from call
-        except grpc.RpcError as error:
-            raise _failure(error) from None
-        finally:
-            call.cancel()
 
     def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
-        try:
-            return self._stub.DescribeCluster(
-                DescribeClusterRequest(), timeout=timeout, metadata=self._metadata
-            )
-        except grpc.RpcError as error:
-            raise _failure(error) from None
+        with _request_errors():
+            return self._describe(timeout=timeout)
 
     def close(self) -> None:
         self._channel.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection, AbstractAsyncContextManager["AsyncClient"]):
     """As `Client`. Make it inside the event loop that will use it."""
 
-    def __init__(
-        self, address: str = _DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Trust = False
-    ) -> None:
-        self._metadata = _authorization(api_key)
-        self._channel = (
-            grpc.aio.secure_channel(address, _credentials(tls), _CHANNEL_OPTIONS)
-            if tls
-            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        )
-        self._stub = router_pb2_grpc.RouterStub(self._channel)
+    _api = grpc.aio
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse, None]:
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._metadata)
-        try:
+        call = self._generate(_request(prompt, options), timeout=timeout)
+        with _request_errors(call):
             async for response in call:
                 yield response
-        except grpc.RpcError as error:
-            raise _failure(error) from None
-        finally:
-            call.cancel()
 
     async def cluster(self, *, timeout: float | None = None) -> ClusterInfo:
-        try:
-            return await self._stub.DescribeCluster(
-                DescribeClusterRequest(), timeout=timeout, metadata=self._metadata
-            )
-        except grpc.RpcError as error:
-            raise _failure(error) from None
+        with _request_errors():
+            return await self._describe(timeout=timeout)
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
-
-
-def _credentials(tls: Trust) -> grpc.ChannelCredentials:
-    return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
 
 
 def _request(prompt: Prompt, options: Options) -> GenerateRequest:
@@ -167,11 +139,9 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
         given["json_schema"] = json.dumps(given["json_schema"])
     if "choice" in given:
         given["choice"] = {"options": given["choice"]}
-    constraint = {
-        key: given.pop(key) for key in Constraint.DESCRIPTOR.fields_by_name if given.get(key) is not None
-    }
-    if constraint.get("json_object") is False:
-        del constraint["json_object"]
+    if given.get("json_object") is False:
+        del given["json_object"]
+    constraint = {key: given.pop(key) for key in Constraint.DESCRIPTOR.fields_by_name if key in given}
     if len(constraint) > 1:
         raise RequestError(f"{' and '.join(constraint)} ask for more than one form; give one")
     sampling = {key: given.pop(key) for key in Sampling.DESCRIPTOR.fields_by_name if key in given}
@@ -188,5 +158,13 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
     return GenerateRequest(sampling=Sampling(constraint=Constraint(**constraint), **sampling), **given)
 
 
-def _failure(error: grpc.RpcError) -> RequestError:
-    return RequestError(error.details() or error.code().name, error.code())
+@contextmanager
+def _request_errors(stream: grpc.RpcContext | None = None) -> Iterator[None]:
+    """Turns gRPC's errors into ours. However the block ends, `stream` is cancelled."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise RequestError(error.details() or error.code().name, error.code()) from None
+    finally:
+        if stream is not None:
+            stream.cancel()

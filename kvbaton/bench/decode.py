@@ -59,15 +59,12 @@ class Measurement:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     NodeConfig.add_arguments(parser)
-    parser.add_argument("--streams", type=positive, nargs="+", default=[1, 8, 32, 128], help="batch sizes")
-    parser.add_argument("--context", type=positive, default=1024, help="tokens in a prompt (default: 1024)")
-    parser.add_argument(
-        "--seconds", type=float, default=2.0, help="the most that a measurement takes (default: 2)"
-    )
-    parser.add_argument(
-        "--answer", type=positive, default=64, help="mean tokens of a short answer (default: 64)"
-    )
-    parser.add_argument("--output", type=Path, help="also write the results to this JSON file")
+    add = parser.add_argument
+    add("--streams", type=positive, nargs="+", default=[1, 8, 32, 128], help="batch sizes")
+    add("--context", type=positive, default=1024, help="tokens in a prompt (default: 1024)")
+    add("--seconds", type=float, default=2.0, help="the most that a measurement takes (default: 2)")
+    add("--answer", type=positive, default=64, help="mean tokens of a short answer (default: 64)")
+    add("--output", type=Path, help="also write the results to this JSON file")
 
 
 def run(arguments: argparse.Namespace) -> int:

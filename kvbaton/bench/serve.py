@@ -30,29 +30,30 @@ SYNTHETIC_REQUESTS = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", "--base-url", help="the server (default: a router on this host)")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--url", "--base-url", help="the server (default: a router on this host)")
+    add(
         "--backend",
         choices=BACKENDS,
         default="vllm",
         help="vllm sends token ids to /v1/completions, as kvbaton and vLLM allow; "
         "openai and openai-chat send text and standard fields only (default: %(default)s)",
     )
-    parser.add_argument("--api-key", metavar="KEY", help=f"the server's (default: ${API_KEY_VARIABLE})")
-    parser.add_argument("--model", metavar="NAME", help="(default: the first that the server lists)")
-    parser.add_argument("--ignore-eos", action="store_true", help="with the openai backends too")
-    parser.add_argument("--dataset-name", choices=["random"], help=argparse.SUPPRESS)  # vLLM needs it.
+    add("--api-key", metavar="KEY", help=f"the server's (default: ${API_KEY_VARIABLE})")
+    add("--model", metavar="NAME", help="(default: the first that the server lists)")
+    add("--ignore-eos", action="store_true", help="with the openai backends too")
+    add("--dataset-name", choices=["random"], help=argparse.SUPPRESS)  # vLLM needs it.
     add_workload_arguments(parser, f"a whole trace, or {SYNTHETIC_REQUESTS}")
-    parser.add_argument(
+    add(
         "--max-concurrency",
         metavar="N",
         type=positive,
         help="closes the loop: a request waits until fewer than N are open, and is timed from then",
     )
     add_slo_argument(parser)
-    parser.add_argument("--label", help="names the run in its results, and in plots")
-    parser.add_argument("--output", "--result-filename", type=Path, help="also write the results as JSON")
-    parser.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
+    add("--label", help="names the run in its results, and in plots")
+    add("--output", "--result-filename", type=Path, help="also write the results as JSON")
+    add("--disable-tqdm", action="store_true", help="show no progress bar")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -9,23 +9,13 @@ from typing import Any
 import numpy as np
 
 from kvbaton.bench.trace import BLOCK_TOKENS, Arrival, read_trace
-from kvbaton.core.config import positive, whole
+from kvbaton.core.config import flag_type, positive, whole
 from kvbaton.core.errors import StartupError
 
 TOKEN_IDS = 256
 """Prompts draw from the first ids only, which any vocabulary has. Speed does not depend on them."""
 MAX_REQUESTS = MAX_TOKENS = 10_000_000
-
-
-def above_zero(text: str) -> float:
-    try:
-        if float(text) >= 1e-6:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
-
-
+above_zero = flag_type(float, "a number above 0", lambda text: float(text) >= 1e-6)
 _SYNTHETIC = {
     "random_input_len": (positive, 1024, "tokens in a prompt, after its prefix"),
     "random_output_len": (positive, 128, "tokens in an answer"),
@@ -38,14 +28,13 @@ _SYNTHETIC = {
 
 def add_workload_arguments(parser: argparse.ArgumentParser, requests: str) -> None:
     group = parser.add_argument_group("load")
-    group.add_argument("--trace", type=Path, help="Azure's CSV or Mooncake's JSON lines (default: synthetic)")
-    group.add_argument(
-        "--requests", "--num-prompts", metavar="N", type=positive, help=f"how many (default: {requests})"
-    )
+    add = group.add_argument
+    add("--trace", type=Path, help="Azure's CSV or Mooncake's JSON lines (default: synthetic)")
+    add("--requests", "--num-prompts", metavar="N", type=positive, help=f"how many (default: {requests})")
     pace = group.add_mutually_exclusive_group()
     pace.add_argument("--speedup", metavar="X", type=above_zero, help="a trace arrives X times as fast")
     pace.add_argument("--request-rate", metavar="R", type=above_zero, help="requests a second, on average")
-    group.add_argument("--seed", type=whole, default=1, help="of prompts and synthetic load (default: 1)")
+    add("--seed", type=whole, default=1, help="of prompts and synthetic load (default: 1)")
     group = parser.add_argument_group("synthetic load")
     for name, (kind, default, text) in _SYNTHETIC.items():
         flag = "--" + name.replace("_", "-")

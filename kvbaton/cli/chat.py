@@ -126,11 +126,11 @@ class ChatSession:
             self.note(_summary(usage, times, reason) + "\n")
 
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+        if self._system:
+            messages = [{"role": "system", "content": self._system}, *messages]
         body = {
             "model": self.model,
-            "messages": [{"role": "system", "content": self._system}, *messages]
-            if self._system
-            else messages,
+            "messages": messages,
             "temperature": self._arguments.temperature,
             "max_tokens": self._arguments.max_tokens,
             "stream": True,

@@ -1,7 +1,7 @@
 """Shows an answer as it arrives: as Markdown on a terminal, and as it is in a pipe."""
 
 import re
-from typing import Self
+from contextlib import AbstractContextManager
 
 from markdown_it import MarkdownIt
 from rich.console import Console
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
-class AnswerView:
+class AnswerView(AbstractContextManager["AnswerView"]):
     """Only the last block is drawn again and again, so a long answer scrolls as usual."""
 
     def __init__(self, console: Console, notes: Console) -> None:
@@ -48,9 +48,6 @@ class AnswerView:
             self._live.start()
         if "\n" in text:
             self._settle()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._end_reasoning()

@@ -8,28 +8,25 @@ import os
 import re
 import signal
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import uvloop
 
-from kvbaton.cli.chat_flags import add_chat_arguments, read_chat_arguments
-from kvbaton.cli.flags import add_process_arguments, seconds
-from kvbaton.cli.media_flags import add_media_arguments, read_media_arguments
-from kvbaton.core.config import API_KEY_VARIABLE, NodeConfig, cluster_secret, port, positive
+from kvbaton.cli.router_flags import GRPC_PORT, add_front_door_arguments
+from kvbaton.core.config import NodeConfig, cluster_secret
 from kvbaton.core.errors import StartupError
 from kvbaton.core.ports import Ports, allow_many_sockets
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.access import ApiKeys, Tls
 from kvbaton.router.api.servers import ApiListener, listening
-from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
+from kvbaton.router.limits import Limits
 from kvbaton.router.lora_registry import LoRARegistry
+from kvbaton.router.media import MediaConfig
 from kvbaton.router.router import Router
 from kvbaton.router.routing.discovery import Discovery
-from kvbaton.router.routing.policy import POLICIES, Policy
+from kvbaton.router.routing.policy import Policy
+from kvbaton.text.dialect import DialectConfig
 
 log = logging.getLogger(__name__)
-
-GRPC_PORT = 50051
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,44 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_front_door_arguments(parser)
     adapters = parser.add_argument_group("adapters")
     NodeConfig.add_flags(adapters, ["lora_modules", "lora_folder", "max_lora_rank"])
-
-
-def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
-    add_process_arguments(parser, 8000)
-    parser.add_argument("--grpc-port", type=port, help=f"0 picks one (default: {GRPC_PORT}, if it is free)")
-    parser.add_argument(
-        "--served-model-name", metavar="NAME", nargs="+", help="what clients call the model (default: MODEL)"
-    )
-    parser.add_argument(
-        "--policy",
-        type=lambda text: text.replace("_", "-"),
-        choices=POLICIES,
-        default=POLICIES[0],
-        help="how nodes are chosen (default: %(default)s)",
-    )
-    add_chat_arguments(parser)
-    add_media_arguments(parser)
-    access = parser.add_argument_group("access")
-    access.add_argument(
-        "--api-key", metavar="KEY", nargs="+", help=f"clients must send one (default: ${API_KEY_VARIABLE})"
-    )
-    access.add_argument("--ssl-certfile", metavar="PEM", type=Path, help="serve both ports over TLS")
-    access.add_argument("--ssl-keyfile", metavar="PEM", type=Path, help="(default: the certificate's file)")
-    limits = parser.add_argument_group("limits")
-    limits.add_argument(
-        "--max-queued-requests",
-        metavar="N",
-        type=positive,
-        help="prompts that may wait for a first token "
-        f"(default: {QUEUED_PER_SEQUENCE} times the decoders' --max-num-seqs, and at least {MIN_QUEUE})",
-    )
-    for flag, default, text in (
-        ("--queue-timeout", Limits.queue_timeout, "how long a prompt may wait for its first token"),
-        ("--resume-timeout", Limits.resume_timeout, "how long a request may wait for another decoder"),
-    ):
-        limits.add_argument(
-            flag, metavar="SECONDS", type=seconds, default=default, help=f"{text} (default: {default:g})"
-        )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -135,8 +94,16 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
     adapters = LoRARegistry(
         checkpoint.config, names, arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank
     )
-    dialect = read_chat_arguments(arguments)
-    media = read_media_arguments(arguments)
+    dialect = DialectConfig(
+        chat_template=arguments.chat_template,
+        template_kwargs=arguments.default_chat_template_kwargs,
+        tool_call_parser=arguments.tool_call_parser,
+        reasoning_parser=arguments.reasoning_parser,
+        enable_auto_tool_choice=arguments.enable_auto_tool_choice,
+    )
+    media = MediaConfig(
+        arguments.allowed_media_domains, arguments.limit_mm_per_prompt, arguments.mm_processor_kwargs
+    )
     router = Router(checkpoint, names, limits, secret, Policy(arguments.policy), dialect, adapters, media)
     reasoning = "taken apart" if router.dialect.reasons else "not looked for"
     log.info("the format of tool calls is %s, and reasoning is %s", router.dialect.format_name, reasoning)

@@ -7,7 +7,8 @@ import secrets
 from dataclasses import replace
 from functools import partial
 
-from kvbaton.cli.router import add_front_door_arguments, make_listener, make_router, run_front_door
+from kvbaton.cli.router import make_listener, make_router, run_front_door
+from kvbaton.cli.router_flags import add_front_door_arguments
 from kvbaton.cli.supervisor import NodeProcess, supervise, wait_until_ready
 from kvbaton.core.config import NodeConfig, positive, whole
 from kvbaton.core.errors import StartupError
@@ -24,15 +25,12 @@ MAX_NODES = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--prefillers", metavar="N", type=whole, default=1, help="with 0, decoders prefill (default: 1)"
-    )
-    parser.add_argument("--decoders", metavar="N", type=positive, default=1, help="(default: 1)")
+    add = parser.add_argument
+    add("--prefillers", metavar="N", type=whole, default=1, help="with 0, decoders prefill (default: 1)")
+    add("--decoders", metavar="N", type=positive, default=1, help="(default: 1)")
     for side, nodes in (("prefill", "prefillers"), ("decode", "decoders")):
         for kind, flag in (("tp", "--tensor-parallel-size"), ("dp", "--data-parallel-size")):
-            parser.add_argument(
-                f"--{side}-{kind}", metavar="N", type=positive, help=f"the {nodes}' own {flag}"
-            )
+            add(f"--{side}-{kind}", metavar="N", type=positive, help=f"the {nodes}' own {flag}")
     add_front_door_arguments(parser)
     NodeConfig.add_arguments(parser)
 

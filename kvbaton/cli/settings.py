@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cli.config_file import Setting, read_config
-from kvbaton.cli.vllm_flags import respell
 from kvbaton.core.config import API_KEY_VARIABLE
 from kvbaton.core.errors import StartupError
 from kvbaton.daemon.child import SETTLED_VARIABLE
@@ -29,7 +28,7 @@ def parse_command(
     if {"-h", "--help"} & set(argv):
         return parser.parse_args(argv)
     flags = _flags(parser)
-    argv = respell(argv, flags)
+    argv = _respell(argv, flags)
     from_environment = {} if environment.get(SETTLED_VARIABLE) else _read_environment(flags, environment)
     finder = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", default=from_environment.pop("config", Setting("", None)).value)
@@ -69,6 +68,25 @@ def parse_command(
             except (argparse.ArgumentTypeError, ValueError) as error:
                 raise StartupError(f"{setting.origin}: {name}: {error}") from None
     return arguments
+
+
+def _respell(argv: list[str], flags: Mapping[str, argparse.Action]) -> list[str]:
+    """As in vLLM, a flag may have underscores for hyphens, and `--model NAME` may stand for MODEL."""
+    takes_model = "model" in flags and not flags["model"].option_strings
+    end = argv.index("--") if "--" in argv else len(argv)
+    words: list[str] = []
+    for word in argv[:end]:
+        flag, equals, value = word.partition("=")
+        if takes_model and flag == "--model" and equals:
+            words += [flag, value]
+        elif flag.startswith("--") and (name := flag[2:].replace("_", "-")) in flags:
+            words.append(f"--{name}{equals}{value}")
+        else:
+            words.append(word)
+    if takes_model and "--model" in words[:-1]:
+        place = words.index("--model")
+        words = [words[place + 1], *words[:place], *words[place + 2 :]]
+    return words + argv[end:]
 
 
 def _advice(name: str, names: Iterable[str], dashes: str = "") -> str:

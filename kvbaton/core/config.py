@@ -4,16 +4,18 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Shard
 from kvbaton.core.speculation import Speculation
 
+T = TypeVar("T")
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _MOST = {
     "block_size": 1 << 16,
@@ -33,6 +35,11 @@ SWITCH_SECONDS = 0.0002
 
 
 def _flag(default: Any, text: str, **options: Any) -> Any:
+    """The default says what kind of flag it is, unless `options` do."""
+    if isinstance(default, bool):
+        options["action"] = argparse.BooleanOptionalAction if default else "store_true"
+    elif isinstance(default, int | float):
+        options.setdefault("type", positive if isinstance(default, int) else float)
     return field(default=default, metadata={"help": text, **options})
 
 
@@ -41,16 +48,23 @@ def cluster_secret() -> bytes:
     return os.fsencode(os.environ.get("KVBATON_CLUSTER_SECRET", "").strip())
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)
+def flag_type(convert: Callable[[str], T], wanted: str, fits: Callable[[str], object]) -> Callable[[str], T]:
+    """For argparse. A text is refused if it does not fit, or if either function raises a `ValueError`."""
+
+    def read(text: str) -> T:
+        with suppress(ValueError):
+            if fits(text):
+                return convert(text)
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return read
 
 
-def whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, not {text!r}")
-    return int(text)
+whole = flag_type(int, "0 or a positive integer", str.isdecimal)
+positive = flag_type(int, "a positive integer", lambda text: text.isdecimal() and int(text) > 0)
+port = flag_type(
+    int, "a port from 0 (any free one) to 65535", lambda text: text.isdecimal() and int(text) <= 65535
+)
 
 
 def _tokens(text: str) -> int:
@@ -76,12 +90,6 @@ def lora_module(text: str) -> str:
     return f"{name}={path}"
 
 
-def port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"must be a port from 0 (any free one) to 65535, not {text!r}")
-    return int(text)
-
-
 @dataclass(frozen=True)
 class NodeConfig:
     model: str
@@ -97,46 +105,38 @@ class NodeConfig:
     kv_cache_dtype: str = _flag(
         "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
     )
-    tensor_parallel_size: int = _flag(
-        1, "ranks that split each DP rank's weights", type=positive, alias="-tp"
-    )
-    data_parallel_size: int = _flag(
-        1, "copies of attention, each with its own requests", type=positive, alias="-dp"
-    )
-    enable_expert_parallel: bool = _flag(
-        False, "give each rank some experts whole", action="store_true", alias="-ep"
-    )
-    nnodes: int = _flag(1, "hosts that the node's ranks are spread over", type=positive)
+    tensor_parallel_size: int = _flag(1, "ranks that split each DP rank's weights", alias="-tp")
+    data_parallel_size: int = _flag(1, "copies of attention, each with its own requests", alias="-dp")
+    enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", alias="-ep")
+    nnodes: int = _flag(1, "hosts that the node's ranks are spread over")
     node_rank: int = _flag(0, "this host's place among them; 0 is the one that routers talk to", type=int)
     master_addr: str = _flag("127.0.0.1", "the address of host 0")
     master_port: int = _flag(29500, "where host 0 waits for the others", type=port)
     load_format: str = _flag(
         "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
     )
-    block_size: int = _flag(16, "tokens in a KV page", type=positive)
+    block_size: int = _flag(16, "tokens in a KV page")
     num_blocks: int | None = _flag(
         None,
         "pages in the KV pool; by default, what memory allows",
         type=positive,
         alias="--num-gpu-blocks-override",
     )
-    gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes", type=float)
+    gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes")
     max_model_len: int | None = _flag(
         None,
         "prompt and output together; by default the model's limit, or what the pool holds",
         type=_length,
     )
-    max_num_seqs: int = _flag(256, "sequences that a node works on at once", type=positive)
+    max_num_seqs: int = _flag(256, "sequences that a node works on at once")
     max_num_batched_tokens: int | None = _flag(
         None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=_tokens
     )
-    enable_prefix_caching: bool = _flag(
-        True, "keep the pages of finished requests for later ones", action=argparse.BooleanOptionalAction
-    )
+    enable_prefix_caching: bool = _flag(True, "keep the pages of finished requests for later ones")
     speculative_config: str | None = _flag(
         None, 'such as {"method": "ngram", "num_speculative_tokens": 3}', metavar="JSON"
     )
-    enable_lora: bool = _flag(False, "make room for adapters; implied by the next two", action="store_true")
+    enable_lora: bool = _flag(False, "make room for adapters; implied by the next two")
     lora_modules: Sequence[str] = _flag(
         (),
         "PEFT adapters, which a request chooses as its model",
@@ -145,23 +145,17 @@ class NodeConfig:
         metavar="NAME=PATH",
     )
     lora_folder: str | None = _flag(None, "adapters within it can be loaded at run time", metavar="FOLDER")
-    max_loras: int = _flag(4, "adapters that are on the device at once", type=positive)
-    max_lora_rank: int = _flag(16, "the greatest rank of an adapter", type=positive)
-    max_cpu_loras: int = _flag(8, "adapters that are kept ready in host memory", type=positive)
-    enforce_eager: bool = _flag(False, "do not use CUDA graphs", action="store_true")
+    max_loras: int = _flag(4, "adapters that are on the device at once")
+    max_lora_rank: int = _flag(16, "the greatest rank of an adapter")
+    max_cpu_loras: int = _flag(8, "adapters that are kept ready in host memory")
+    enforce_eager: bool = _flag(False, "do not use CUDA graphs")
     pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
     fabric: str = _flag("auto", "how KV moves", choices=("auto", "local", "tcp", "shm", "verbs", "efa"))
     min_remote_prefill: int = _flag(64, "shorter prompts are prefilled on the decoder; 0 sends all", type=int)
-    transfer_timeout: float = _flag(
-        60.0, "seconds that a decoder waits for KV before it prefills", type=float
-    )
-    stall_timeout: float = _flag(
-        60.0, "seconds that a step may take before the node is unhealthy", type=float
-    )
-    verify_kv: bool = _flag(
-        False, "compare a checksum of the KV that arrives with the sender's", action="store_true"
-    )
-    measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock", action="store_true")
+    transfer_timeout: float = _flag(60.0, "seconds that a decoder waits for KV before it prefills")
+    stall_timeout: float = _flag(60.0, "seconds that a step may take before the node is unhealthy")
+    verify_kv: bool = _flag(False, "compare a checksum of the KV that arrives with the sender's")
+    measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock")
 
     def __post_init__(self) -> None:
         for name, most in _MOST.items():

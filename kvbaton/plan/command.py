@@ -32,26 +32,25 @@ DEFAULT_SLO = Latencies(ttft=2.0, tpot=0.05)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder; no weights are read")
-    parser.add_argument("--profile", type=Path, required=True, help="from `kvbaton bench profile`")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or a folder; no weights are read")
+    add("--profile", type=Path, required=True, help="from `kvbaton bench profile`")
     size = parser.add_mutually_exclusive_group(required=True)
     size.add_argument("--gpus", metavar="N", type=positive, help="find the best use of N GPUs")
     size.add_argument("--decoders", metavar="N", type=positive, help="simulate this one cluster instead")
-    parser.add_argument("--prefillers", metavar="N", type=whole, help="with --decoders (default: 0)")
+    add("--prefillers", metavar="N", type=whole, help="with --decoders (default: 0)")
     for flag, kind, default, text in (
         ("--link-gbps", above_zero, 400, "Gbit/s between nodes, for each GPU"),
         ("--attainment", above_zero, 0.9, "the share of requests that must meet the SLO"),
         ("--min-remote-prefill", whole, NodeConfig.min_remote_prefill, "as the decoders' flag"),
     ):
-        parser.add_argument(
-            flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})"
-        )
-    parser.add_argument("--num-blocks", metavar="N", type=positive, help="a node's pages (default: profiled)")
-    parser.add_argument("--max-num-batched-tokens", metavar="N", type=positive, help="(default: profiled)")
-    parser.add_argument("--policy", choices=POLICIES, default=POLICIES[0], help="as the router's flag")
+        add(flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})")
+    add("--num-blocks", metavar="N", type=positive, help="a node's pages (default: profiled)")
+    add("--max-num-batched-tokens", metavar="N", type=positive, help="(default: profiled)")
+    add("--policy", choices=POLICIES, default=POLICIES[0], help="as the router's flag")
     add_slo_argument(parser)
     add_workload_arguments(parser, f"{SEARCH_REQUESTS}; with --decoders, a whole trace")
-    parser.add_argument("--output", type=Path, help="also write the results as JSON")
+    add("--output", type=Path, help="also write the results as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:

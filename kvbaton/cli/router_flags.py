@@ -1,0 +1,133 @@
+"""The flags that `kvbaton router` and `kvbaton serve` share, under vLLM's names."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from kvbaton.cli.flags import add_process_arguments, seconds
+from kvbaton.core.config import API_KEY_VARIABLE, port, positive
+from kvbaton.core.errors import RequestError
+from kvbaton.models.vision import MAX_EDGE
+from kvbaton.router.api.schema import parse_object
+from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
+from kvbaton.router.media import MediaConfig
+from kvbaton.router.routing.policy import POLICIES
+from kvbaton.text.dialect import REASONING_PARSERS
+from kvbaton.text.tools import FORMATS
+
+GRPC_PORT = 50051
+
+
+def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
+    add_process_arguments(parser, 8000)
+    add = parser.add_argument
+    add("--grpc-port", type=port, help=f"0 picks one (default: {GRPC_PORT}, if it is free)")
+    add("--served-model-name", metavar="NAME", nargs="+", help="what clients call the model (default: MODEL)")
+    add(
+        "--policy",
+        type=lambda text: text.replace("_", "-"),
+        choices=POLICIES,
+        default=POLICIES[0],
+        help="how nodes are chosen (default: %(default)s)",
+    )
+
+    add = parser.add_argument_group("chats").add_argument
+    add(
+        "--chat-template", metavar="FILE", type=_template, help="a Jinja template in place of the model's own"
+    )
+    add(
+        "--default-chat-template-kwargs",
+        metavar="JSON",
+        type=_variables,
+        default={},
+        help="the template's variables, where a request does not set them",
+    )
+    for flag, names, what in (
+        ("--tool-call-parser", FORMATS, "how the model writes tool calls"),
+        ("--reasoning-parser", REASONING_PARSERS, "how the model marks its reasoning"),
+    ):
+        add(
+            flag,
+            type=lambda text: text.replace("-", "_"),
+            choices=["auto", "none", *names],
+            default="auto",
+            help=f"{what} (default: auto, as the chat template shows)",
+        )
+    add(
+        "--enable-auto-tool-choice",
+        action="store_true",
+        help="refuse to start if the format of tool calls is not known; when it is, they are always on",
+    )
+
+    add = parser.add_argument_group("images").add_argument
+    add(
+        "--allowed-media-domains",
+        metavar="HOST",
+        nargs="+",
+        default=[],
+        help="hosts, with a port or without, that images may be fetched from (default: none)",
+    )
+    add(
+        "--limit-mm-per-prompt",
+        metavar="JSON",
+        type=lambda text: _number(text, ("image",), 0, 1024),
+        default=MediaConfig.max_num_images,
+        help='as {"image": N} (default: %(default)s)',
+    )
+    add(
+        "--mm-processor-kwargs",
+        metavar="JSON",
+        type=lambda text: _number(text, ("size", "longest_edge"), 1, MAX_EDGE),
+        help='what images are scaled to, as {"size": {"longest_edge": N}} (default: the checkpoint\'s)',
+    )
+
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key", metavar="KEY", nargs="+", help=f"clients must send one (default: ${API_KEY_VARIABLE})")
+    add("--ssl-certfile", metavar="PEM", type=Path, help="serve both ports over TLS")
+    add("--ssl-keyfile", metavar="PEM", type=Path, help="(default: the certificate's file)")
+
+    add = parser.add_argument_group("limits").add_argument
+    add(
+        "--max-queued-requests",
+        metavar="N",
+        type=positive,
+        help="prompts that may wait for a first token "
+        f"(default: {QUEUED_PER_SEQUENCE} times the decoders' --max-num-seqs, and at least {MIN_QUEUE})",
+    )
+    for flag, default, text in (
+        ("--queue-timeout", Limits.queue_timeout, "how long a prompt may wait for its first token"),
+        ("--resume-timeout", Limits.resume_timeout, "how long a request may wait for another decoder"),
+    ):
+        add(flag, metavar="SECONDS", type=seconds, default=default, help=f"{text} (default: {default:g})")
+
+
+def _template(text: str) -> str:
+    if "{{" in text or "{%" in text:  # vLLM also takes the template itself.
+        return text
+    try:
+        data = Path(text).expanduser().read_bytes()
+        source = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from None
+    if not source.strip():
+        raise argparse.ArgumentTypeError(f"{text} is empty")
+    return source
+
+
+def _variables(text: str) -> dict[str, Any]:
+    try:
+        return parse_object(text.encode(errors="replace"), "it")
+    except RequestError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _number(text: str, keys: tuple[str, ...], low: int, high: int) -> int:
+    value = json.loads(text)
+    for key in keys:
+        value = value[key] if isinstance(value, dict) and list(value) == [key] else None
+    if type(value) is not int or not low <= value <= high:
+        raise argparse.ArgumentTypeError(
+            f"must set only {'.'.join(keys)}, to an integer from {low} to {high}"
+        )
+    return value
