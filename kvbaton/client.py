@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequen
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict, Unpack, cast
+from typing import Any, TypedDict, Unpack, cast
 
 import grpc
 
@@ -68,7 +68,7 @@ class Options(TypedDict, total=False):
 
 
 class _Connection:
-    _api: ClassVar[Any]
+    _api: Any
     """`grpc` or `grpc.aio`, which open channels in the same way."""
 
     def __init__(

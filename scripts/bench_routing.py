@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kvbaton.core.config import positive
-from kvbaton.router.routing.policy import POLICIES, Policy, Target
-from kvbaton.router.routing.prefixes import Prompt
+from kvbaton.router.routing.policy import POLICIES, NodeLoad, Policy
+from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.prefix import PageHashes
 
@@ -22,7 +22,7 @@ PAGE = 512
 """The tokens that one of the trace's hash ids stands for. Smaller pages would find nothing more."""
 
 
-class Prefiller(Target):
+class Prefiller(NodeLoad):
     def __init__(self, cache_tokens: int, rate: float) -> None:
         super().__init__(cache_tokens)
         self.computed = 0
@@ -56,7 +56,7 @@ class Replay:
         self._tokens = 0
         self.waits: list[float] = []
 
-    def send(self, now: float, prompt: Prompt, hashes: list[bytes]) -> None:
+    def send(self, now: float, prompt: HashedPrompt, hashes: list[bytes]) -> None:
         for node in self._nodes:
             node.advance(now)
         node, charge = self._policy.prefiller(self._nodes, prompt)
@@ -93,7 +93,7 @@ def compare(
         for size in sizes
     }
     for now, tokens in trace:
-        prompt, hashes = Prompt(tokens), PageHashes(PAGE).of_prompt(tokens)
+        prompt, hashes = HashedPrompt(tokens), PageHashes(PAGE).of_prompt(tokens)
         for by_policy in replays.values():
             for replay in by_policy.values():
                 replay.send(now, prompt, hashes)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import uvloop
 
-from kvbaton.bench.endpoints import Target
+from kvbaton.bench.endpoints import Server
 from kvbaton.bench.private_cluster import private_cluster, wait_until_healthy
 from kvbaton.bench.profile import measure, settled
 from kvbaton.bench.profile_file import StepTimes
@@ -75,7 +75,7 @@ def loads(setup: Setup, seconds: float, trace: Path | None) -> list[tuple[str, i
 
 def compare(setup: Setup, url: str, arrivals: list[Arrival], prefillers: int, seed: int) -> list[list[float]]:
     """Measured and predicted medians in ms: of the time to first token, and of inter-token latency."""
-    _, outcomes, seconds = uvloop.run(send_all(Target(url), arrivals, seed))
+    _, outcomes, seconds = uvloop.run(send_all(Server(url), arrivals, seed))
     real = summarize(outcomes, seconds, None)
     run = Simulator(setup, arrivals).run(Deployment(prefillers, 1, setup.profile.step_tokens))
     if real["failed"]:

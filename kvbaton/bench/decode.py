@@ -9,7 +9,8 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     checkpoint = Checkpoint(config.model)
     readings: dict[tuple[str, int, int], Measurement] = {}
     for depth in (1, 2):
-        argv = replace(config, pipeline_depth=depth).to_argv()
-        with private_cluster([*argv, "--prefillers", "0"]) as serve:
-            with Client(str(serve.grpc_address)) as client:
-                [decoder] = client.cluster().nodes
-            load = Load(f"http://{serve.http_address}", decoder.metrics_url, arguments.seconds)
+        with lone_decoder(replace(config, pipeline_depth=depth)) as (url, metrics_url):
+            load = Load(url, metrics_url, arguments.seconds)
             for streams in arguments.streams:
                 for name, settings in _workloads(arguments, checkpoint, depth).items():
                     reading = readings[name, streams, depth] = uvloop.run(load.measure(streams, **settings))
@@ -94,6 +92,14 @@ def run(arguments: argparse.Namespace) -> int:
         settings = {name: getattr(arguments, name) for name in ("model", "context", "seconds", "answer")}
         write_json(arguments.output, {"version": RESULTS_VERSION, **settings, "readings": rows})
     return 0
+
+
+@contextmanager
+def lone_decoder(config: NodeConfig) -> Iterator[tuple[str, str]]:
+    """A decoder that prefills by itself, behind a router. Yields its router's URL and its metrics' URL."""
+    argv = [*config.to_argv(), "--prefillers", "0"]
+    with private_cluster(argv) as serve, Client(str(serve.grpc_address)) as client:
+        yield f"http://{serve.http_address}", client.cluster().nodes[0].metrics_url
 
 
 def _workloads(

@@ -59,7 +59,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Target:
+class Server:
     url: str
     key: str | None = None
     backend: str = "vllm"
@@ -78,23 +78,23 @@ class Endpoint(Protocol):
 
 
 @asynccontextmanager
-async def connect(target: Target) -> AsyncIterator[Endpoint]:
-    if target.backend == "grpc":
-        scheme, _, address = target.url.rstrip("/").rpartition("://")
-        async with AsyncClient(address, api_key=target.key, tls=scheme in ("https", "grpcs")) as client:
+async def connect(server: Server) -> AsyncIterator[Endpoint]:
+    if server.backend == "grpc":
+        scheme, _, address = server.url.rstrip("/").rpartition("://")
+        async with AsyncClient(address, api_key=server.key, tls=scheme in ("https", "grpcs")) as client:
             try:
                 served = (await client.cluster(timeout=10)).models[0]
             except RequestError as error:
                 raise _no_model(address, error, error.code is grpc.StatusCode.UNAUTHENTICATED) from error
-            yield _Grpc(client, target.model or served)
+            yield _Grpc(client, server.model or served)
         return
-    url = (target.url if "://" in target.url else f"http://{target.url}").rstrip("/").removesuffix("/v1")
+    url = (server.url if "://" in server.url else f"http://{server.url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS),
-        headers={"Authorization": f"Bearer {target.key}"} if target.key else {},
+        headers={"Authorization": f"Bearer {server.key}"} if server.key else {},
     ) as session:
-        yield _Http(session, url, target, target.model or await _served_model(session, url))
+        yield _Http(session, url, server, server.model or await _served_model(session, url))
 
 
 def read_event(line: bytes) -> dict[str, Any]:
@@ -108,12 +108,12 @@ def read_event(line: bytes) -> dict[str, Any]:
 
 
 class _Http:
-    def __init__(self, session: aiohttp.ClientSession, url: str, target: Target, model: str) -> None:
+    def __init__(self, session: aiohttp.ClientSession, url: str, server: Server, model: str) -> None:
         self.model = model
         self._session = session
-        self._backend = target.backend
-        self._url = f"{url}/v1/{'chat/' if target.backend == 'openai-chat' else ''}completions"
-        self._exact = target.ignore_eos or target.backend == "vllm"
+        self._backend = server.backend
+        self._url = f"{url}/v1/{'chat/' if server.backend == 'openai-chat' else ''}completions"
+        self._exact = server.ignore_eos or server.backend == "vllm"
 
     def encode(self, prompt: np.ndarray, output_tokens: int) -> bytes:
         body: dict[str, Any] = {"model": self.model, "max_tokens": output_tokens, "temperature": 0}
@@ -122,10 +122,10 @@ class _Http:
             body["ignore_eos"] = True
         if self._backend == "vllm":
             body |= {"prompt": prompt.tolist(), "return_token_ids": True}
-        elif self._backend == "openai":
-            body["prompt"] = _words(prompt)
         else:
-            body["messages"] = [{"role": "user", "content": _words(prompt)}]
+            text = " ".join(_WORDS[prompt % len(_WORDS)])
+            chat = [{"role": "user", "content": text}]
+            body |= {"prompt": text} if self._backend == "openai" else {"messages": chat}
         return json.dumps(body).encode()
 
     async def send(self, request: bytes, outcome: Outcome, due: float) -> None:
@@ -178,10 +178,6 @@ class _Grpc:
             if error.code is grpc.StatusCode.RESOURCE_EXHAUSTED:
                 outcome.refused_after = time.perf_counter() - due
             outcome.error = f"{error.code.name}: {str(error)[:300]}"
-
-
-def _words(prompt: np.ndarray) -> str:
-    return " ".join(_WORDS[prompt % len(_WORDS)])
 
 
 def _pieces(choice: dict[str, Any]) -> int:

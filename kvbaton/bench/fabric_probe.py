@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-import msgpack
 import numpy as np
+from msgspec import msgpack
 from numpy.typing import NDArray
 
 import fabric_lib
@@ -59,10 +59,10 @@ def receive(fabric: Fabric, memory: Memory) -> None:
             if isinstance(event, Closed) and event.link == prober:
                 return
             if isinstance(event, Arrived):
-                fabric.send(event.link, msgpack.packb("arrived"))
+                fabric.send(event.link, msgpack.encode("arrived"))
             elif isinstance(event, Received):
                 try:
-                    match msgpack.unpackb(event.payload):
+                    match msgpack.decode(event.payload):
                         case ["describe"]:
                             answer: object = [region.descriptor, memory.size]
                         case ["expect", int(count)]:
@@ -74,11 +74,11 @@ def receive(fabric: Fabric, memory: Memory) -> None:
                             answer = _checksum(memory, pages, min(length, memory.size))
                         case _:
                             raise ValueError
-                except (ValueError, TypeError, FabricError):
+                except (ValueError, TypeError, RecursionError, FabricError):
                     fabric.fence(event.link, "not a probe")
                     continue
                 prober = event.link
-                fabric.send(event.link, msgpack.packb(answer))
+                fabric.send(event.link, msgpack.encode(answer))
 
 
 def _receive_in_child(name: str, host: str, device: int | None, size: int, parent: Connection) -> None:
@@ -166,8 +166,8 @@ class Probe:
             raise FabricError("the pages that arrived differ from those that were sent")
 
     def _ask(self, *question: object) -> Any:
-        self._fabric.send(self._link, msgpack.packb(question))
-        return msgpack.unpackb(self._next(Received).payload)
+        self._fabric.send(self._link, msgpack.encode(question))
+        return msgpack.decode(self._next(Received).payload)
 
     def _next(self, kind: type[Kind]) -> Kind:
         while True:

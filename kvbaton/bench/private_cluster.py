@@ -4,7 +4,7 @@ import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,10 +26,12 @@ def private_cluster(argv: list[str]) -> Iterator[Child]:
 
 
 def wait_until_healthy(child: Child, command: str) -> None:
-    while not _is_healthy(child):
-        if child.ending:
-            raise StartupError(f"`kvbaton {command}` {child.ending}; see its error above")
+    while not child.ending:
+        if child.http_address:
+            with suppress(OSError), _HTTP.open(f"http://{child.http_address}/health", timeout=5):
+                return
         time.sleep(0.1)
+    raise StartupError(f"`kvbaton {command}` {child.ending}; see its error above")
 
 
 def read_metrics(url: str) -> dict[str, float]:
@@ -40,13 +42,3 @@ def read_metrics(url: str) -> dict[str, float]:
             for sample in family.samples:
                 readings[sample.name.removeprefix("kvbaton_")] += sample.value
     return readings
-
-
-def _is_healthy(serve: Child) -> bool:
-    if not serve.http_address:
-        return False
-    try:
-        _HTTP.open(f"http://{serve.http_address}/health", timeout=5).close()
-    except OSError:
-        return False
-    return True

@@ -14,14 +14,13 @@ from statistics import median
 
 import uvloop
 
-from kvbaton.bench.decode import STEADY_STEPS, Load
-from kvbaton.bench.endpoints import Target
+from kvbaton.bench.decode import STEADY_STEPS, Load, lone_decoder
+from kvbaton.bench.endpoints import Server
 from kvbaton.bench.files import check_writable
-from kvbaton.bench.private_cluster import private_cluster, read_metrics
+from kvbaton.bench.private_cluster import read_metrics
 from kvbaton.bench.profile_file import Profile, Reading, shape_of
 from kvbaton.bench.serve import send_all
 from kvbaton.bench.trace import Arrival
-from kvbaton.client import Client
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
 from kvbaton.daemon.devices import count_gpus
@@ -46,10 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     check_writable(arguments.output)
     config = settled(NodeConfig.from_arguments(arguments))
     model = Checkpoint(config.model).config
-    with private_cluster([*config.to_argv(), "--prefillers", "0"]) as serve:
-        with Client(str(serve.grpc_address)) as client:
-            [decoder] = client.cluster().nodes
-        profile = measure(config, model, f"http://{serve.http_address}", decoder.metrics_url)
+    with lone_decoder(config) as (url, metrics_url):
+        profile = measure(config, model, url, metrics_url)
     profile.save(arguments.output)
     print(f"Wrote the profile of {profile.gpus} x {profile.device} to {arguments.output}")
     return 0
@@ -79,7 +76,7 @@ def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) 
 
     def first_token_ms(length: int) -> float:
         arrivals = [Arrival(0, length, 1)] * REPEATS
-        _, outcomes, _ = uvloop.run(send_all(Target(url), arrivals, next(_SEEDS), concurrency=1))
+        _, outcomes, _ = uvloop.run(send_all(Server(url), arrivals, next(_SEEDS), concurrency=1))
         if error := next((outcome.error for outcome in outcomes if outcome.error), None):
             raise StartupError(f"a prompt of {length} tokens failed with {error!r}")
         return 1000 * median(outcome.token_times[0] for outcome in outcomes)
@@ -117,7 +114,7 @@ def measure(config: NodeConfig, model: ModelConfig, url: str, metrics_url: str) 
         kv_dtype=_kv_dtype(config),
         page_size=config.block_size,
         pages=pages,
-        seats=max_num_seqs,
+        max_num_seqs=max_num_seqs,
         step_tokens=step_tokens,
         max_model_len=config.max_model_len or model.max_positions,
         pipeline_depth=config.pipeline_depth,

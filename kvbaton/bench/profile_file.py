@@ -4,7 +4,6 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -20,8 +19,7 @@ _WRITER = "kvbaton bench profile"
 Size = Annotated[int, msgspec.Meta(gt=0, le=10**8)]
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(msgspec.Struct, frozen=True):
     tokens: Size
     """In the step: one for each stream, or a chunk of one prompt."""
     context: Annotated[int, msgspec.Meta(ge=0, le=10**8)]
@@ -29,15 +27,14 @@ class Reading:
     ms: Annotated[float, msgspec.Meta(gt=0, le=1e8)]
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(msgspec.Struct, frozen=True, rename={"max_num_seqs": "seats"}):
     device: str
     shape: str
     gpus: Size
     kv_dtype: str
     page_size: Size
     pages: Size
-    seats: Size
+    max_num_seqs: Size
     step_tokens: Size
     max_model_len: Size
     pipeline_depth: Size
@@ -51,14 +48,14 @@ class Profile:
         return self.pages * self.page_size
 
     def save(self, path: Path) -> None:
-        write_json(path, {"version": VERSION, **asdict(self)})
+        write_json(path, {"version": VERSION, **msgspec.to_builtins(self)})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         content = read_json(path, VERSION, _WRITER)
         try:
             profile = msgspec.convert(_with_whole_counts(content), cls)
-            if profile.seats > profile.step_tokens:
+            if profile.max_num_seqs > profile.step_tokens:
                 raise ValueError("seats is above step_tokens")
             StepTimes(profile)
         except (ValueError, RecursionError) as error:

@@ -10,19 +10,19 @@ import math
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvbaton.bench.endpoints import BACKENDS, Outcome, Target, connect
+from kvbaton.bench.endpoints import BACKENDS, Outcome, Server, connect
 from kvbaton.bench.files import check_writable, write_json
 from kvbaton.bench.results import RESULTS_VERSION, report, summarize
 from kvbaton.bench.slo import add_slo_argument, read_slo
 from kvbaton.bench.trace import Arrival
-from kvbaton.bench.workload import TOKEN_IDS as TOKEN_IDS
-from kvbaton.bench.workload import add_workload_arguments, make_prompt, rate_of, read_workload, sped_up
+from kvbaton.bench.workload import add_workload_arguments, make_prompt, rate_of, read_workload
 from kvbaton.core.config import API_KEY_VARIABLE, positive
 from kvbaton.core.ports import allow_many_sockets
 
@@ -59,12 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     arrivals, settings = read_workload(arguments, SYNTHETIC_REQUESTS)
     check_writable(arguments.output)
-    target = Target(
-        arguments.url or f"127.0.0.1:{50051 if arguments.backend == 'grpc' else 8000}",
-        arguments.api_key or next(iter(os.environ.get(API_KEY_VARIABLE, "").split()), None),
-        arguments.backend,
-        arguments.model,
-        arguments.ignore_eos,
+    server = Server(
+        url=arguments.url or f"127.0.0.1:{50051 if arguments.backend == 'grpc' else 8000}",
+        key=arguments.api_key or next(iter(os.environ.get(API_KEY_VARIABLE, "").split()), None),
+        backend=arguments.backend,
+        model=arguments.model,
+        ignore_eos=arguments.ignore_eos,
     )
     allow_many_sockets()
     console = Console(stderr=True)
@@ -76,12 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
         refresh_per_second=2,  # Drawing takes the GIL from the thread that times tokens.
         disable=arguments.disable_tqdm or not console.is_terminal,
     ) as progress:
-        bar = progress.add_task("answered", total=len(arrivals))
-        model, outcomes, seconds = uvloop.run(
-            send_all(
-                target, arrivals, arguments.seed, arguments.max_concurrency, lambda: progress.advance(bar)
-            )
-        )
+        answered = partial(progress.advance, progress.add_task("answered", total=len(arrivals)))
+        sending = send_all(server, arrivals, arguments.seed, arguments.max_concurrency, answered)
+        model, outcomes, seconds = uvloop.run(sending)
     rate = rate_of(arrivals)
     results = {
         "version": RESULTS_VERSION,
@@ -102,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def send_all(
-    target: Target,
+    server: Server,
     arrivals: list[Arrival],
     seed: int,
     concurrency: int | None = None,
@@ -116,7 +113,7 @@ async def send_all(
         semaphore.release()
         answered()
 
-    async with connect(target) as endpoint, asyncio.TaskGroup() as tasks:
+    async with connect(server) as endpoint, asyncio.TaskGroup() as tasks:
         start = 0.0
         for index, arrival in enumerate(arrivals):
             request = endpoint.encode(make_prompt(arrival, index, seed), arrival.output_tokens)
@@ -129,9 +126,3 @@ async def send_all(
             tasks.create_task(endpoint.send(request, outcomes[index], due)).add_done_callback(done)
             await asyncio.sleep(0)  # So that it leaves before the next one is encoded.
     return endpoint.model, outcomes, time.perf_counter() - start
-
-
-async def replay(
-    url: str, key: str | None, arrivals: list[Arrival], speedup: float, seed: int
-) -> tuple[str, list[Outcome], float]:
-    return await send_all(Target(url, key), sped_up(arrivals, speedup), seed)

@@ -19,7 +19,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.access import ApiKeys, Tls
 from kvbaton.router.api.servers import ApiListener, listening
 from kvbaton.router.limits import Limits
-from kvbaton.router.lora_registry import LoRARegistry
+from kvbaton.router.lora_registry import LoraRegistry
 from kvbaton.router.media import MediaConfig
 from kvbaton.router.router import Router
 from kvbaton.router.routing.discovery import Discovery
@@ -91,7 +91,7 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         raise StartupError("--queue-timeout must be above 0")
     limits = Limits(arguments.max_queued_requests, arguments.queue_timeout, arguments.resume_timeout)
     names = arguments.served_model_name or [arguments.model]
-    adapters = LoRARegistry(
+    adapters = LoraRegistry(
         checkpoint.config, names, arguments.lora_modules, arguments.lora_folder, arguments.max_lora_rank
     )
     dialect = DialectConfig(

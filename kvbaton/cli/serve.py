@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 from dataclasses import replace
-from functools import partial
 
 from kvbaton.cli.router import make_listener, make_router, run_front_door
 from kvbaton.cli.router_flags import add_front_door_arguments
@@ -17,7 +16,6 @@ from kvbaton.daemon.child import STOP_SECONDS, stop
 from kvbaton.daemon.devices import count_gpus, count_ranks, place
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.servers import ApiListener
-from kvbaton.router.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
     threads = os.environ.get("OMP_NUM_THREADS") or str(share)
     environment = {"OMP_NUM_THREADS": threads, "KVBATON_CLUSTER_SECRET": os.fsdecode(secret)}
     processes: list[NodeProcess] = []
+
+    async def attend(bound: ApiListener) -> None:
+        await wait_until_ready(processes, router.cluster)
+        router.cluster.open()
+        log.info("serving %r at %s/v1", router.names[0], bound.url)
+        await supervise(processes, router.cluster)
+
     try:
         for role, placed in zip(roles, configs, strict=True):
             argv = [*placed.to_argv(), "--drain-timeout", str(arguments.drain_timeout)]
@@ -62,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.enable_log_requests:
                 argv.append("--enable-log-requests")
             processes.append(NodeProcess(role, argv, environment))
-        run_front_door(router, listener, arguments.drain_timeout, partial(_attend, processes, router))
+        run_front_door(router, listener, arguments.drain_timeout, attend)
     finally:
         stop([each.child for each in processes], STOP_SECONDS)
     return 0
@@ -74,10 +79,3 @@ def _sharded(config: NodeConfig, tp: int | None, dp: int | None) -> NodeConfig:
         tensor_parallel_size=tp or config.tensor_parallel_size,
         data_parallel_size=dp or config.data_parallel_size,
     )
-
-
-async def _attend(processes: list[NodeProcess], router: Router, listener: ApiListener) -> None:
-    await wait_until_ready(processes, router.cluster)
-    router.cluster.open()
-    log.info("serving %r at %s/v1", router.names[0], listener.url)
-    await supervise(processes, router.cluster)

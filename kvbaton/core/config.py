@@ -17,15 +17,6 @@ from kvbaton.core.speculation import Speculation
 
 T = TypeVar("T")
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_MOST = {
-    "block_size": 1 << 16,
-    "max_num_batched_tokens": 1 << 24,
-    "tensor_parallel_size": 1 << 10,
-    "data_parallel_size": 1 << 10,
-    "max_loras": 1 << 10,
-    "max_lora_rank": 1 << 12,
-}
-"""Far beyond any use. A typo above these would end in a failed allocation that names no flag."""
 
 API_KEY_VARIABLE = "KVBATON_API_KEY"
 NUM_BUFFERS = 2
@@ -34,13 +25,17 @@ SWITCH_SECONDS = 0.0002
 """How long a rank's thread may have to wait for the GIL. Python's 5 ms are several decode steps."""
 
 
-def _flag(default: Any, text: str, **options: Any) -> Any:
-    """The default says what kind of flag it is, unless `options` do."""
+def _flag(default: Any, text: str, *aliases: str, most: int = 0, **options: Any) -> Any:
+    """The default says what kind of flag it is, unless `options` do.
+
+    `most` is far beyond any use. A typo above it would end in a failed allocation that names no flag.
+    """
     if isinstance(default, bool):
         options["action"] = argparse.BooleanOptionalAction if default else "store_true"
     elif isinstance(default, int | float):
         options.setdefault("type", positive if isinstance(default, int) else float)
-    return field(default=default, metadata={"help": text, **options})
+    options["help"] = f"{text} (default: %(default)s)" if default or type(default) is int else text
+    return field(default=default, metadata={"aliases": aliases, "most": most, "options": options})
 
 
 def cluster_secret() -> bytes:
@@ -105,9 +100,9 @@ class NodeConfig:
     kv_cache_dtype: str = _flag(
         "auto", "fp8 halves the pages and the transfer", choices=("auto", "fp8", "fp8_e4m3")
     )
-    tensor_parallel_size: int = _flag(1, "ranks that split each DP rank's weights", alias="-tp")
-    data_parallel_size: int = _flag(1, "copies of attention, each with its own requests", alias="-dp")
-    enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", alias="-ep")
+    tensor_parallel_size: int = _flag(1, "ranks that split each DP rank's weights", "-tp", most=1024)
+    data_parallel_size: int = _flag(1, "copies of attention, each with its own requests", "-dp", most=1024)
+    enable_expert_parallel: bool = _flag(False, "give each rank some experts whole", "-ep")
     nnodes: int = _flag(1, "hosts that the node's ranks are spread over")
     node_rank: int = _flag(0, "this host's place among them; 0 is the one that routers talk to", type=int)
     master_addr: str = _flag("127.0.0.1", "the address of host 0")
@@ -115,12 +110,12 @@ class NodeConfig:
     load_format: str = _flag(
         "auto", "dummy makes random weights from the config alone", choices=("auto", "safetensors", "dummy")
     )
-    block_size: int = _flag(16, "tokens in a KV page")
+    block_size: int = _flag(16, "tokens in a KV page", most=1 << 16)
     num_blocks: int | None = _flag(
         None,
         "pages in the KV pool; by default, what memory allows",
+        "--num-gpu-blocks-override",
         type=positive,
-        alias="--num-gpu-blocks-override",
     )
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes")
     max_model_len: int | None = _flag(
@@ -130,7 +125,7 @@ class NodeConfig:
     )
     max_num_seqs: int = _flag(256, "sequences that a node works on at once")
     max_num_batched_tokens: int | None = _flag(
-        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=_tokens
+        None, "tokens in a step; by default 8192 on a GPU and 512 on a CPU", type=_tokens, most=1 << 24
     )
     enable_prefix_caching: bool = _flag(True, "keep the pages of finished requests for later ones")
     speculative_config: str | None = _flag(
@@ -145,8 +140,8 @@ class NodeConfig:
         metavar="NAME=PATH",
     )
     lora_folder: str | None = _flag(None, "adapters within it can be loaded at run time", metavar="FOLDER")
-    max_loras: int = _flag(4, "adapters that are on the device at once")
-    max_lora_rank: int = _flag(16, "the greatest rank of an adapter")
+    max_loras: int = _flag(4, "adapters that are on the device at once", most=1024)
+    max_lora_rank: int = _flag(16, "the greatest rank of an adapter", most=4096)
     max_cpu_loras: int = _flag(8, "adapters that are kept ready in host memory")
     enforce_eager: bool = _flag(False, "do not use CUDA graphs")
     pipeline_depth: int = _flag(2, "steps in flight; 1 waits for each step", type=int, choices=(1, 2))
@@ -158,9 +153,9 @@ class NodeConfig:
     measure_gpu_idle: bool = _flag(False, "export the GPU's idle time, by its own clock")
 
     def __post_init__(self) -> None:
-        for name, most in _MOST.items():
-            if (getattr(self, name) or 0) > most:
-                raise StartupError(f"{_spell(name)} can be {most} at most")
+        for setting in _flags(self):
+            if (most := setting.metadata["most"]) and (getattr(self, setting.name) or 0) > most:
+                raise StartupError(f"{_spell(setting.name)} can be {most} at most")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("--gpu-memory-utilization must be above 0 and at most 1")
         if not 0 <= self.node_rank < self.nnodes or self.shard(0).world % self.nnodes:
@@ -188,11 +183,10 @@ class NodeConfig:
 
     @classmethod
     def add_flags(cls, group: argparse._ActionsContainer, names: Collection[str]) -> None:
-        for setting in (setting for setting in _flags(cls) if setting.name in names):
-            shown = " (default: %(default)s)" if setting.default or type(setting.default) is int else ""
-            options = {**setting.metadata, "help": setting.metadata["help"] + shown}
-            aliases = [options.pop("alias")] if "alias" in options else []
-            group.add_argument(_spell(setting.name), *aliases, default=setting.default, **options)
+        for setting in _flags(cls):
+            if setting.name in names:
+                spellings = [_spell(setting.name), *setting.metadata["aliases"]]
+                group.add_argument(*spellings, default=setting.default, **setting.metadata["options"])
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:

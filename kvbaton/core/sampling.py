@@ -76,10 +76,10 @@ class Admission:
                 f"this model's maximum context length is {self.max_model_len} tokens, but the prompt has "
                 f"{len(prompt)} and the output may take {max_tokens}; shorten the prompt or lower max_tokens"
             )
-        self._check_ids("prompt", prompt)
-        self._check_ids("stop_token_ids", wire.stop_token_ids)
-        self._check_ids("allowed_token_ids", wire.allowed_token_ids)
-        self._check_ids("logit_bias", list(wire.logit_bias))
+        self.check_ids("prompt", prompt)
+        self.check_ids("stop_token_ids", wire.stop_token_ids)
+        self.check_ids("allowed_token_ids", wire.allowed_token_ids)
+        self.check_ids("logit_bias", list(wire.logit_bias))
         _within("the length of cache_salt", len(wire.cache_salt), 0, MAX_SALT)
         for bias in wire.logit_bias.values():
             _within("a logit_bias value", bias, -100, 100)
@@ -125,9 +125,9 @@ class Admission:
             raise RequestError(
                 f"the prompt has {len(tokens)} tokens, and this prefiller's limit is {self.max_model_len}"
             )
-        self._check_ids("the prompt", tokens)
+        self.check_ids("the prompt", tokens)
 
-    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+    def check_ids(self, name: str, ids: Sequence[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)
             raise RequestError(f"token id {bad} in {name} is out of range; use 0 to {self.vocab_size - 1}")

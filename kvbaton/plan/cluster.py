@@ -1,13 +1,17 @@
-"""A simulated cluster: the router's real policy in front of prefillers, links and decoders."""
+"""A cluster in simulated time: the router's real policy in front of prefillers, links and decoders."""
 
 import gc
+import heapq
+import itertools
 import logging
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from msgspec import structs
 from prometheus_client import CollectorRegistry
 
 from decoder.request import Connection, Output, Request, TokenOutput
@@ -19,10 +23,9 @@ from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.core.sampling import Sampling
 from kvbaton.node.metrics import NodeMetrics
 from kvbaton.node.node import PromptInputs
-from kvbaton.plan.clock import Clock
 from kvbaton.plan.node import SimulatedNode
-from kvbaton.plan.request import TraceRequest
 from kvbaton.router.routing.policy import POLICIES, Policy
+from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.prefix import PageHashes
 
@@ -57,6 +60,14 @@ class Deployment(NamedTuple):
     """The nodes' --max-num-batched-tokens."""
 
 
+class _TraceRequest(NamedTuple):
+    arrival: Arrival
+    prompt: HashedPrompt
+    """For the router."""
+    page_hashes: list[bytes]
+    """For the nodes."""
+
+
 Watcher = Callable[[int, Latencies], bool]
 """Is told of each request as it ends, and says whether to stop the run."""
 
@@ -68,24 +79,29 @@ class Simulator:
         self.caches = any(arrival.blocks for arrival in arrivals)
         """Where nothing is shared, a cache would only take time."""
         self.metrics = NodeMetrics(CollectorRegistry())
-        page_size = self.setup.profile.page_size
-        self.requests = [
-            TraceRequest.hashed(each, index, page_size) if self.caches else TraceRequest.unhashed(each)
-            for index, each in enumerate(arrivals)
-        ]
+        self.requests = [self._hash(arrival, index) for index, arrival in enumerate(arrivals)]
 
     def run(self, deployment: Deployment, speedup: float = 1.0, watcher: Watcher = lambda *_: False) -> Run:
         gc.disable()  # Each collection would walk every token of every sequence.
         logging.disable(logging.WARNING)  # What simulated nodes log has not happened.
         try:
-            cluster = SimulatedCluster(self, deployment, watcher)
-            for index, request in enumerate(self.requests):
-                cluster.clock.at(request.arrival.seconds / speedup, partial(cluster.route, index))
-            cluster.clock.run()
+            return SimulatedCluster(self, deployment, watcher).play(speedup)
         finally:
             logging.disable(logging.NOTSET)
             gc.enable()
-        return cluster.run
+
+    def _hash(self, arrival: Arrival, index: int) -> _TraceRequest:
+        """This is slow, so it is done once for all the runs of a search."""
+        prompt = HashedPrompt(range(arrival.prompt_tokens))  # Of the tokens, only their number is kept.
+        if not self.caches:
+            return _TraceRequest(arrival, prompt, [])
+        tokens: Any = array("i")
+        for name in arrival.blocks:
+            tokens += array("i", [name]) * min(arrival.block_tokens, arrival.prompt_tokens - len(tokens))
+        tokens += array("i", [-1 - index]) * (arrival.prompt_tokens - len(tokens))
+        prompt.blocks = HashedPrompt(tokens).blocks
+        page_size = self.setup.profile.page_size
+        return _TraceRequest(arrival, prompt, PageHashes(page_size).extend(tokens, len(tokens) // page_size))
 
 
 @dataclass(slots=True)
@@ -105,10 +121,13 @@ class SimulatedCluster:
     def __init__(self, simulator: Simulator, deployment: Deployment, watcher: Watcher) -> None:
         self.simulator = simulator
         self.setup = simulator.setup
-        seats = min(self.setup.profile.seats, deployment.step_tokens)
-        self.profile = replace(self.setup.profile, step_tokens=deployment.step_tokens, seats=seats)
-        self.clock = Clock()
+        self.profile = self.setup.profile
+        self.step_tokens = deployment.step_tokens
         self.run = Run([Latencies()] * len(simulator.requests))
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._stopped = False
         self.prefillers = [SimulatedNode(self) for _ in range(deployment.prefillers)]
         self._decoders = [SimulatedNode(self) for _ in range(deployment.decoders)]
         self._connections = {node: Connection(partial(self._receive, node)) for node in self._decoders}
@@ -116,20 +135,31 @@ class SimulatedCluster:
         self._watcher = watcher
         self._streams: dict[int, _Stream] = {}
 
-    def route(self, index: int) -> None:
+    def at(self, when: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (when, next(self._order), action))
+
+    def play(self, speedup: float) -> Run:
+        for index, request in enumerate(self.simulator.requests):
+            self.at(request.arrival.seconds / speedup, partial(self._route, index))
+        while self._events and not self._stopped:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+        return self.run
+
+    def _route(self, index: int) -> None:
         arrival, prompt, _ = self.simulator.requests[index]
         node = self._policy.decoder(self._decoders, prompt)
         node.load += 1
         prefiller, work = self._policy.prefiller(self.prefillers, prompt) if self.prefillers else (None, 0)
         if prefiller:
             prefiller.load += work
-        self._streams[index] = _Stream(self.clock.now, prefiller, work)
+        self._streams[index] = _Stream(self.now, prefiller, work)
         request = Request(
             connection=self._connections[node],
             number=index,
             prompt=[-1 - index] * arrival.prompt_tokens,
             sampling=Sampling(max_tokens=arrival.output_tokens),
-            arrived_at=self.clock.now,
+            arrived_at=self.now,
             prefiller=str(self.prefillers.index(prefiller)) if prefiller else "",
             extras=PromptExtras(request_id=str(index)),
         )
@@ -148,7 +178,7 @@ class SimulatedCluster:
 
     def _receive(self, node: SimulatedNode, outputs: list[Output]) -> None:
         """Each token stands for one from every step that its batch stood for."""
-        now = self.clock.now
+        now = self.now
         first_step_end = now - (node.num_steps - 1) * node.step_seconds
         for token in outputs:
             assert isinstance(token, TokenOutput)
@@ -166,13 +196,14 @@ class SimulatedCluster:
                 self._finish(token.request)
 
     def _finish(self, index: int) -> None:
-        stream, now = self._streams.pop(index), self.clock.now
+        stream = self._streams.pop(index)
+        now = self.now
         start = stream.arrived_at - self.profile.request_ms / 1000
         tpot = (now - stream.first_at) / max(1, self.simulator.requests[index].arrival.output_tokens - 1)
         self.run.latencies[index] = Latencies(stream.first_at - start, tpot, stream.longest_gap, now - start)
         self.run.seconds = now
         if self._watcher(index, self.run.latencies[index]):
-            self.clock.stop()
+            self._stopped = True
 
 
 def _with_larger_pages(profile: Profile, arrivals: list[Arrival]) -> Profile:
@@ -180,5 +211,5 @@ def _with_larger_pages(profile: Profile, arrivals: list[Arrival]) -> Profile:
     mean = sum(each.prompt_tokens for each in arrivals) // len(arrivals)
     longest = max(each.prompt_tokens + each.output_tokens for each in arrivals)
     factor = 1 << max(1, mean // 32 // profile.page_size).bit_length() - 1
-    larger = replace(profile, page_size=profile.page_size * factor, pages=profile.pages // factor)
+    larger = structs.replace(profile, page_size=profile.page_size * factor, pages=profile.pages // factor)
     return larger if larger.held_tokens >= longest else profile

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
 from rich.console import Console
 
 from kv_messenger.layout import ELEMENT_BYTES
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError("--gpus chooses the prefillers; to name them, give --decoders instead")
     profile = Profile.load(arguments.profile)
     step_tokens = arguments.max_num_batched_tokens or profile.step_tokens
-    profile = replace(profile, pages=arguments.num_blocks or profile.pages, step_tokens=step_tokens)
+    profile = structs.replace(profile, pages=arguments.num_blocks or profile.pages, step_tokens=step_tokens)
     setup = make_setup(Checkpoint(arguments.model).config, profile, arguments.link_gbps)
     setup = replace(setup, policy=arguments.policy, min_remote=arguments.min_remote_prefill)
     arrivals, settings, note = _read_load(arguments, profile)

@@ -15,7 +15,7 @@ from kv_messenger import Announce, Cached, Fetch, Fetched, Progress, Refuse, Req
 from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.node.node import Node
 from kvbaton.node.tick import StepLoop
-from kvbaton.router.routing.policy import Target
+from kvbaton.router.routing.policy import NodeLoad
 from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.scheduler import Scheduler
 from prefiller.duty import Prefiller
@@ -37,17 +37,17 @@ class _Transfer:
     """The positions that the receiver has, or that are on their way."""
 
 
-class SimulatedNode(Target):
+class SimulatedNode(NodeLoad):
     def __init__(self, cluster: "SimulatedCluster") -> None:
         profile = cluster.profile
-        super().__init__(profile.held_tokens if cluster.simulator.caches else 0, profile.seats)
+        max_num_seqs = min(profile.max_num_seqs, cluster.step_tokens)
+        super().__init__(profile.held_tokens if cluster.simulator.caches else 0, max_num_seqs)
         self._cluster = cluster
-        self._clock = cluster.clock
         self._scheduler = Scheduler(
             num_pages=profile.pages,
             page_size=profile.page_size,
-            max_num_seqs=profile.seats,
-            max_num_batched_tokens=profile.step_tokens,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=cluster.step_tokens,
             min_remote_prefill=cluster.setup.min_remote,
         )
         node = Node([self._scheduler], cluster.simulator.metrics, driver=self)
@@ -72,7 +72,7 @@ class SimulatedNode(Target):
             work()
             self._start()
             return
-        num_steps = min(self.num_steps, int((self._clock.now - self._began_at) / self.step_seconds) + 1)
+        num_steps = min(self.num_steps, int((self._cluster.now - self._began_at) / self.step_seconds) + 1)
         if adds_work:
             num_steps += self._cluster.profile.pipeline_depth - 1
         self._inbox.append((self._num_ended + num_steps, work))
@@ -84,13 +84,15 @@ class SimulatedNode(Target):
             case Fetch():
                 sender = self._cluster.prefillers[int(command.address)]
                 serve = partial(sender.call, partial(sender._serve, command, self), adds_work=True)
-                self._clock.at(self._clock.now + MESSAGE_SECONDS, serve)
+                self._cluster.at(self._cluster.now + MESSAGE_SECONDS, serve)
             case Cached(job, pages):
-                self._send(job, len(pages) * self._scheduler.page_size, self._clock.now)
+                self._send(job, len(pages) * self._scheduler.page_size, self._cluster.now)
             case Announce(chunks):
                 self._announced = chunks
             case Refuse(job, reason):
-                self._clock.at(self._clock.now + MESSAGE_SECONDS, partial(self._end_transfer, job, reason))
+                self._cluster.at(
+                    self._cluster.now + MESSAGE_SECONDS, partial(self._end_transfer, job, reason)
+                )
 
     def process_images(self, *_: Any) -> None:
         raise NotImplementedError("a trace has no images")
@@ -101,7 +103,7 @@ class SimulatedNode(Target):
         if not batch and self._inbox:
             batch = self._schedule(max(due for due, _ in self._inbox))
         self._batch = batch
-        self._began_at = self._clock.now
+        self._began_at = self._cluster.now
         if batch:
             context = sum([sequence.num_computed_tokens for sequence in batch.decodes])
             chunks = [(chunk.start, chunk.end) for chunk in batch.chunks]
@@ -116,7 +118,7 @@ class SimulatedNode(Target):
         for due, work in inbox:
             if due <= num_ended:
                 work()
-        [batch] = self._loop.schedule(self._clock.now)
+        [batch] = self._loop.schedule(self._cluster.now)
         return batch
 
     def _steady_steps(self, batch: Batch) -> int:
@@ -131,7 +133,7 @@ class SimulatedNode(Target):
 
     def _end_after(self, num_steps: int) -> None:
         self.num_steps = num_steps
-        self._clock.at(
+        self._cluster.at(
             self._began_at + num_steps * self.step_seconds, partial(self._end, self._batch, num_steps)
         )
 
@@ -146,7 +148,7 @@ class SimulatedNode(Target):
                 if (beyond := sequence.num_computed_tokens - len(sequence.pages) * size) > 0:
                     sequence.pages += self._scheduler.pool.allocate(-(-beyond // size))
         self._loop.update(
-            [batch], [StepOutput(finished_at=self._clock.now, tokens=[[0]] * len(batch.decodes))]
+            [batch], [StepOutput(finished_at=self._cluster.now, tokens=[[0]] * len(batch.decodes))]
         )
         self._num_ended += num_steps
         self._cluster.count(batch, num_steps, self.step_seconds)
@@ -160,7 +162,7 @@ class SimulatedNode(Target):
     def _serve(self, fetch: Fetch, receiver: "SimulatedNode") -> None:
         job = next(self._jobs)
         self._transfers[job] = _Transfer(fetch, receiver, fetch.held * self._scheduler.page_size)
-        self._prefiller.requested(Requested(job, fetch.tokens, group=0), self._clock.now)
+        self._prefiller.requested(Requested(job, fetch.tokens, group=0), self._cluster.now)
         self._prefiller.add(job, self._cluster.inputs(int(PromptExtras.decode(fetch.details).request_id)))
 
     def _send(self, job: int, num_tokens: int, first_layer_at: float) -> None:
@@ -170,11 +172,11 @@ class SimulatedNode(Target):
         transfer.num_sent_tokens = max(transfer.num_sent_tokens, num_tokens)
         self._link_free_at = max(self._link_free_at, first_layer_at) + seconds
         if num_tokens == len(transfer.fetch.tokens) - 1:
-            landed_at = max(self._link_free_at, self._clock.now + seconds / setup.layers)
-            self._clock.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job, None))
+            landed_at = max(self._link_free_at, self._cluster.now + seconds / setup.layers)
+            self._cluster.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job, None))
 
     def _end_transfer(self, job: int, error: str | None) -> None:
-        transfer, now = self._transfers.pop(job), self._clock.now
+        transfer, now = self._transfers.pop(job), self._cluster.now
         self.call(partial(self._prefiller.sent, Sent(job, bytes=0, computed_at=None), now), adds_work=False)
         fetched = Fetched(transfer.fetch.transfer, error)
         transfer.receiver.call(partial(transfer.receiver.decoder.fetched, fetched, now), adds_work=True)

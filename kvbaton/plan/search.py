@@ -30,53 +30,43 @@ class Goodput:
         )
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        setup: Setup,
-        arrivals: list[Arrival],
-        slo: Latencies,
-        attainment: float,
-        nodes: int,
-        trying: Callable[[Deployment, float], object] = lambda *_: None,
-    ) -> None:
-        """`trying` is told of each simulation."""
-        self._profile = setup.profile
-        self._simulator = Simulator(setup, arrivals)
-        self._times = self._simulator.times
-        self._arrivals = arrivals
-        self._slo = slo
-        self._attainment = attainment
-        self._nodes = nodes
-        self._trying = trying
+    setup: Setup
+    arrivals: list[Arrival]
+    slo: Latencies
+    attainment: float
+    nodes: int
+    trying: Callable[[Deployment, float], object] = lambda *_: None
+    """Is told of each simulation."""
+
+    def __post_init__(self) -> None:
+        self._simulator = Simulator(self.setup, self.arrivals)
+        profile = self.setup.profile
+        step = self._simulator.times.step
         # Roughly what the mean request takes of a prefiller, and of a well filled decoder.
-        context = round(fmean(each.prompt_tokens + each.output_tokens / 2 for each in arrivals))
-        streams = max(1, min(self._profile.seats // 2, self._profile.held_tokens // context))
-        prefill = fmean(self._times.step(0, 0, [(0, each.prompt_tokens)]) for each in arrivals)
-        decode = (
-            fmean(each.output_tokens for each in arrivals)
-            * self._times.step(streams, streams * context)
-            / streams
-        )
-        self._guess = nodes / (prefill + decode)
+        context = round(fmean(each.prompt_tokens + each.output_tokens / 2 for each in self.arrivals))
+        streams = max(1, min(profile.max_num_seqs // 2, profile.held_tokens // context))
+        prefill = fmean(step(0, 0, [(0, each.prompt_tokens)]) for each in self.arrivals)
+        num_steps = fmean(each.output_tokens for each in self.arrivals)
+        decode = num_steps * step(streams, streams * context) / streams
+        self._guess = self.nodes / (prefill + decode)
         self._prefill_share = prefill / (prefill + decode)
-        self._streams = streams
-        self._context = context
+        # How long a chunk of some size stalls a decoder that has half as many streams.
+        self._stall = lambda size: step(streams // 2, streams // 2 * context, [(context, context + size)])
 
     def colocated(self) -> Goodput:
         """Smaller steps stall streams for less long, so a fair comparison must choose their size too."""
-        most, streams, context = self._profile.step_tokens, self._streams // 2, self._context
+        most = self.setup.profile.step_tokens
         sizes = [most, *(size for size in (most >> power for power in range(1, 20)) if size >= 128)]
-        stalls = [self._times.step(streams, streams * context, [(context, context + size)]) for size in sizes]
-        start = min(sum(stall > self._slo.itl for stall in stalls), len(sizes) - 1)
-        return self._climb([Deployment(0, self._nodes, size) for size in sizes], start)
+        start = min(sum(self._stall(size) > self.slo.itl for size in sizes), len(sizes) - 1)
+        return self._climb([Deployment(0, self.nodes, size) for size in sizes], start)
 
     def best_split(self) -> Goodput:
-        nodes, step_tokens = self._nodes, self._profile.step_tokens
-        start = min(max(1, round(self._prefill_share * nodes)), nodes - 1)
-        return self._climb(
-            [Deployment(count, nodes - count, step_tokens) for count in range(1, nodes)], start - 1
-        )
+        step_tokens = self.setup.profile.step_tokens
+        splits = [Deployment(count, self.nodes - count, step_tokens) for count in range(1, self.nodes)]
+        prefillers = min(max(1, round(self._prefill_share * self.nodes)), self.nodes - 1)
+        return self._climb(splits, prefillers - 1)
 
     def _climb(self, deployments: list[Deployment], start: int) -> Goodput:
         """Goodput is taken to rise and then fall along `deployments`."""
@@ -100,18 +90,18 @@ class Search:
         return Goodput(deployment, good)
 
     def _meets(self, deployment: Deployment, rate: float) -> bool:
-        self._trying(deployment, rate)
+        self.trying(deployment, rate)
         # The first requests find an empty cluster, and the last ones leave an emptying one.
-        count = len(self._arrivals)
+        count = len(self.arrivals)
         steady, misses = range(count // 5, count - count // 10), 0
-        allowed = len(steady) - math.ceil(self._attainment * len(steady))
+        allowed = len(steady) - math.ceil(self.attainment * len(steady))
 
         def hopeless(index: int, latencies: Latencies) -> bool:
             nonlocal misses
-            misses += index in steady and not latencies.within(self._slo)
+            misses += index in steady and not latencies.within(self.slo)
             return misses > allowed
 
-        run = self._simulator.run(deployment, rate / rate_of(self._arrivals), hopeless)
+        run = self._simulator.run(deployment, rate / rate_of(self.arrivals), hopeless)
         # A short run can stay within the SLO on a queue that only grows.
         early, late = (
             median(run.latencies[i].ttft for i in part)

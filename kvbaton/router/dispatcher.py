@@ -55,14 +55,15 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         cluster.watchers.append(self._sweep_soon)
         metrics.waiting.set_function(lambda: len(self.waiting))
+        metrics.running.set_function(lambda: len(self._states))
 
     def submit(self, generation: Generation, samplings: Sequence[Sampling]) -> None:
         """A ready decoder must be able to hold each prompt."""
         self.generations.add(generation)
-        generation.on_close.append(lambda: self.generations.discard(generation))
+        generation.on_close.callback(self.generations.discard, generation)
         for index, sampling in enumerate(samplings):
             request = RequestState(generation, index, sampling, self)
-            generation.on_stop.append(request.cancel)
+            generation.on_stop.callback(request.cancel)
             self._states[request] = _ResumeState()
             self.waiting[request] = None
             self._start(request, self._cluster.ready_nodes("decoder", request.max_length))

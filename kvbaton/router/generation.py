@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import re
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +19,13 @@ from kvbaton.wire.v1 import generation_pb2, node_pb2
 
 PromptType = str | list[int] | Conversation
 FINISH_REASONS = {generation_pb2.FINISH_REASON_STOP: "stop", generation_pb2.FINISH_REASON_LENGTH: "length"}
+ID_HEADER = "X-Request-Id"
+_SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+
+
+def request_id(given: object) -> str:
+    """The client's own, unless it could be mistaken for something else in a log or a header."""
+    return given if isinstance(given, str) and _SANE_ID.fullmatch(given) else secrets.token_hex(16)
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ def by_sequence(deltas: list[Delta]) -> dict[int, list[Delta]]:
     return grouped
 
 
-class Generation:
+class Generation(AbstractContextManager["Generation"], AsyncIterator[list[Delta]]):
     """Each iteration gives all the tokens that are waiting. Leaving the `with` block cancels the rest."""
 
     def __init__(
@@ -91,8 +100,8 @@ class Generation:
         self.completion_tokens = self.cached_tokens = 0
         self.unread_since = math.inf
         """When the client's task last took tokens, unless it is waiting for more."""
-        self.on_stop: list[Callable[[], None]] = []
-        self.on_close: list[Callable[[], None]] = []
+        self.on_stop = ExitStack()
+        self.on_close = ExitStack()
         self._hang_up = hang_up
         self._unfinished = len(prompts) * inputs.n
         self._deltas: list[Delta] = []
@@ -121,7 +130,7 @@ class Generation:
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        _run(self.on_stop)
+        self.on_stop.close()
         self._wake()
 
     def abandon(self) -> None:
@@ -129,15 +138,9 @@ class Generation:
         self.__exit__()
         self._hang_up()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        _run(self.on_stop)
-        _run(self.on_close)
-
-    def __aiter__(self) -> Self:
-        return self
+        self.on_stop.close()
+        self.on_close.close()
 
     async def __anext__(self) -> list[Delta]:
         while not self._deltas:
@@ -155,8 +158,3 @@ class Generation:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
-
-
-def _run(callbacks: list[Callable[[], None]]) -> None:
-    while callbacks:
-        callbacks.pop()()

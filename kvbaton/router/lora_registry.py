@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
@@ -15,28 +16,24 @@ MAX_ADAPTERS = 4096
 MAX_NAME = 256
 
 
-class LoRARegistry:
-    def __init__(
-        self,
-        model: ModelConfig,
-        taken: Sequence[str],
-        modules: Sequence[str],
-        folder: str | None,
-        max_lora_rank: int,
-    ) -> None:
-        """`taken` are the model's own names."""
-        self._model = model
-        self._taken = taken
-        self._folder = folder
-        self._max_lora_rank = max_lora_rank
+@dataclass
+class LoraRegistry:
+    model: ModelConfig
+    model_names: Sequence[str]
+    modules: Sequence[str]
+    """The adapters that it starts with, as NAME=PATH."""
+    folder: str | None
+    max_lora_rank: int
+
+    def __post_init__(self) -> None:
         self.by_name: dict[str, Adapter] = {}
         self._reading = asyncio.Lock()
-        if folder and not Path(folder).expanduser().is_dir():
-            raise StartupError(f"--lora-folder {folder} is not a folder")
-        for name, _, path in (each.partition("=") for each in modules):
+        if self.folder and not Path(self.folder).expanduser().is_dir():
+            raise StartupError(f"--lora-folder {self.folder} is not a folder")
+        for name, _, path in (each.partition("=") for each in self.modules):
             try:
                 self._check_name(name)
-                self.by_name[name] = Adapter(digest=read_adapter(path, model, max_lora_rank)[1])
+                self.by_name[name] = Adapter(digest=read_adapter(path, self.model, self.max_lora_rank)[1])
             except (RequestError, StartupError) as error:
                 raise StartupError(f"--lora-modules {name}: {error}") from error
 
@@ -46,17 +43,15 @@ class LoRARegistry:
             if not (replace and name in self.by_name):
                 self._check_name(name)
             try:
-                found = inside(self._folder, path)
-                _, digest = await asyncio.to_thread(
-                    read_adapter, str(found), self._model, self._max_lora_rank
-                )
+                found = inside(self.folder, path)
+                _, digest = await asyncio.to_thread(read_adapter, str(found), self.model, self.max_lora_rank)
             except StartupError as error:
                 raise RequestError(str(error)) from error
-            root = inside(self._folder, ".")
+            root = inside(self.folder, ".")
             self.by_name[name] = Adapter(path=str(found.relative_to(root)), digest=digest)
 
     def unload(self, name: str) -> None:
-        if not self._folder:
+        if not self.folder:
             raise RequestError(
                 "adapters cannot be unloaded at run time here, since there is no --lora-folder"
             )
@@ -66,7 +61,7 @@ class LoRARegistry:
     def _check_name(self, name: str) -> None:
         if not 0 < len(name) <= MAX_NAME:
             raise RequestError(f"an adapter's name must have 1 to {MAX_NAME} characters")
-        if name in self.by_name or name in self._taken:
+        if name in self.by_name or name in self.model_names:
             raise RequestError(f"the name {name!r} is taken; choose another, or unload that adapter")
         if len(self.by_name) >= MAX_ADAPTERS:
             raise RequestError(f"{MAX_ADAPTERS} adapters are loaded; unload one")

@@ -17,7 +17,7 @@ from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Sampling
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
 from kvbaton.router.routing.exchange import Exchange
-from kvbaton.router.routing.prefixes import Prompt
+from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.router.routing.remote_node import RemoteNode
 from kvbaton.text.detokenizer import Detokenizer
 from kvbaton.text.stop import StopStrings
@@ -47,7 +47,7 @@ class RequestState:
         inputs = generation.inputs
         self.generation = generation
         self.prompt = prompt = generation.prompts[index]
-        self.prefix = Prompt(prompt, inputs.cache_scope)
+        self.prefix = HashedPrompt(prompt, inputs.cache_scope)
         self.max_length = len(prompt) + sampling.max_tokens
         """What a decoder must be able to hold."""
         self.num_output_tokens = 0
@@ -75,7 +75,6 @@ class RequestState:
         """The addresses of the last decoder and prefiller that it was given to."""
         self._exchange: Exchange | None = None
         self._submits: list[int] = []
-        self._metrics.running.inc()
 
     def start(self, decoder: RemoteNode, prefiller: RemoteNode | None, prefill_work: int) -> None:
         """From the tokens so far. Once there are any, the sequences differ, and each is its own submit."""
@@ -200,7 +199,6 @@ class RequestState:
         self.withdraw()
         self.sequences.clear()
         self._dispatcher.on_end(self)
-        self._metrics.running.dec()
         if code != grpc.StatusCode.OK:
             self._metrics.failures.labels(code.name).inc()
         if logs.requests.isEnabledFor(logging.INFO):

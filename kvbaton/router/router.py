@@ -14,7 +14,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.dispatcher import Dispatcher
 from kvbaton.router.generation import Generation, GenerationInput, PromptType
 from kvbaton.router.limits import MAX_CHOICES, Limits
-from kvbaton.router.lora_registry import LoRARegistry
+from kvbaton.router.lora_registry import LoraRegistry
 from kvbaton.router.media import LoadedImage, MediaConfig, MediaConnector
 from kvbaton.router.metrics import RouterMetrics
 from kvbaton.router.routing.cluster import Cluster
@@ -41,7 +41,7 @@ class Router:
         secret: bytes,
         policy: Policy,
         dialect: DialectConfig,
-        adapters: LoRARegistry,
+        adapters: LoraRegistry,
         media: MediaConfig,
     ) -> None:
         self._names = names
@@ -116,8 +116,6 @@ class Router:
 
         # Nothing awaits from here on, so the nodes that are ready stay so.
         self.cluster.require_ready()
-        if inputs.adapter or inputs.sampling.allowed_token_ids:
-            self.cluster.require_current("adapters and allowed_token_ids")
         generation = Generation(inputs, prompts, self.tokenizer, arrived_at, hang_up)
         self._dispatcher.submit(generation, samplings)
         return generation
@@ -145,19 +143,32 @@ class Router:
         max_model_len = self.max_model_len
         images = images or await self._load_images(prompts[0])
 
-        def encode_all() -> list[list[int]]:
-            return [self._encode(prompt, add_special_tokens, max_model_len, images) for prompt in prompts]
+        def encode(prompt: PromptType) -> list[int]:
+            if isinstance(prompt, list):
+                return prompt
+            self.tokenizer.require("text")
+            text = prompt if isinstance(prompt, str) else self.dialect.render(prompt)
+            if images:
+                text = self._media.expand_placeholders(text, images)
+            if len(text) > max_model_len * MAX_CHARACTERS_PER_TOKEN:
+                raise RequestError(
+                    f"this model's maximum context length is {max_model_len} tokens, but the prompt has "
+                    f"{len(text)} characters; shorten the prompt"
+                )
+            # A chat template writes its own special tokens.
+            adds = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
+            return self.tokenizer.encode(text, add_special_tokens=adds)
 
         if not images and sum(map(_characters, prompts)) <= INLINE_CHARACTERS:
-            return encode_all()
+            return list(map(encode, prompts))
         with self._preparing():
-            return await asyncio.to_thread(encode_all)
+            return await asyncio.to_thread(lambda: list(map(encode, prompts)))
 
     async def detokenize(self, ids: list[int]) -> str:
         limit = self._admission.max_model_len
         if len(ids) > limit:
             raise RequestError(f"tokens has {len(ids)} ids; the limit is the model's context, {limit}")
-        self._admission._check_ids("tokens", ids)
+        self._admission.check_ids("tokens", ids)
         return await asyncio.to_thread(self.tokenizer.decode, ids)
 
     async def _load_images(self, prompt: PromptType) -> list[LoadedImage]:
@@ -180,28 +191,6 @@ class Router:
         max_num_seqs = sum(node.info.max_num_seqs for node in self.cluster.ready_nodes("decoder"))
         if queued >= self._limits.queue_length(max_num_seqs):
             raise _overloaded(f"{queued} requests are queued")
-
-    def _encode(
-        self,
-        prompt: PromptType,
-        add_special_tokens: bool | None,
-        max_model_len: int,
-        images: Sequence[LoadedImage],
-    ) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        if add_special_tokens is None:
-            add_special_tokens = isinstance(prompt, str)  # A chat template writes its own.
-        self.tokenizer.require("text")
-        text = prompt if isinstance(prompt, str) else self.dialect.render(prompt)
-        if images:
-            text = self._media.expand_placeholders(text, images)
-        if len(text) > max_model_len * MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"this model's maximum context length is {max_model_len} tokens, but the prompt has "
-                f"{len(text)} characters; shorten the prompt"
-            )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def _truncated(prompts: list[list[int]], inputs: GenerationInput, max_model_len: int) -> list[list[int]]:

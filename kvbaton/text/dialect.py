@@ -13,7 +13,7 @@ from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.chat import ChatTemplate, Conversation, Message
-from kvbaton.text.output_grammar import output_grammar
+from kvbaton.text.output_grammar import GrammarWriter
 from kvbaton.text.output_parser import OutputForm, Thinking
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import FORMATS, HERMES, LLAMA, MARKERS, NO_PARAMETERS, THINK, THINK_END, ToolChoice
@@ -94,7 +94,7 @@ class Dialect:
         if not format and thinking == "no":
             return None, None
         form = OutputForm(thinking, format, choice, self._marker_ids.values())
-        return form, output_grammar(form, content, self._marker_ids) if content or held else None
+        return form, GrammarWriter(form, self._marker_ids).write(content) if content or held else None
 
     def _thinking(self, chat: Conversation, prompt: Sequence[int]) -> Thinking:
         if not self.reasons:

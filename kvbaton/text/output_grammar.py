@@ -20,13 +20,9 @@ _NOTES = {"type", "title", "description", "default", "examples"}
 _PLAIN_OBJECT = _NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
-def output_grammar(form: OutputForm, content: Constraint | None, tokens: Mapping[str, int]) -> str:
-    """`tokens` has the markers that are single tokens, which a grammar can name only by their ids."""
-    return _Writer(form, tokens).write(content)
-
-
-class _Writer:
+class GrammarWriter:
     def __init__(self, form: OutputForm, tokens: Mapping[str, int]) -> None:
+        """`tokens` has the markers that are single tokens, which a grammar can name only by their ids."""
         self._form = form
         self._tokens = tokens
         self._rules: dict[tuple[str, str], str] = {}

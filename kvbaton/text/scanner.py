@@ -52,7 +52,7 @@ class Scanner:
                 yield
                 continue
             found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
-            start, marker = min(found) if found else (self._undecided_from(markers), "")
+            start, marker = min(found) if found else (undecided_from(text, () if self.ended else markers), "")
             safe = len(text[:start].rstrip()) if trim and (marker or not self.ended) else start
             if safe:
                 sink(self._take(safe))
@@ -84,18 +84,19 @@ class Scanner:
                 return False
             yield
 
-    def _undecided_from(self, markers: Sequence[str]) -> int:
-        text = self.text
-        first = len(text)
-        for marker in () if self.ended else markers:
-            start = max(0, len(text) - len(marker) + 1)
-            while 0 <= (start := text.find(marker[0], start)) < first:
-                if marker.startswith(text[start:]):
-                    first = start
-                start += 1
-        return first
-
     def _take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         self.taken.append(taken)
         return taken
+
+
+def undecided_from(text: str, markers: Sequence[str]) -> int:
+    """Where a marker may begin that the text cuts short, or else the text's length."""
+    first = len(text)
+    for marker in markers:
+        start = max(0, len(text) - len(marker) + 1)
+        while 0 <= (start := text.find(marker[0], start)) < first:
+            if marker.startswith(text[start:]):
+                first = start
+            start += 1
+    return first

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kvbaton.core.errors import RequestError
+from kvbaton.text.scanner import undecided_from
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
@@ -43,14 +44,6 @@ class StopStrings:
                 start, end = min(matches)
                 self.held = ""
                 return text[: end if self._include else start], text[start:end]
-        safe = self._undecided_from(text)
+        safe = len(text) if self._initials.isdisjoint(text) else undecided_from(text, self._stops)
         self.held = text[safe:]
         return text[:safe], None
-
-    def _undecided_from(self, text: str) -> int:
-        for start, character in enumerate(text):
-            if character in self._initials:
-                tail = text[start:]
-                if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
-                    return start
-        return len(text)

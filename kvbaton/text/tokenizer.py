@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 
 import tokenizers
@@ -18,7 +19,8 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._inner = checkpoint.tokenizer
-        self._pieces: dict[int, bytes] = {}
+        self.piece = cache(self._find_piece)
+        """What a token adds in the middle of a text: maybe part of a character, or nothing."""
         self.special_ids: frozenset[int] = frozenset()
         steps: set[str] = set()
         if self._inner:
@@ -49,18 +51,11 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder() if self._inner else {}
         return {token.content: token_id for token_id, token in added.items() if token.content in texts}
 
-    def piece(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text: maybe part of a character, or nothing."""
-        piece = self._pieces.get(token_id)
-        if piece is None:
-            piece = self._pieces[token_id] = self._find_piece(token_id, first=False)
-        return piece
-
     def first_piece(self, token_id: int) -> bytes:
-        """The same at the start of a text, where SentencePiece drops a leading space."""
+        """As `piece`, but at the start of a text, where SentencePiece drops a leading space."""
         return self._find_piece(token_id, first=True)
 
-    def _find_piece(self, token_id: int, *, first: bool) -> bytes:
+    def _find_piece(self, token_id: int, *, first: bool = False) -> bytes:
         # Embeddings are often padded beyond the vocabulary, so a model can sample an id with no token.
         if self._inner is None or (token := self._inner.id_to_token(token_id)) is None:
             return b""

@@ -16,12 +16,13 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from kvbaton.bench.serve import replay
+from kvbaton.bench.endpoints import Server
+from kvbaton.bench.serve import send_all
 from kvbaton.bench.trace import Arrival
 from tests.cluster.fragile import fragile_cluster
 from tests.support.checkpoints import random_prompt, save_tiny
 
-SEATS = 16
+MAX_NUM_SEQS = 16
 STEP_SECONDS = 0.02
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 32
 WARM_UP_SECONDS, SECONDS = 2, 12
@@ -36,16 +37,16 @@ def tokens_per_second(cluster):
 
 
 def peak(cluster):
-    """Closed loop, with every seat taken and a request waiting for each."""
+    """Closed loop, with a full decoder and a request waiting for each of its sequences."""
 
     def use(seed):
         while not rate.done():
             prompt = random_prompt(PROMPT_TOKENS, seed)
             list(cluster.grpc.generate(prompt, max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True))
 
-    with ThreadPoolExecutor(1 + 2 * SEATS) as pool:
+    with ThreadPoolExecutor(1 + 2 * MAX_NUM_SEQS) as pool:
         rate = pool.submit(tokens_per_second, cluster)
-        list(pool.map(use, range(2 * SEATS)))
+        list(pool.map(use, range(2 * MAX_NUM_SEQS)))
     return rate.result()
 
 
@@ -58,7 +59,7 @@ def overloaded(cluster, requests_per_second):
     ]
     with ThreadPoolExecutor(1) as pool:
         rate = pool.submit(tokens_per_second, cluster)
-        _, outcomes, _ = uvloop.run(replay(f"http://{cluster.router.http}", None, arrivals, 1, 1))
+        _, outcomes, _ = uvloop.run(send_all(Server(f"http://{cluster.router.http}"), arrivals, seed=1))
     return rate.result(), outcomes
 
 
@@ -68,7 +69,7 @@ def main():
         gc.freeze()  # A collection over transformers' objects would count as the cluster's delay.
         cluster = stack.enter_context(
             fragile_cluster(
-                model, "--max-num-seqs", SEATS, prefillers=1, decoders=1, step_seconds=STEP_SECONDS
+                model, "--max-num-seqs", MAX_NUM_SEQS, prefillers=1, decoders=1, step_seconds=STEP_SECONDS
             )
         )
         best = peak(cluster)

@@ -1,8 +1,9 @@
 import json
 import random
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
+from msgspec import structs, to_builtins
 
 from kvbaton.bench.profile_file import Profile, Reading, StepTimes, shape_of
 from kvbaton.bench.slo import Latencies
@@ -24,7 +25,7 @@ def profile(pair_ms=0.0, **changes):
         Reading(n, c, 10 + 0.1 * n + pair_ms * n * (c + n / 2)) for n, c in ((1, 0), (1024, 0), (1024, 1024))
     ]
     usual = Profile("made up", "", 1, "bfloat16", 16, 4096, 64, 1024, 8192, 2, 3.0, decode, prefill)
-    return replace(usual, **changes)
+    return structs.replace(usual, **changes)
 
 
 def setup(link_rate=1e18, **changes):
@@ -125,7 +126,9 @@ def plan(tmp_path):
     model = write_checkpoint(tmp_path, kind=None)
 
     def run(flags, **changes):
-        content = {"version": 1} | asdict(profile(shape=shape_of(Checkpoint(str(model)).config))) | changes
+        content = (
+            {"version": 1} | to_builtins(profile(shape=shape_of(Checkpoint(str(model)).config))) | changes
+        )
         (tmp_path / "profile.json").write_text(json.dumps(content))
         files = [f"--profile={tmp_path}/profile.json", f"--output={tmp_path}/plan.json"]
         status = main(["plan", str(model), *files, "--random-output-len=20", *flags.split()])
@@ -184,7 +187,7 @@ def test_a_real_nodes_profile_can_be_planned_with(tiny, tmp_path):
     limits = ["--max-num-seqs=2", "--max-num-batched-tokens=64", "--num-blocks=100"]
     assert main(["bench", "profile", str(tiny()), *limits, f"--output={path}"]) == 0
     measured = Profile.load(path)
-    assert (measured.pages, measured.seats, measured.kv_dtype) == (100, 2, "float32")
+    assert (measured.pages, measured.max_num_seqs, measured.kv_dtype) == (100, 2, "float32")
     assert [(each.tokens, each.context) for each in measured.prefill] == [(16, 0), (32, 0), (64, 0), (64, 64)]
     load = ["--request-rate=5", "--requests=9", "--random-input-len=99"]
     assert main(["plan", str(tiny()), f"--profile={path}", "--decoders=1", "--prefillers=1", *load]) == 0

@@ -93,14 +93,6 @@ def test_nodes_with_another_model_or_role_are_not_used_and_the_log_says_why(mode
     assert "secret" not in router.log
 
 
-def test_an_older_decoder_serves_but_gets_no_field_that_it_would_pass_over(model, own):
-    older = own(FakeNode(model, page_size=0))
-    router = own(RouterProcess(model, "--decode", older.address)).wait_until_ready()
-    router.complete().raise_for_status()
-    assert "too old" in router.complete(allowed_token_ids=[5]).json()["error"]["message"]
-    assert len(older.submits) == 1
-
-
 def test_requests_go_to_the_least_loaded_nodes_that_can_hold_them(model, own):
     decoders = [own(FakeNode(model)) for _ in range(2)]
     large = own(FakeNode(model, "prefiller", fabric_address="large"))

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from kvbaton.client import Client
-from kvbaton.router.routing.policy import Policy, Target
-from kvbaton.router.routing.prefixes import CacheEstimate, Prompt
+from kvbaton.router.routing.policy import NodeLoad, Policy
+from kvbaton.router.routing.prefixes import CacheEstimate, HashedPrompt
 from scripts import bench_routing
 from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
 
@@ -21,24 +21,24 @@ def text(seed, length):
 @pytest.mark.parametrize("shared", [0, 15, 16, 100, 700, 5000, 99_999])
 def test_an_estimate_finds_nearly_all_of_a_shared_prefix_and_never_more(shared):
     cache, first = CacheEstimate(10**6), text(0, 100_000)
-    cache.add(Prompt(first))
+    cache.add(HashedPrompt(first))
     second = first[:shared] + [1] * 600
-    assert shared - max(16, min(512, shared // 16)) <= cache.match(Prompt(second)) <= shared
-    assert cache.match(Prompt(second, b"salt")) == 0
+    assert shared - max(16, min(512, shared // 16)) <= cache.match(HashedPrompt(second)) <= shared
+    assert cache.match(HashedPrompt(second, b"salt")) == 0
 
 
 def test_an_estimate_forgets_the_ends_of_the_least_recently_used_prompts():
-    cache, (a, b, c) = CacheEstimate(400), (Prompt(text(seed, 161)) for seed in range(3))
+    cache, (a, b, c) = CacheEstimate(400), (HashedPrompt(text(seed, 161)) for seed in range(3))
     for prompt in (a, b, a, c):
         cache.add(prompt)
     assert [cache.match(prompt) for prompt in (a, b, c)] == [160, 80, 160]
 
 
 def test_a_prompt_is_not_hashed_without_a_choice_or_a_cache():
-    prompt = Prompt(text(0, 100))
-    Policy().prefiller([Target(1000)], prompt)
-    Policy().decoder([Target(), Target()], prompt)
-    Policy("least-load").decoder([Target(1000), Target(1000)], prompt)
+    prompt = HashedPrompt(text(0, 100))
+    Policy().prefiller([NodeLoad(1000)], prompt)
+    Policy().decoder([NodeLoad(), NodeLoad()], prompt)
+    Policy("least-load").decoder([NodeLoad(1000), NodeLoad(1000)], prompt)
     assert "blocks" not in vars(prompt)
 
 
@@ -46,28 +46,28 @@ def test_a_prompt_is_not_hashed_without_a_choice_or_a_cache():
     ("name", "turns"), [("cache-aware", [1, 1, 1]), ("least-load", [1, 2, 1]), ("round-robin", [0, 1, 2])]
 )
 def test_each_policy_weighs_what_its_name_says(name, turns):
-    policy, nodes = Policy(name), [Target(1000) for _ in range(3)]
+    policy, nodes = Policy(name), [NodeLoad(1000) for _ in range(3)]
     nodes[0].load = 1
-    assert [nodes.index(policy.decoder(nodes, Prompt(text(0, 100)))) for _ in turns] == turns
+    assert [nodes.index(policy.decoder(nodes, HashedPrompt(text(0, 100)))) for _ in turns] == turns
 
 
 def test_a_popular_prefix_spreads_over_the_decoders_and_never_waits_for_room():
-    policy, nodes, prompt = Policy(), [Target(10**5) for _ in range(8)], Prompt(text(0, 9000))
+    policy, nodes, prompt = Policy(), [NodeLoad(10**5) for _ in range(8)], HashedPrompt(text(0, 9000))
     for _ in range(64):
         policy.decoder(nodes, prompt).load += 1
     assert max(node.load for node in nodes) <= 10
-    nodes = [Target(10**5, max_num_seqs=1) for _ in range(2)]
+    nodes = [NodeLoad(10**5, max_num_seqs=1) for _ in range(2)]
     policy.decoder(nodes, prompt).load += 1
     assert policy.decoder(nodes, prompt) is nodes[1]
 
 
 def test_a_prefiller_is_charged_for_what_it_lacks_and_left_when_its_queue_is_long():
-    policy, nodes, first = Policy(), [Target(10**5), Target(10**5)], text(0, 1025)
-    assert policy.prefiller(nodes, Prompt(first)) == (nodes[0], 1025)
+    policy, nodes, first = Policy(), [NodeLoad(10**5), NodeLoad(10**5)], text(0, 1025)
+    assert policy.prefiller(nodes, HashedPrompt(first)) == (nodes[0], 1025)
     nodes[0].load = 2000
-    assert policy.prefiller(nodes, Prompt(first + [1] * 99)) == (nodes[0], 100)
+    assert policy.prefiller(nodes, HashedPrompt(first + [1] * 99)) == (nodes[0], 100)
     nodes[0].load = 20_000
-    assert policy.prefiller(nodes, Prompt(first)) == (nodes[1], 1025)
+    assert policy.prefiller(nodes, HashedPrompt(first)) == (nodes[1], 1025)
 
 
 def test_cache_aware_routing_comes_close_to_one_pooled_cache_on_conversations(tmp_path):

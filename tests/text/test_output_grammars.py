@@ -11,7 +11,7 @@ from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.grammar import Grammars
-from kvbaton.text.output_grammar import output_grammar
+from kvbaton.text.output_grammar import GrammarWriter
 from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tokenizer import Tokenizer
 from kvbaton.text.tools import FORMATS, MARKERS, NO_PARAMETERS, Tool, ToolChoice
@@ -28,7 +28,7 @@ class Model:
         self.tokenizer, self.grammars = Tokenizer(checkpoint), Grammars(checkpoint)
 
     def matcher(self, form, content=None):
-        grammar = output_grammar(form, content, self.tokenizer.added_ids(MARKERS))
+        grammar = GrammarWriter(form, self.tokenizer.added_ids(MARKERS)).write(content)
         return self.grammars.compile(Constraint("grammar", grammar), 1, []).result()[0]
 
     def allows(self, form, text, content=None):

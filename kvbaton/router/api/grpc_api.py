@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -10,9 +11,8 @@ from google.protobuf.message import DecodeError
 from kvbaton.core.errors import RequestError
 from kvbaton.core.node_auth import HEALTH_METHODS
 from kvbaton.router.api.access import ApiKeys
-from kvbaton.router.api.request_id import HEADER, request_id
 from kvbaton.router.api.schema import parse_object
-from kvbaton.router.generation import Delta, GenerationInput, PromptType, by_sequence
+from kvbaton.router.generation import ID_HEADER, Delta, GenerationInput, PromptType, by_sequence, request_id
 from kvbaton.router.metrics import RouterMetrics
 from kvbaton.router.router import Router
 from kvbaton.text.chat import IMAGE_MARK, Conversation, ImageInput
@@ -46,58 +46,55 @@ class KeyCheck(grpc.aio.ServerInterceptor):
         return await continuation(details)
 
 
-class RouterService:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+def service(router: Router) -> grpc.GenericRpcHandler:
+    """Messages arrive as bytes: a refused one is never parsed, and a corrupt one gets a clear error."""
+    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Generate": grpc.unary_stream_rpc_method_handler(
+            partial(_generate, router), response_serializer=router_pb2.GenerateResponse.SerializeToString
+        ),
+        "DescribeCluster": grpc.unary_unary_rpc_method_handler(
+            partial(_describe_cluster, router), response_serializer=router_pb2.ClusterInfo.SerializeToString
+        ),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    @property
-    def handler(self) -> grpc.GenericRpcHandler:
-        """Messages arrive as bytes: a refused one is never parsed, and a corrupt one gets a clear error."""
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.unary_stream_rpc_method_handler(
-                self._generate, response_serializer=router_pb2.GenerateResponse.SerializeToString
-            ),
-            "DescribeCluster": grpc.unary_unary_rpc_method_handler(
-                self._describe_cluster, response_serializer=router_pb2.ClusterInfo.SerializeToString
-            ),
-        }
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _generate(
-        self, message: bytes, context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[router_pb2.GenerateResponse]:
-        task = asyncio.current_task()
-        assert task
-        name = request_id(dict(context.invocation_metadata() or ()).get(HEADER.lower()))
-        context.set_trailing_metadata(((HEADER.lower(), name),))
-        try:
-            with self._router.metrics.counting_refusals():
-                self._router.admit()
-                request = _parse(message)
-                generation = await self._router.generate(_inputs(request, name), task.cancel)
-            with generation:
-                first = True
-                async for deltas in generation:
-                    responses = _responses(deltas, logprobs=request.sampling.HasField("logprobs"))
-                    if first:
-                        first = False
-                        responses[0].prompt_logprobs.extend(deltas[0].token.prompt_logprobs)
-                        if request.return_prompt_token_ids:
-                            responses[0].prompt_token_ids.extend(generation.prompts[0])
-                    if generation.finished:
-                        responses[-1].usage.prompt_tokens = generation.prompt_tokens
-                        responses[-1].usage.completion_tokens = generation.completion_tokens
-                        responses[-1].usage.cached_tokens = generation.cached_tokens
-                    for response in responses:
-                        yield response
-        except RequestError as error:
-            # The message travels as metadata, which clients limit to 8 KiB once it is percent-encoded.
-            await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"))
+async def _generate(
+    router: Router, message: bytes, context: grpc.aio.ServicerContext
+) -> AsyncIterator[router_pb2.GenerateResponse]:
+    task = asyncio.current_task()
+    assert task
+    name = request_id(dict(context.invocation_metadata() or ()).get(ID_HEADER.lower()))
+    context.set_trailing_metadata(((ID_HEADER.lower(), name),))
+    try:
+        with router.metrics.counting_refusals():
+            router.admit()
+            request = _parse(message)
+            generation = await router.generate(_inputs(request, name), task.cancel)
+        with generation:
+            first = True
+            async for deltas in generation:
+                responses = _responses(deltas, logprobs=request.sampling.HasField("logprobs"))
+                if first:
+                    first = False
+                    responses[0].prompt_logprobs.extend(deltas[0].token.prompt_logprobs)
+                    if request.return_prompt_token_ids:
+                        responses[0].prompt_token_ids.extend(generation.prompts[0])
+                if generation.finished:
+                    responses[-1].usage.prompt_tokens = generation.prompt_tokens
+                    responses[-1].usage.completion_tokens = generation.completion_tokens
+                    responses[-1].usage.cached_tokens = generation.cached_tokens
+                for response in responses:
+                    yield response
+    except RequestError as error:
+        # The message travels as metadata, which clients limit to 8 KiB once it is percent-encoded.
+        await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"))
 
-    async def _describe_cluster(
-        self, message: bytes, context: grpc.aio.ServicerContext
-    ) -> router_pb2.ClusterInfo:
-        return router_pb2.ClusterInfo(nodes=await self._router.cluster.describe(), models=self._router.names)
+
+async def _describe_cluster(
+    router: Router, message: bytes, context: grpc.aio.ServicerContext
+) -> router_pb2.ClusterInfo:
+    return router_pb2.ClusterInfo(nodes=await router.cluster.describe(), models=router.names)
 
 
 def _parse(message: bytes) -> router_pb2.GenerateRequest:

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import grpc
@@ -24,11 +25,10 @@ from kvbaton.router.api.openai_responses import (
     ResponseWriter,
     to_json,
 )
-from kvbaton.router.api.request_id import HEADER, request_id
 from kvbaton.router.api.schema import parse_object
 from kvbaton.router.api.timeline import fetch_timeline
 from kvbaton.router.api.uploads import Uploads
-from kvbaton.router.generation import Generation
+from kvbaton.router.generation import ID_HEADER, Generation, request_id
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.router import Router
 
@@ -97,12 +97,8 @@ class _Endpoints:
         self._router = router
         self._started_at = int(time.time())
         self._uploads = Uploads()
-
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, bodies.CompletionRequest, CompletionWriter)
-
-    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, bodies.ChatCompletionRequest, ChatCompletionWriter)
+        self.completions = partial(self._generate, bodies.CompletionRequest, CompletionWriter)
+        self.chat_completions = partial(self._generate, bodies.ChatCompletionRequest, ChatCompletionWriter)
 
     async def tokenize(self, request: web.Request) -> web.Response:
         given = await self._read(request)
@@ -122,12 +118,12 @@ class _Endpoints:
         return web.json_response({"prompt": await self._router.detokenize(body.tokens)})
 
     async def load_adapter(self, request: web.Request) -> web.Response:
-        body = bodies.LoadLoRAAdapterRequest.read(await self._read(request))
+        body = bodies.LoadLoraAdapterRequest.read(await self._read(request))
         await self._router.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
         return web.json_response(self._card(body.lora_name))
 
     async def unload_adapter(self, request: web.Request) -> web.Response:
-        body = bodies.UnloadLoRAAdapterRequest.read(await self._read(request))
+        body = bodies.UnloadLoraAdapterRequest.read(await self._read(request))
         self._router.adapters.unload(body.lora_name)
         return web.json_response({"id": body.lora_name, "object": "model", "deleted": True})
 
@@ -150,9 +146,8 @@ class _Endpoints:
     async def timeline(self, request: web.Request) -> web.Response:
         name = request.match_info["id"]
         prefix, _, rest = name.partition("-")
-        names = (
-            [name, rest] if prefix in (CompletionWriter.ID_PREFIX, ChatCompletionWriter.ID_PREFIX) else [name]
-        )
+        is_response_id = prefix in (CompletionWriter.ID_PREFIX, ChatCompletionWriter.ID_PREFIX)
+        names = [name, rest] if is_response_id else [name]
         return web.json_response(await fetch_timeline(self._router.cluster, *names))
 
     async def version(self, _: web.Request) -> web.Response:
@@ -176,10 +171,7 @@ class _Endpoints:
         return parse_object(await self._uploads.read(request), _BODY)
 
     async def _generate(
-        self,
-        request: web.Request,
-        body_type: type[_Generating],
-        writer_type: type[ResponseWriter],
+        self, body_type: type[_Generating], writer_type: type[ResponseWriter], request: web.Request
     ) -> web.StreamResponse:
         def hang_up() -> None:
             if request.transport:
@@ -192,7 +184,7 @@ class _Endpoints:
             router.admit()  # Others may have come in while it arrived.
             given = parse_object(data, _BODY)
             body, inputs = body_type.parse(given)
-            if "request_id" in given and HEADER not in request.headers:
+            if "request_id" in given and ID_HEADER not in request.headers:
                 _ID.set(request_id(given["request_id"]))
             generation = await router.generate(replace(inputs, request_id=_ID.get()), hang_up)
         with generation:
@@ -228,12 +220,12 @@ async def _stream(request: web.Request, generation: Generation, writer: Response
 
 
 async def _name_response(_: web.Request, response: web.StreamResponse) -> None:
-    response.headers[HEADER] = _ID.get("")
+    response.headers[ID_HEADER] = _ID.get("")
 
 
 @web.middleware
 async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    _ID.set(request_id(request.headers.get(HEADER)))
+    _ID.set(request_id(request.headers.get(ID_HEADER)))
     headers = {}
     try:
         return await handler(request)

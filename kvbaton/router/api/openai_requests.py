@@ -240,13 +240,13 @@ class DetokenizeRequest(Body):
             raise ValueError("tokens must be a list of integer token ids")
 
 
-class LoadLoRAAdapterRequest(Body):
+class LoadLoraAdapterRequest(Body):
     lora_name: str
     lora_path: str
     load_inplace: bool = False
 
 
-class UnloadLoRAAdapterRequest(Body):
+class UnloadLoraAdapterRequest(Body):
     IGNORED = ("lora_int_id",)
     lora_name: str
 

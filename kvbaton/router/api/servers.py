@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from kvbaton.core.ports import EXCLUSIVE, Ports
 from kvbaton.router.api.access import ApiKeys, Tls
-from kvbaton.router.api.grpc_api import SERVICE, KeyCheck, RouterService
+from kvbaton.router.api.grpc_api import SERVICE, KeyCheck, service
 from kvbaton.router.api.http_api import application
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.router import Router
@@ -61,7 +61,7 @@ async def listening(router: Router, listener: ApiListener) -> AsyncIterator[ApiL
             options=[EXCLUSIVE, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
         )
         status = health.aio.HealthServicer()
-        server.add_generic_rpc_handlers([RouterService(router).handler])
+        server.add_generic_rpc_handlers([service(router)])
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         grpc_port = ports.bind_grpc(server, tls.grpc if tls else None)
@@ -84,6 +84,6 @@ async def _report_health(cluster: Cluster, status: health.aio.HealthServicer) ->
     cluster.watchers.append(changed.set)
     while True:
         changed.clear()
-        for service in (health.OVERALL_HEALTH, SERVICE):
-            await status.set(service, states.SERVING if cluster.ready else states.NOT_SERVING)
+        for name in (health.OVERALL_HEALTH, SERVICE):
+            await status.set(name, states.SERVING if cluster.ready else states.NOT_SERVING)
         await changed.wait()

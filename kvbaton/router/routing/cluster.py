@@ -61,14 +61,6 @@ class Cluster:
                 grpc.StatusCode.UNAVAILABLE,
             )
 
-    def require_current(self, what: str) -> None:
-        """A decoder that does not report its page size is of a release that would pass over those fields."""
-        if old := [node.address for node in self.ready_nodes("decoder") if not node.info.page_size]:
-            raise RequestError(
-                f"the decoder at {old[0]} is too old for {what}; upgrade it",
-                grpc.StatusCode.FAILED_PRECONDITION,
-            )
-
     def ready_nodes(self, role: str, length: int = 0) -> list[RemoteNode]:
         """The ready nodes that can hold this many tokens. Unlisted ones count only if there is no other."""
         ready = [

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -39,19 +38,18 @@ class Exchange:
         self._on_close = on_close
         self._call = node_pb2_grpc.DecoderStub(channel).Exchange(metadata=proof)
         self._ids = itertools.count(1)
-        self._commands: deque[node_pb2.Submit | node_pb2.Cancel] = deque()
-        self._has_commands = asyncio.Event()
+        self._commands: asyncio.Queue[node_pb2.Submit | node_pb2.Cancel] = asyncio.Queue()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
         self._closed = False
 
     def submit(self, handler: OutputHandler, submit: node_pb2.Submit) -> int:
         submit.request = next(self._ids)
         self.handlers[submit.request] = handler
-        self._send(submit)
+        self._commands.put_nowait(submit)
         return submit.request
 
     def cancel(self, request: int, sequence: int | None = None) -> None:
-        self._send(node_pb2.Cancel(request=request, sample=sequence))
+        self._commands.put_nowait(node_pb2.Cancel(request=request, sample=sequence))
 
     def forget(self, request: int) -> None:
         """Whatever still comes for the request is dropped."""
@@ -69,23 +67,19 @@ class Exchange:
             if handler := self.handlers.get(request):  # One loss can make several be forgotten.
                 handler.on_loss(why)
 
-    def _send(self, command: node_pb2.Submit | node_pb2.Cancel) -> None:
-        self._commands.append(command)
-        self._has_commands.set()
-
     async def _write(self) -> None:
-        while await self._has_commands.wait():
+        while True:
             message = node_pb2.Commands()
             size = 0
-            while self._commands and size < MESSAGE_BYTES:
-                command = self._commands.popleft()
+            while size < MESSAGE_BYTES:
+                command = await self._commands.get()
                 size += command.ByteSize()
                 if isinstance(command, node_pb2.Submit):
                     message.submits.append(command)
                 else:
                     message.cancels.append(command)
-            if not self._commands:
-                self._has_commands.clear()
+                if self._commands.empty():
+                    break
             try:
                 await self._call.write(message)
             except (grpc.RpcError, asyncio.InvalidStateError):

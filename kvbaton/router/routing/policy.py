@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from kvbaton.router.routing.prefixes import CacheEstimate, Prompt
+from kvbaton.router.routing.prefixes import CacheEstimate, HashedPrompt
 
 POLICIES = ("cache-aware", "least-load", "round-robin")
 TOKEN_WORTH = 8
@@ -16,7 +16,7 @@ MAX_CATCH_UP = 100_000
 """The tokens of work by which a prefiller, such as a new one, can be behind the others."""
 
 
-class Target:
+class NodeLoad:
     """What a policy knows of a node. Its owner keeps `load` true, and replaces `cache` after a restart."""
 
     def __init__(self, cache_tokens: int = 0, max_num_seqs: int = 0) -> None:
@@ -29,7 +29,7 @@ class Target:
         """Of equals, the lowest goes first."""
 
 
-T = TypeVar("T", bound=Target)
+T = TypeVar("T", bound=NodeLoad)
 
 
 class Policy:
@@ -38,7 +38,7 @@ class Policy:
         self._weighs_cache = name == "cache-aware"
         self._weighs_load = name != "round-robin"
 
-    def decoder(self, nodes: Sequence[T], prompt: Prompt) -> T:
+    def decoder(self, nodes: Sequence[T], prompt: HashedPrompt) -> T:
         spare = SPARE_SEQUENCES + SPARE_SHARE * sum(node.load for node in nodes) / len(nodes)
 
         def worth(node: T) -> float:
@@ -48,7 +48,7 @@ class Policy:
         node.turn = max(each.turn for each in nodes) + 1
         return node
 
-    def prefiller(self, nodes: Sequence[T], prompt: Prompt) -> tuple[T, int]:
+    def prefiller(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T, int]:
         """Also the tokens that it will have to compute, to add to its load until it has."""
         node, cached = self._choose(nodes, prompt, lambda _: TOKEN_WORTH)
         work = len(prompt.tokens) - cached
@@ -57,7 +57,7 @@ class Policy:
         node.turn = max(node.turn, latest - MAX_CATCH_UP) + work if self._weighs_cache else latest + 1
         return node, work
 
-    def _choose(self, nodes: Sequence[T], prompt: Prompt, worth: Callable[[T], float]) -> tuple[T, int]:
+    def _choose(self, nodes: Sequence[T], prompt: HashedPrompt, worth: Callable[[T], float]) -> tuple[T, int]:
         """The least load, less the `worth` of each cached token."""
         weighs_cache = self._weighs_cache and len(nodes) > 1
         offers = [(node, node.cache.match(prompt) if weighs_cache else 0) for node in nodes]

@@ -17,7 +17,7 @@ MAX_BLOCKS = 1 << 18
 """Of one node's estimate, whatever the node says that it holds."""
 
 
-class Prompt:
+class HashedPrompt:
     """Hashed when first asked, which is never while there is only one node to choose."""
 
     def __init__(self, tokens: Sequence[int], scope: bytes = b"") -> None:
@@ -49,7 +49,7 @@ class CacheEstimate:
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._tokens = 0
 
-    def match(self, prompt: Prompt) -> int:
+    def match(self, prompt: HashedPrompt) -> int:
         """How many of its first tokens the node should have."""
         if not self._sizes:
             return 0
@@ -57,7 +57,7 @@ class CacheEstimate:
         count = bisect_left(prompt.blocks, True, key=lambda block: block[0] not in self._sizes)
         return sum(size for _, size in prompt.blocks[:count])
 
-    def add(self, prompt: Prompt) -> None:
+    def add(self, prompt: HashedPrompt) -> None:
         if not self.capacity:
             return
         sizes = self._sizes

@@ -9,7 +9,7 @@ import grpc
 from kvbaton.core.node_auth import NodeCredentials
 from kvbaton.core.ports import KEEPALIVE
 from kvbaton.router.routing.exchange import Exchange
-from kvbaton.router.routing.policy import Target
+from kvbaton.router.routing.policy import NodeLoad
 from kvbaton.router.routing.prefixes import CacheEstimate
 from kvbaton.wire.v1 import node_pb2, node_pb2_grpc, router_pb2
 
@@ -35,7 +35,7 @@ _MISMATCHES = {
 }
 
 
-class RemoteNode(Target):
+class RemoteNode(NodeLoad):
     def __init__(
         self, role: str, address: str, config_digest: str, secret: bytes, on_change: Callable[[], None]
     ) -> None:
