@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fabric_lib import LayerCounter
@@ -65,6 +66,24 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Quantized:
+    """Activations in FP8, on their way to a projection with FP8 weights. Further rows are padding."""
+
+    values: Tensor
+    scales: Tensor
+    """[token, block of inputs], in either order in memory."""
+    num_tokens: int
+    dtype: torch.dtype
+    """Of what the projection will make of them."""
+
+    def __len__(self) -> int:
+        return self.num_tokens
+
+
+Activations = Tensor | Quantized
+
+
+@dataclass(frozen=True)
 class LoraB:
     """The B matrices of all adapters, for projections that are computed together."""
 
@@ -97,12 +116,16 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         """Given a `residual`, it adds `x` to that in place, and norms the sum."""
 
+    def rms_norm_fp8(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Activations:
+        """The same for a projection with FP8 weights, which then need not quantize it."""
+
     def linear(
-        self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
+        self, x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor: ...
 
-    def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        """SiLU of the first half of the outputs, times the second half."""
+    def gated_linear(self, x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Activations:
+        """SiLU of the first half of the outputs, times the second half. `fp8` says that it goes to a
+        projection with FP8 weights, so that it may come out quantized."""
 
     def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
         """The first outputs of `y`, plus B times what each token's own adapter gave in `shrunk` [token,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.interface import HeadNorms
+from kvbaton.kernels.interface import Activations, HeadNorms
 from kvbaton.kernels.shapes import MLA_NORM_EPS
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import column_parallel, row_parallel
@@ -27,7 +27,7 @@ class Gqa:
             self.head_norms = HeadNorms(query, key, config.norm_eps)
         self.out = row_parallel(weights, f"{prefix}.o_proj", q_size, config.hidden_size, config.output_bias)
 
-    def store(self, batch: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
+    def store(self, batch: ForwardBatch, x: Activations, kv: Tensor) -> Tensor:
         """Writes the tokens' KV into its pages, and returns their queries."""
         return batch.kernels.rope_store(self.qkv(batch, x), self.head_norms, batch.cos_sin, batch.inputs, kv)
 
@@ -51,7 +51,7 @@ class Mla:
         q = (num_heads * (mla.qk_nope_head_dim + mla.qk_rope_head_dim), own_heads)
         outputs = {"q_a_proj": (mla.q_lora_rank, whole)} if mla.q_lora_rank else {"q_proj": q}
         outputs["kv_a_proj_with_mqa"] = (config.head_dim, whole)
-        self.down = column_parallel(weights, prefix, config.hidden_size, outputs)
+        self.qkv = column_parallel(weights, prefix, config.hidden_size, outputs)
         if mla.q_lora_rank:
             self.q_norm = weights.take(f"{prefix}.q_a_layernorm.weight", mla.q_lora_rank)
             self.q_up = column_parallel(weights, prefix, mla.q_lora_rank, {"q_b_proj": q})
@@ -62,11 +62,12 @@ class Mla:
         self.k_up, self.v_up = dequantize(up, weights.dtype).unflatten(0, (-1, sum(dims))).split(dims, 1)
         self.out = row_parallel(weights, f"{prefix}.o_proj", num_heads * mla.v_head_dim, config.hidden_size)
 
-    def store(self, batch: ForwardBatch, x: Tensor, kv: Tensor) -> Tensor:
+    def store(self, batch: ForwardBatch, x: Activations, kv: Tensor) -> Tensor:
         mla = self.mla
-        q, latent = self.down(batch, x).tensor_split([-mla.kv_lora_rank - mla.qk_rope_head_dim], 1)
+        q, latent = self.qkv(batch, x).tensor_split([-mla.kv_lora_rank - mla.qk_rope_head_dim], 1)
         if mla.q_lora_rank:
-            q = self.q_up(batch, batch.kernels.rms_norm(q, self.q_norm, MLA_NORM_EPS))
+            norm = batch.kernels.rms_norm_fp8 if self.q_up.takes_fp8 else batch.kernels.rms_norm
+            q = self.q_up(batch, norm(q, self.q_norm, MLA_NORM_EPS, None))
         q_nope, q_rope = q.unflatten(1, (len(self.k_up), -1)).tensor_split([mla.qk_nope_head_dim], 2)
         queries = batch.kernels.mla_store(q_rope, latent, self.kv_norm, batch.cos_sin, batch.inputs, kv)
         _by_head(q_nope, self.k_up, out=queries[..., : mla.kv_lora_rank])

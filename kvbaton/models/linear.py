@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvbaton.core.shard import Piece
-from kvbaton.kernels.interface import LoraB, Matrix
+from kvbaton.kernels.interface import Activations, LoraB, Matrix
 from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join, piece_slice
 
@@ -31,14 +31,25 @@ class Linear:
     lora_a: Matrix | None = None
     """Only beside FP8 weights. Otherwise the adapters' A are further rows of `weight`."""
 
-    def __call__(self, batch: ForwardBatch, x: Tensor, gated: bool = False) -> Tensor:
-        """If `gated`, it returns SiLU of the first part times the second."""
-        kernels = batch.kernels
-        if not self.lora_b:
-            return (kernels.gated_linear if gated else kernels.linear)(x, self.weight, self.bias)
-        y = kernels.linear(x, self.weight, self.bias)
-        shrunk = kernels.linear(x, self.lora_a) if self.lora_a else y[:, sum(self.lora_b.sizes) :]
-        return kernels.lora_expand(y, shrunk, self.lora_b, batch.inputs, gated)
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether its input may be quantized already. Adapters need theirs in 16 bits."""
+        return self.weight.scales is not None and not self.lora_b
+
+    def __call__(self, batch: ForwardBatch, x: Activations) -> Tensor:
+        y = batch.kernels.linear(x, self.weight, self.bias)
+        return self._add_lora(batch, x, y, gated=False) if self.lora_b else y
+
+    def gated(self, batch: ForwardBatch, x: Activations, into: "Linear") -> Activations:
+        """SiLU of the first part times the second, as the input of `into`."""
+        if self.lora_b:
+            return self._add_lora(batch, x, batch.kernels.linear(x, self.weight, self.bias), gated=True)
+        return batch.kernels.gated_linear(x, self.weight, self.bias, into.takes_fp8)
+
+    def _add_lora(self, batch: ForwardBatch, x: Activations, y: Tensor, gated: bool) -> Tensor:
+        assert self.lora_b
+        shrunk = batch.kernels.linear(x, self.lora_a) if self.lora_a else y[:, sum(self.lora_b.sizes) :]
+        return batch.kernels.lora_expand(y, shrunk, self.lora_b, batch.inputs, gated)
 
     def make_room(self, num_slots: int, rank: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         """For adapters: returns each part's A [LoRA slot x rank, input] and B [output, LoRA slot x rank].

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.core.shard import Piece
-from kvbaton.kernels.interface import Experts, Matrix
+from kvbaton.kernels.interface import Activations, Experts, Matrix
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import column_parallel, row_parallel
@@ -23,11 +23,11 @@ class Mlp:
         self.gate_up = column_parallel(weights, prefix, config.hidden_size, outputs, config.mlp_bias)
         self.down = row_parallel(weights, f"{prefix}.down_proj", size, config.hidden_size, config.mlp_bias)
 
-    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
+    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Activations) -> Tensor:
         return collectives.all_reduce(self.own_term(batch, x))
 
-    def own_term(self, batch: ForwardBatch, x: Tensor) -> Tensor:
-        return self.down(batch, self.gate_up(batch, x, gated=True))
+    def own_term(self, batch: ForwardBatch, x: Activations) -> Tensor:
+        return self.down(batch, self.gate_up.gated(batch, x, into=self.down))
 
 
 class Moe:
@@ -60,7 +60,8 @@ class Moe:
         shared_size = moe.shared_size
         self.shared = Mlp(config, weights, f"{prefix}.shared_experts", shared_size) if shared_size else None
 
-    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor) -> Tensor:
+    def __call__(self, batch: ForwardBatch, collectives: Collectives, x: Activations) -> Tensor:
+        assert isinstance(x, Tensor)  # The router needs it in 16 bits.
         padded = batch.dp_max_tokens
         # In slabs, so that the experts' scratch memory does not grow with the number of DP ranks.
         slabs = collectives.all_gather_tokens(x, padded).split(max(padded, SMALLEST_SLAB))

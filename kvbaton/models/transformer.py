@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Kernels, Matrix
+from kvbaton.kernels.interface import Activations, Kernels, Matrix
 from kvbaton.models import rope
 from kvbaton.models.attention import Gqa, Mla
 from kvbaton.models.collectives import Collectives
@@ -25,6 +25,14 @@ class Layer:
     attention: Gqa | Mla
     mlp_norm: Tensor
     mlp: Mlp | Moe
+
+    def attention_input(self, kernels: Kernels, x: Tensor, residual: Tensor, eps: float) -> Activations:
+        norm = kernels.rms_norm_fp8 if self.attention.qkv.takes_fp8 else kernels.rms_norm
+        return norm(x, self.attention_norm, eps, residual)
+
+    def mlp_input(self, kernels: Kernels, x: Tensor, residual: Tensor, eps: float) -> Activations:
+        fp8 = isinstance(self.mlp, Mlp) and self.mlp.gate_up.takes_fp8
+        return (kernels.rms_norm_fp8 if fp8 else kernels.rms_norm)(x, self.mlp_norm, eps, residual)
 
 
 class Blocks:
@@ -88,25 +96,28 @@ class Transformer:
         return self._norm(batch, residual, self.layers[0].attention_norm), residual
 
     def forward(self, batch: ForwardBatch) -> Tensor | None:
+        eps = self._config.norm_eps
+        x: Activations
         x, residual = self.embed(batch)
         batch.tap(0, residual)
         for num_done, (layer, kv) in enumerate(zip(self.layers, batch.kv, strict=True), 1):
             is_last = num_done == len(self.layers)
             queries = layer.attention.store(batch, x, kv)
             if is_last and not batch.wants_hidden:
-                self._collectives.all_reduce(x[0, :1])  # Only to know that all ranks have stored their KV.
+                self._collectives.all_reduce(queries[0, 0, :1])  # Only to know that all ranks have stored KV.
                 batch.layer_done()
                 return None
             if is_last and batch.num_hidden_tokens:
                 queries, residual = queries[: batch.num_hidden_tokens], residual[: batch.num_hidden_tokens]
-            x = self._collectives.all_reduce(layer.attention.attend(batch, queries, kv))
+            y = self._collectives.all_reduce(layer.attention.attend(batch, queries, kv))
             batch.layer_done()
-            x = self._norm(batch, x, layer.mlp_norm, residual)
-            x = layer.mlp(batch, self._collectives, x)
-            next_norm = self.norm if is_last else self.layers[num_done].attention_norm
-            x = self._norm(batch, x, next_norm, residual)
+            y = layer.mlp(batch, self._collectives, layer.mlp_input(batch.kernels, y, residual, eps))
+            if is_last:
+                hidden = batch.kernels.rms_norm(y, self.norm, eps, residual)
+            else:
+                x = self.layers[num_done].attention_input(batch.kernels, y, residual, eps)
             batch.tap(num_done, residual)
-        return x
+        return hidden
 
     def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
         tp = self._collectives.shard.tp
@@ -119,8 +130,8 @@ class Transformer:
     def cos_sin(self, num_positions: int) -> Tensor:
         return rope.cos_sin(self._config.rope, self._config.rotary_dim, num_positions)
 
-    def _norm(self, batch: ForwardBatch, x: Tensor, gain: Tensor, residual: Tensor | None = None) -> Tensor:
-        return batch.kernels.rms_norm(x, gain, self._config.norm_eps, residual)
+    def _norm(self, batch: ForwardBatch, x: Tensor, gain: Tensor) -> Tensor:
+        return batch.kernels.rms_norm(x, gain, self._config.norm_eps)
 
     def _pad_head(self, head: Tensor) -> Tensor:
         """All ranks' pieces must be of one length, to be gathered."""

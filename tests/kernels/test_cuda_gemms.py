@@ -7,11 +7,11 @@ import torch
 
 from kvbaton.kernels.cpu import moe as reference
 from kvbaton.kernels.cpu.kernels import CpuKernels
-from kvbaton.kernels.interface import Experts, Matrix
+from kvbaton.kernels.interface import Experts, Matrix, Quantized
 from kvbaton.kernels.shapes import MoeConfig
 from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
-from tests.support.checkpoints import quantize
+from tests.support import checkpoints
 
 pytestmark = pytest.mark.gpu
 PLAIN = CpuKernels(None, 1.0)
@@ -24,25 +24,38 @@ def random_matrix(*shape, fp8):
     values = torch.randn(shape) * shape[-1] ** -0.5
     if not fp8:
         return Matrix(values.to(DEVICE, DTYPE)), Matrix(values.to(DTYPE).float())
-    values, scales = quantize(values)
+    values, scales = checkpoints.quantize(values)
     scales *= 2 ** (torch.rand(scales.shape) * 2 - 1)  # A neighbour's scale must not do just as well.
     return Matrix(values.to(DEVICE), scales.to(DEVICE)), Matrix(
         dequantize(Matrix(values, scales), torch.float32)
     )
 
 
+def widen(x):
+    if not isinstance(x, Quantized):
+        return x.cpu().float()
+    assert x.values.dtype == FP8
+    return (x.values.cpu().float() * x.scales.cpu().repeat_interleave(128, 1))[: len(x)]
+
+
+def assert_rounds_to(got, expected):
+    """FP8 keeps three bits of each value, and every block of 128 reaches FP8's largest value."""
+    assert isinstance(got, Quantized)
+    blocks = expected.unflatten(1, (-1, 128))
+    largest = blocks.abs().amax(2, keepdim=True)
+    assert ((widen(got).view_as(blocks) - blocks).abs() <= blocks.abs() / 16 + largest / 100).all()
+    torch.testing.assert_close(got.scales[: len(got)].cpu() * 448, largest[..., 0], rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 5, 24, 64, 100, 700])
 def test_projections_however_they_are_cut_up(tokens, fp8):
     """Among them are folded and split ones, and ones with more steps than stages."""
-    from kvbaton.kernels.cuda import gemm, linear
+    from kvbaton.kernels.cuda import linear, quantize
 
     torch.manual_seed(0)
     x = (torch.randn(tokens, 96, 128) * 4 ** torch.rand(tokens, 96, 1) / 2).flatten(1).to(DEVICE, DTYPE)
-    seen = x.cpu().float()
-    if fp8:
-        values, scales = (each.cpu() for each in gemm.quantize(x))
-        seen = values.float() * scales.repeat_interleave(128, 1)
+    seen = widen(quantize.quantize(x) if fp8 else x)
     weight, plain = random_matrix(330, x.shape[1], fp8=fp8)
     bias, out = torch.randn(330).to(DTYPE), x.new_full((tokens + 1, 330), torch.nan)
     linear.linear(x, weight, bias.to(DEVICE), out[:-1])
@@ -51,7 +64,47 @@ def test_projections_however_they_are_cut_up(tokens, fp8):
     assert linear.linear(x, weight, bias.to(DEVICE)).equal(out[:-1])
 
     weight, plain = random_matrix(768, x.shape[1], fp8=fp8)
-    assert worst_error(linear.gated_linear(x, weight), PLAIN.gated_linear(seen, plain)) < 0.01
+    assert (
+        worst_error(linear.gated_linear(x, weight, None, False), PLAIN.gated_linear(seen, plain, None, False))
+        < 0.01
+    )
+
+
+@pytest.mark.parametrize(("size", "width"), [(2112, 1024), (256, 640), (128, 512)])
+@pytest.mark.parametrize("tokens", [3, 65, 130, 2301])
+def test_an_fp8_mlp_from_its_norm_on_and_in_a_graph(tokens, size, width):
+    """Each kernel against the reference on that kernel's own input. cuBLAS takes only some of the shapes, and
+    the most tokens give every SM several tiles."""
+    from kvbaton.kernels.cuda import linear, pointwise
+
+    torch.manual_seed(0)
+    x, residual = (torch.randn(2, tokens, width) * 4 ** torch.rand(tokens, 1)).to(DEVICE, DTYPE)
+    gain = (4 ** torch.rand(width // 128, 1) * (torch.rand(128) + 0.5) / 2).flatten().to(DEVICE, DTYPE)
+    gate_up, plain_gate_up = random_matrix(2 * 2048, width, fp8=True)
+    down, plain_down = random_matrix(size, 2048, fp8=True)
+    side, plain_side = random_matrix(size, width, fp8=True)
+
+    def run():
+        summed = residual.clone()
+        normed = pointwise.rms_norm_fp8(x, gain, 0.1, summed)
+        inner = linear.gated_linear(normed, gate_up, None, True)
+        return summed, normed, inner, linear.linear(inner, down), linear.linear(normed, side)
+
+    eager = run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        summed, normed, inner, y, z = run()
+    graph.replay()
+    assert y.equal(eager[3])
+    expected = widen(residual)
+    assert_rounds_to(normed, PLAIN.rms_norm(widen(x), widen(gain), 0.1, expected))
+    assert worst_error(summed, expected) < 0.005
+    expected = PLAIN.gated_linear(widen(normed), plain_gate_up, None, False)
+    if isinstance(inner, Quantized):
+        assert_rounds_to(inner, expected)
+        assert worst_error(y, widen(inner) @ plain_down.values.T) < 0.006
+    assert worst_error(y, expected @ plain_down.values.T) < 0.05
+    assert worst_error(z, widen(normed) @ plain_side.values.T) < 0.006
 
 
 @pytest.mark.parametrize("width", [576, 4096])
@@ -71,7 +124,7 @@ def test_norms(width):
 
 @pytest.mark.parametrize("tokens", [1, 70, 1100])
 def test_an_fp8_projection(tokens):
-    from kvbaton.kernels.cuda import gemm, linear
+    from kvbaton.kernels.cuda import linear, quantize
 
     torch.manual_seed(0)
     weight, plain = random_matrix(330, 384, fp8=True)
@@ -80,15 +133,17 @@ def test_an_fp8_projection(tokens):
     got = linear.linear(x.to(DEVICE), weight, bias.to(DEVICE))
     assert worst_error(got, x.float() @ plain.values.T + bias) < 0.04
 
-    values, scales = (each.cpu() for each in gemm.quantize(x.to(DEVICE)))
-    assert values.dtype == FP8
-    rounded = values.float() * scales.repeat_interleave(128, 1)
+    rounded = widen(quantize.quantize(x.to(DEVICE)))
     assert worst_error(got, rounded @ plain.values.T + bias) < 0.006
 
 
 @pytest.mark.parametrize(
     ("config", "held", "hidden", "size", "fp8"),
-    [(SOFTMAX, range(20), 320, 96, False), (GROUPED, range(16, 48), 384, 256, True)],
+    [
+        (SOFTMAX, range(20), 320, 96, False),
+        (GROUPED, range(16, 48), 384, 256, True),
+        (GROUPED, range(16, 48), 512, 384, True),
+    ],
 )
 def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, size, fp8):
     from kvbaton.kernels.cuda.moe import moe
@@ -102,7 +157,7 @@ def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, 
     plain = Experts(config, router, bias, held.start, gate_up[1], down[1])
     experts = replace(plain, router=router.to(DEVICE, DTYPE), gate_up=gate_up[0], down=down[0])
     experts = experts if bias is None else replace(experts, bias=bias.to(DEVICE))
-    for tokens in (2, 60, 300, 900):
+    for tokens in (2, 60, 300, 900, 2500):
         x = torch.randint(-128, 129, (tokens, hidden)) / 64
         x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
         x[0] = torch.nan

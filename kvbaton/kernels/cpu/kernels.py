@@ -11,7 +11,7 @@ from kv_messenger import Layout
 from kvbaton.kernels import columns
 from kvbaton.kernels.cpu import moe, sampling
 from kvbaton.kernels.cpu.gemm import gemm
-from kvbaton.kernels.interface import Attend, HeadNorms, LoraB, Matrix, Rows, Span
+from kvbaton.kernels.interface import Activations, Attend, HeadNorms, LoraB, Matrix, Rows, Span
 from kvbaton.kernels.shapes import MLA_NORM_EPS, MlaConfig
 
 
@@ -42,13 +42,16 @@ class CpuKernels:
         wide = (x if residual is None else residual.add_(x)).float()
         return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
+    rms_norm_fp8 = rms_norm  # FP8 weights are widened as they are loaded.
+
     def linear(
-        self, x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
+        self, x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
+        assert isinstance(x, Tensor)
         y = gemm(x, weight.values, out)
         return y if bias is None else y.add_(bias)
 
-    def gated_linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    def gated_linear(self, x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Tensor:
         return _silu_mul(self.linear(x, weight, bias))
 
     def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:

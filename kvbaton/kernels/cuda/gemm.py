@@ -6,16 +6,14 @@ scale for each token, and one for each 128 outputs.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda import pdl
-from kvbaton.kernels.interface import Matrix
-from kvbaton.kernels.shapes import FP8_BLOCK
+from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
+from kvbaton.kernels.interface import Matrix, Quantized
 
-QUANT_BLOCK = tl.constexpr(FP8_BLOCK)
 GROUP_M = 8
 """Tiles of tokens that go through all the weights together, so that they stay in the L2 cache."""
 
@@ -42,6 +40,7 @@ def gemm_tile(
     weight_scales: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
+    block_stride: int,
     valid: tl.tensor,
     k: int,
     BLOCK_K: tl.constexpr,
@@ -71,7 +70,9 @@ def gemm_tile(
         if weight_scales is None:
             acc = tl.dot(left, tl.trans(right), acc)
         else:
-            by_token = tl.expand_dims(tl.load(x_scales + start // QUANT_BLOCK), 0 if FLIPPED else 1)
+            by_token = tl.expand_dims(
+                tl.load(x_scales + start // QUANT_BLOCK * block_stride), 0 if FLIPPED else 1
+            )
             scale = by_token * tl.load(weight_scales + start // QUANT_BLOCK)
             if ODD_SCALES:
                 other = by_token * tl.load(weight_scales + ODD_SCALES + start // QUANT_BLOCK)
@@ -82,29 +83,7 @@ def gemm_tile(
     return acc
 
 
-@triton.jit(do_not_specialize=["num_blocks"])
-def _quantize(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, num_blocks: int, BLOCKS: tl.constexpr
-) -> None:
-    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-    at = block[:, None] * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
-    pdl.wait_for_inputs()
-    wide = tl.load(x + at, block[:, None] < num_blocks, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(wide), 1), 1e-10) / 448
-    tl.store(values + at, wide / scale[:, None], block[:, None] < num_blocks)
-    tl.store(scales + block, scale, block < num_blocks)
-
-
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values and their scales, which stretch each block of 128 to FP8's full range."""
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(len(x), x.shape[1] // FP8_BLOCK, dtype=torch.float32)
-    grid = (triton.cdiv(scales.numel(), 16),)
-    _quantize[grid](x.contiguous(), values, scales, scales.numel(), 16, launch_pdl=pdl.supported())
-    return values, scales
-
-
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "token_stride", "block_stride"])
 def _fp8_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -114,6 +93,8 @@ def _fp8_gemm(
     m: int,
     n: int,
     k: int,
+    token_stride: int,
+    block_stride: int,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -128,16 +109,17 @@ def _fp8_gemm(
         k_blocks = k // QUANT_BLOCK
         rows = weights + tl.minimum(output, n - 1).to(tl.int64) * k
         row_scales = weight_scales + first_output // QUANT_BLOCK * k_blocks
-        tokens, token_scales = x + source * k, x_scales + source * k_blocks
-        y = gemm_tile(rows, row_scales, tokens, token_scales, token < m, k, BLOCK_K, STAGES)
+        tokens, token_scales = x + source * k, x_scales + source * token_stride
+        y = gemm_tile(rows, row_scales, tokens, token_scales, block_stride, token < m, k, BLOCK_K, STAGES)
         inside = (token < m)[:, None] & (output < n)[None, :]
         tl.store(out + source[:, None] * n + output[None, :], y, inside)
 
 
-def fp8_gemm(x: Tensor, weight: Matrix, out: Tensor) -> None:
+def fp8_gemm(x: Quantized, weight: Matrix, out: Tensor) -> None:
     m = len(x)
     n, k = weight.values.shape
     tile = next(tile for most, tile in TILES.items() if m <= most)
     tiles = triton.cdiv(m, tile.m)
     grid = (min(tiles, GROUP_M), triton.cdiv(n, tile.n), triton.cdiv(tiles, GROUP_M))
-    _fp8_gemm[grid](*quantize(x), weight.values, weight.scales, out, m, n, k, **tile.options())
+    tensors = (x.values, x.scales, weight.values, weight.scales, out)
+    _fp8_gemm[grid](*tensors, m, n, k, *x.scales.stride(), **tile.options())

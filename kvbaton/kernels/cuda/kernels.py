@@ -19,6 +19,7 @@ HEAD_DIMS = (64, 128, 256)
 
 class CudaKernels:
     rms_norm = staticmethod(pointwise.rms_norm)
+    rms_norm_fp8 = staticmethod(pointwise.rms_norm_fp8)
     gated_linear = staticmethod(linear.gated_linear)
     linear = staticmethod(linear.linear)
     lora_expand = staticmethod(lora.lora_expand)

@@ -3,17 +3,28 @@
 import functools
 
 import torch
+import triton
 from torch import Tensor
 
-from kvbaton.kernels.cuda import gated, gemm, pointwise, skinny, skinny_plan
-from kvbaton.kernels.interface import Matrix
+from kvbaton.kernels.cuda import fp8_hopper, gated, gemm, pointwise, quantize, skinny, skinny_plan
+from kvbaton.kernels.interface import Activations, Matrix, Quantized
+from kvbaton.kernels.shapes import FP8_BLOCK
+
+CUBLAS_SCALES_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
-def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    out = x.new_empty(len(x), len(weight.values)) if out is None else out
-    if _try_skinny(x, weight, bias, out):
+def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    x = _as_input(x, weight)
+    plan = _skinny_plan(x, weight, gated=False)
+    if not plan and isinstance(x, Quantized) and weight.scales is not None and _suits_cublas(x, weight):
+        y = torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=x.dtype)
+        out = y[: len(x)] if out is None else out.copy_(y[: len(x)])
+        return out if bias is None else out.add_(bias)
+    out = _empty(x, len(weight.values)) if out is None else out
+    if plan and _is_dense(out):
+        skinny.gemm(x, weight, bias, out, plan)
         return out
-    if weight.scales is not None:
+    if isinstance(x, Quantized):
         gemm.fp8_gemm(x, weight, out)
         return out if bias is None else out.add_(bias)
     if bias is None:
@@ -21,36 +32,68 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, out: Tensor | 
     return torch.addmm(bias, x, weight.values.T, out=out)
 
 
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Activations:
+    x = _as_input(x, weight)
     n = len(weight.values) // 2
     if bias is None and not n % 128:
-        out = x.new_empty(len(x), n)
-        if _try_skinny(x, weight, None, out):
+        num_sms = _usable_sms(x, weight)
+        if plan := _skinny_plan(x, weight, gated=True):
+            out = _empty(x, n)
+            skinny.gemm(x, weight, None, out, plan)
             return out
-        num_sms = _usable_sms(x, weight, out)
-        if weight.scales is None and len(x) >= gated.MIN_TOKENS and num_sms:
+        if num_sms and isinstance(x, Tensor) and len(x) >= gated.MIN_TOKENS:
+            out = _empty(x, n)
             gated.gemm(x, weight.values, out, num_sms)
             return out
-    return pointwise.silu_mul(linear(x, weight, bias))
-
-
-def _try_skinny(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor) -> bool:
-    fp8 = weight.scales is not None
-    is_gated = len(weight.values) > out.shape[1]
-    num_sms = _usable_sms(x, weight, out) if len(x) <= skinny_plan.MAX_TOKENS else 0
-    plan = skinny_plan.plan(*out.shape, x.shape[1], is_gated, fp8, num_sms) if num_sms else None
-    if plan:
-        skinny.gemm(Matrix(*gemm.quantize(x)) if fp8 else Matrix(x), weight, bias, out, plan)
-    return plan is not None
-
-
-def _usable_sms(x: Tensor, weight: Matrix, out: Tensor) -> int:
-    """Zero unless the GPU is a Hopper, and its copy engine can take these operands."""
-    dense = all(each.is_contiguous() and not each.data_ptr() % 16 for each in (x, weight.values, out))
-    return _hopper_sms(x.device) if dense and not x.shape[1] % 8 else 0
+        if num_sms and isinstance(x, Quantized) and fp8 and _num_tiles(x, n) > num_sms / 2:
+            quantized = quantize.empty(len(x), n, x.dtype, x.values.device)
+            fp8_hopper.gemm(x, weight, quantized, num_sms)
+            return quantized
+    gate_up = linear(x, weight, bias)
+    return quantize.quantize(gate_up, gated=True) if fp8 else pointwise.silu_mul(gate_up)
 
 
 @functools.cache
-def _hopper_sms(device: torch.device) -> int:
+def hopper_sms(device: torch.device) -> int:
+    """Zero on any other GPU."""
     properties = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count if properties.major == 9 else 0
+
+
+def _as_input(x: Activations, weight: Matrix) -> Activations:
+    return quantize.quantize(x) if weight.scales is not None and isinstance(x, Tensor) else x
+
+
+def _empty(x: Activations, width: int) -> Tensor:
+    return (x if isinstance(x, Tensor) else x.values).new_empty(len(x), width, dtype=x.dtype)
+
+
+def _num_tiles(x: Quantized, n: int) -> int:
+    """Of 128 x 128 outputs, for kernels that have no smaller ones and need the layout of many tokens."""
+    return triton.cdiv(len(x), 128) * triton.cdiv(n, 128) if len(x) >= quantize.MANY_TOKENS else 0
+
+
+def _suits_cublas(x: Quantized, weight: Matrix) -> bool:
+    """It reads each row of the weights' scales as if padded to a multiple of four, which ours are not."""
+    n, k = weight.values.shape
+    num_sms = _usable_sms(x, weight) if CUBLAS_SCALES_BLOCKS else 0
+    return num_sms > 0 and not n % 16 and not k % (4 * FP8_BLOCK) and _num_tiles(x, n) > num_sms / 3
+
+
+def _skinny_plan(x: Activations, weight: Matrix, gated: bool) -> skinny_plan.Plan | None:
+    if len(x) > skinny_plan.MAX_TOKENS:
+        return None
+    n, k = weight.values.shape
+    num_sms = _usable_sms(x, weight)
+    fp8 = weight.scales is not None
+    return skinny_plan.plan(len(x), n // 2 if gated else n, k, gated, fp8, num_sms) if num_sms else None
+
+
+def _usable_sms(x: Activations, weight: Matrix) -> int:
+    """Zero unless the GPU is a Hopper, and its copy engine can take these operands."""
+    dense = _is_dense(weight.values) and (isinstance(x, Quantized) or _is_dense(x))
+    return hopper_sms(weight.values.device) if dense and not weight.values.shape[1] % 8 else 0
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.is_contiguous() and not x.data_ptr() % 16

@@ -8,14 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import pdl
-from kvbaton.kernels.cuda.gemm import QUANT_BLOCK, Tile, gemm_tile, quantize
+from kvbaton.kernels.cuda import fp8_hopper, pdl, quantize
+from kvbaton.kernels.cuda.gemm import Tile, gemm_tile
+from kvbaton.kernels.cuda.linear import hopper_sms
+from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
 from kvbaton.kernels.cuda.routing import Routes, route
 from kvbaton.kernels.interface import Experts, Matrix
 
 TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
 FP8_TILES = {10: Tile(16, 128, 128, 4, 4), 64: Tile(64, 64, 128, 4, 4), 1 << 31: Tile(128, 128, 128, 8, 4)}
 """By the most pairs that an expert gets on average."""
+MIN_HOPPER_LOAD = 48
+"""From this many pairs an expert, FP8 is faster in `fp8_hopper.py`."""
 SUM_WIDTH = tl.constexpr(512)
 
 
@@ -64,7 +68,7 @@ def _grouped_gemm(
         rows, tokens = weights + (expert * N + row) * K, x + source * K
         UP_AT: tl.constexpr = N // 2 // QUANT_BLOCK * (K // QUANT_BLOCK) if GATED else 0
         RAGGED: tl.constexpr = K % BLOCK_K != 0
-        y = gemm_tile(rows, row_scales, tokens, token_scales, valid, K, BLOCK_K, STAGES, RAGGED, UP_AT)
+        y = gemm_tile(rows, row_scales, tokens, token_scales, 1, valid, K, BLOCK_K, STAGES, RAGGED, UP_AT)
         if GATED:
             gate, up = tl.split(tl.reshape(y, BLOCK_M, BLOCK_N // 2, 2))
             inner = n_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
@@ -93,8 +97,17 @@ def moe(x: Tensor, experts: Experts) -> Tensor:
     routes = route(x, experts)
     top_k = experts.config.top_k
     load = len(x) * top_k / experts.config.num_experts
-    inner = _multiply(x, experts.gate_up, routes, load, gated=True)
-    y = _multiply(inner, experts.down, routes, load, gated=False)
+    num_sms = hopper_sms(x.device)
+    suits_hopper = fp8_hopper.takes(experts.gate_up) and fp8_hopper.takes(experts.down)
+    if num_sms and suits_hopper and load >= MIN_HOPPER_LOAD:
+        size = experts.down.values.shape[2]
+        inner = quantize.empty(len(x) * top_k, size, x.dtype, x.device, for_experts=True)
+        y = x.new_empty(len(inner), x.shape[1])
+        fp8_hopper.gemm(quantize.quantize(x, for_experts=True), experts.gate_up, inner, num_sms, routes)
+        fp8_hopper.gemm(inner, experts.down, y, num_sms, routes)
+    else:
+        y = _multiply(x, experts.gate_up, routes, load, gated=True)
+        y = _multiply(y, experts.down, routes, load, gated=False)
     out = x.new_empty(x.shape)
     grid = (len(x), triton.cdiv(x.shape[1], SUM_WIDTH.value))
     _sum[grid](y, routes.weights, out, x.shape[1], top_k, num_warps=2, launch_pdl=pdl.supported())
@@ -108,7 +121,10 @@ def _multiply(x: Tensor, matrix: Matrix, routes: Routes, load: float, gated: boo
     tiles = TILES if matrix.scales is None else FP8_TILES
     tile = next(tile for most, tile in tiles.items() if load <= most)
     out = x.new_empty(num_tokens * top_k, n // 2 if gated else n)
-    values, scales = (x, None) if matrix.scales is None else quantize(x)
+    values, scales = x, None
+    if matrix.scales is not None:
+        quantized = quantize.quantize(x, for_experts=True)
+        values, scales = quantized.values, quantized.scales
     max_tiles = min(len(out), len(out) // tile.m + num_held, num_held * triton.cdiv(num_tokens, tile.m))
     tensors = (values, scales, matrix.values, matrix.scales, routes.counts, routes.pairs, out)
     shape = (num_tokens, num_held, n, k, top_k if gated else 1, gated)

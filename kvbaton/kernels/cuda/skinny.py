@@ -19,11 +19,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvbaton.kernels.cuda import skinny_plan
 from kvbaton.kernels.cuda.skinny_plan import Plan
-from kvbaton.kernels.interface import Matrix
+from kvbaton.kernels.interface import Activations, Matrix
 from kvbaton.kernels.shapes import FP8_BLOCK
 
 BLOCK_N, QUANT_BLOCK = gl.constexpr(skinny_plan.BLOCK_N), gl.constexpr(FP8_BLOCK)
-_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
 
 
 @gluon.jit
@@ -38,7 +38,7 @@ def _fetch_weights(
 ) -> None:
     mbarrier.expect(landed, BYTES)
     for i in gl.static_range(len(rows)):
-        _load(weights, [rows[i], column], landed, tiles.index(stage * len(rows) + i))
+        tma_load(weights, [rows[i], column], landed, tiles.index(stage * len(rows) + i))
 
 
 @gluon.jit
@@ -60,7 +60,7 @@ def _unfold(product: gl.tensor, FOLD: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
     return gl.convert_layout(product, LAYOUT)
 
 
-@gluon.jit(do_not_specialize=["m", "steps"])
+@gluon.jit(do_not_specialize=["m", "steps", "token_stride", "block_stride"])
 def _skinny_gemm(
     x: tma.tensor_descriptor,
     weights: tma.tensor_descriptor,
@@ -73,6 +73,8 @@ def _skinny_gemm(
     m: int,
     n: int,
     steps: int,
+    token_stride: int,
+    block_stride: int,
     FOLD: gl.constexpr,
     SPLIT: gl.constexpr,
     STAGES: gl.constexpr,
@@ -102,7 +104,7 @@ def _skinny_gemm(
     tl.extra.cuda.gdc_launch_dependents()
     tl.extra.cuda.gdc_wait()
     for i in range(STAGES):
-        _load(x, [0, first + i * BLOCK_K], landed.index(i), x_tiles.index(i))
+        tma_load(x, [0, first + i * BLOCK_K], landed.index(i), x_tiles.index(i))
 
     acc, up = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA), gl.zeros([BLOCK_N, BLOCK_M], gl.float32, MMA)
     for step in range(steps):
@@ -111,7 +113,8 @@ def _skinny_gemm(
             lane = gl.arange(0, BLOCK_M, gl.SliceLayout(0, MMA))
             k_blocks = FOLD * SPLIT * steps
             block = (lane % FOLD * SPLIT + part) * steps + step
-            by_token = gl.load(x_scales + gl.minimum(lane // FOLD, m - 1) * k_blocks + block)
+            source = gl.minimum(lane // FOLD, m - 1)
+            by_token = gl.load(x_scales + source * token_stride + block * block_stride)
             own = weight_scales + tile * OUTPUTS // QUANT_BLOCK * k_blocks + block
             scale = gl.load(own)
             up_scale = gl.load(own + n // QUANT_BLOCK * k_blocks) if GATED else scale
@@ -129,7 +132,7 @@ def _skinny_gemm(
             tl.debug_barrier()
             ahead = first + (step + STAGES) * BLOCK_K
             _fetch_weights(weights, rows, ahead, tiles, stage, landed.index(stage), BYTES)
-            _load(x, [0, ahead], landed.index(stage), x_tiles.index(stage))
+            tma_load(x, [0, ahead], landed.index(stage), x_tiles.index(stage))
     tl.debug_barrier()
     for i in gl.static_range(STAGES):
         mbarrier.invalidate(landed.index(i))
@@ -169,14 +172,16 @@ def _folded(matrix: Tensor, rows: int, plan: Plan) -> TensorDescriptor:
     return TensorDescriptor(matrix, shape, [shape[1], 1], [rows, plan.block_k], layout)
 
 
-def gemm(x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor, plan: Plan) -> None:
+def gemm(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor, plan: Plan) -> None:
     """If `weight` has two rows for each output, they are the gate and the up projection, with no bias."""
     m, n = out.shape
+    values, scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
     partial = out.new_empty(plan.split, m, n, dtype=torch.float32) if plan.split > 1 else None
-    descriptors = (_folded(x.values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
-    tensors = (x.scales, weight.scales, bias, out, partial, _arrivals(out.device))
-    steps = x.values.shape[1] // (plan.fold * plan.split * plan.block_k)
-    gated = len(weight.values) > n
+    descriptors = (_folded(values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
+    tensors = (scales, weight.scales, bias, out, partial, _arrivals(out.device))
+    steps = values.shape[1] // (plan.fold * plan.split * plan.block_k)
+    strides = (0, 0) if scales is None else scales.stride()
+    shape = (m, n, steps, *strides, plan.fold, plan.split, plan.num_stages, len(weight.values) > n)
     _skinny_gemm[plan.split, triton.cdiv(n * plan.fold, skinny_plan.BLOCK_N)](
-        *descriptors, *tensors, m, n, steps, plan.fold, plan.split, plan.num_stages, gated, launch_pdl=True
+        *descriptors, *tensors, *shape, launch_pdl=True
     )

@@ -1,0 +1,280 @@
+"""FP8 GEMMs of many tokens on Hopper that cuBLAS does not have: gated ones, and those of experts.
+
+Each block of 128 inputs must be scaled before it is added up, and the tensor cores would idle meanwhile. So
+two groups of warps take half of a tile's tokens each, and one scales while the other multiplies. A third
+group only loads. A tile has two blocks of 128 outputs: neighbours, or a gate and its up projection.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kvbaton.kernels.cuda.routing import Routes
+from kvbaton.kernels.cuda.skinny import tma_load
+from kvbaton.kernels.interface import Activations, Matrix, Quantized
+from kvbaton.kernels.shapes import FP8_BLOCK
+
+BLOCK, HALF = gl.constexpr(FP8_BLOCK), gl.constexpr(FP8_BLOCK // 2)
+STAGES = gl.constexpr(4)
+GROUP_M = gl.constexpr(16)
+"""Tiles of tokens that go through all the weights together, so that they stay in the L2 cache."""
+SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 8, rank=2))
+MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, FP8_BLOCK, 32]))
+BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+WORD_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+
+
+class Work(NamedTuple):
+    """Without experts, `counts` and `pairs` are None, and a pair is a token."""
+
+    counts: gl.tensor
+    pairs: gl.tensor
+    num_tokens: gl.tensor
+    NUM_HELD: gl.constexpr
+    N_TILES: gl.constexpr
+    STEPS: gl.constexpr
+    PAIRS_PER_INPUT: gl.constexpr
+    GATED: gl.constexpr
+
+
+class Ring(NamedTuple):
+    """The stages in shared memory, and for each a barrier that says it is full and one that it is free."""
+
+    x: gl.shared_memory_descriptor
+    weights: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _count(work: Work, expert: gl.tensor) -> gl.tensor:
+    if work.counts is None:
+        count = work.num_tokens
+    else:
+        count = gl.load(work.counts + gl.minimum(expert, work.NUM_HELD - 1))
+    return count
+
+
+@gluon.jit
+def _advance(work: Work, expert: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """From a tile counted from the first of `expert`, the expert that has it and its number there."""
+    num_tiles = gl.cdiv(_count(work, expert), BLOCK) * work.N_TILES
+    while (tile >= num_tiles) & (expert < work.NUM_HELD):
+        tile -= num_tiles
+        expert += 1
+        num_tiles = gl.cdiv(_count(work, expert), BLOCK) * work.N_TILES
+    return expert, tile
+
+
+@gluon.jit
+def _locate(work: Work, expert: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, ...]:
+    """Where a tile begins among its expert's pairs, its column of tiles, and its two blocks of weights."""
+    top = tile // (GROUP_M * work.N_TILES) * GROUP_M
+    group_m = gl.minimum(gl.cdiv(_count(work, expert), BLOCK) - top, GROUP_M)
+    within = tile % (GROUP_M * work.N_TILES)
+    column = within // group_m
+    block = 2 * expert * work.N_TILES + (column if work.GATED else 2 * column)
+    return (top + within % group_m) * BLOCK, column, block, block + (work.N_TILES if work.GATED else 1)
+
+
+@gluon.jit
+def _pairs(work: Work, expert: gl.tensor, first: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """Half a tile's pairs, and which of them exist. The others repeat the last one."""
+    index = first + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))
+    count = _count(work, expert)
+    pair = gl.minimum(index, count - 1)
+    if work.pairs is not None:
+        pair = gl.load(work.pairs + expert * work.num_tokens + pair)
+    return pair, index < count
+
+
+@gluon.jit
+def _scale_at(work: Work, row: gl.tensor, block: gl.tensor, NUM_BLOCKS: gl.constexpr) -> gl.tensor:
+    """In the two layouts of `quantize.empty`."""
+    return row + block * gl.cdiv(work.num_tokens, 4) * 4 if work.pairs is None else row * NUM_BLOCKS + block
+
+
+@gluon.jit
+def _load(work: Work, ring: Ring, x: gl.tensor, weights: tma.tensor_descriptor) -> None:
+    GATHERS: gl.constexpr = work.pairs is not None
+    turn = 0
+    expert, tile = _advance(work, gl.to_tensor(0), gl.program_id(0))
+    while expert < work.NUM_HELD:
+        first, _, left, right = _locate(work, expert, tile)
+        column = gl.arange(0, BLOCK, gl.SliceLayout(0, BYTE_ROWS))[None, :]
+        upper = _pairs(work, expert, first, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
+        lower = _pairs(work, expert, first + HALF, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
+        for step in range(work.STEPS):
+            stage = turn % STAGES
+            full = ring.full.index(stage)
+            mbarrier.wait(ring.free.index(stage), (turn // STAGES & 1) ^ 1)
+            mbarrier.expect(full, (2 if GATHERS else 3) * BLOCK * BLOCK)
+            tma_load(weights, [left * BLOCK, step * BLOCK], full, ring.weights.index(2 * stage))
+            tma_load(weights, [right * BLOCK, step * BLOCK], full, ring.weights.index(2 * stage + 1))
+            for half in gl.static_range(2):
+                target = ring.x.index(2 * stage + half)
+                if GATHERS:  # The copy engine cannot, so the threads copy the tokens themselves.
+                    start = ((lower if half else upper) + step).to(gl.int64)[:, None] * BLOCK
+                    async_copy.async_copy_global_to_shared(target, x + start + column)
+                else:
+                    tma_load(x, [first + half * HALF, step * BLOCK], full, target)
+            if GATHERS:
+                async_copy.mbarrier_arrive(full, increment_count=False)
+            turn += 1
+        expert, tile = _advance(work, expert, tile + gl.num_programs(0))
+
+
+@gluon.jit
+def _multiply(
+    x: gl.shared_memory_descriptor, weights: gl.shared_memory_descriptor, last: gl.tensor, never: gl.tensor
+) -> gl.tensor:
+    """In the registers of the `last` product. If the assembler knew that nothing is added to those, it would
+    take others in order to start sooner, and spill."""
+    product = hopper.warpgroup_mma(x, weights.permute((1, 0)), last, use_acc=never, is_async=True)
+    return hopper.warpgroup_mma_wait(0, deps=[product])
+
+
+@gluon.jit
+def _add_scaled(acc: gl.tensor, product: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """In assembly, which the compiler cannot put off until the next product needs the registers."""
+    operands = [product, scale[:, None], acc]
+    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, gl.float32, False, 1)
+
+
+@gluon.jit
+def _store(
+    work: Work, out: gl.tensor, y: gl.tensor, expert: gl.tensor, first: gl.tensor, block: gl.tensor
+) -> None:
+    LAYOUT: gl.constexpr = BYTE_ROWS if work.GATED else WORD_ROWS
+    WIDTH: gl.constexpr = work.N_TILES * (BLOCK if work.GATED else 2 * BLOCK)
+    pair, valid = _pairs(work, expert, first, LAYOUT)
+    column = block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
+    narrow = gl.convert_layout(y.to(out.dtype.element_ty), LAYOUT)
+    gl.store(out + pair.to(gl.int64)[:, None] * WIDTH + column, narrow, valid[:, None])
+
+
+@gluon.jit
+def _compute(work: Work, ring: Ring, tensors: gl.tuple, half: gl.constexpr) -> None:
+    x_scales, weight_scales, out, out_scales = tensors
+    turn = 0
+    expert, tile = _advance(work, gl.to_tensor(0), gl.program_id(0))
+    while expert < work.NUM_HELD:
+        first, column, left, right = _locate(work, expert, tile)
+        first += half * HALF
+        pair, valid = _pairs(work, expert, first, MMA)
+        source = pair // work.PAIRS_PER_INPUT
+        by_token = gl.load(x_scales + _scale_at(work, source, 0, work.STEPS))
+        by_left = gl.load(weight_scales + left * work.STEPS)
+        by_right = gl.load(weight_scales + right * work.STEPS)
+        left_acc = gl.zeros([HALF, BLOCK], gl.float32, MMA)
+        right_acc = gl.zeros([HALF, BLOCK], gl.float32, MMA)
+        product = gl.zeros([HALF, BLOCK], gl.float32, MMA)
+        never = work.num_tokens < 0
+        for step in range(work.STEPS):
+            left_scale, right_scale = by_token * by_left, by_token * by_right
+            ahead = gl.minimum(step + 1, work.STEPS - 1)
+            by_token = gl.load(x_scales + _scale_at(work, source, ahead, work.STEPS))
+            by_left = gl.load(weight_scales + left * work.STEPS + ahead)
+            by_right = gl.load(weight_scales + right * work.STEPS + ahead)
+            stage = turn % STAGES
+            mbarrier.wait(ring.full.index(stage), turn // STAGES & 1)
+            x = ring.x.index(2 * stage + half)
+            product = _multiply(x, ring.weights.index(2 * stage), product, never)
+            left_acc = _add_scaled(left_acc, product, left_scale)
+            product = _multiply(x, ring.weights.index(2 * stage + 1), product, never)
+            tl.debug_barrier()
+            mbarrier.arrive(ring.free.index(stage))
+            right_acc = _add_scaled(right_acc, product, right_scale)
+            turn += 1
+        if work.GATED:
+            # silu(x) = h + h tanh(h) with h = x / 2, and this tanh is one instruction.
+            h = left_acc * 0.5
+            y = h + h * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], gl.float32, True, 1)
+            y *= right_acc
+            scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
+            gl.store(out_scales + _scale_at(work, pair, column, work.N_TILES), scale, valid)
+            _store(work, out, y * (1 / scale)[:, None], expert, first, column)
+        else:
+            _store(work, out, left_acc, expert, first, 2 * column)
+            _store(work, out, right_acc, expert, first, 2 * column + 1)
+        expert, tile = _advance(work, expert, tile + gl.num_programs(0))
+
+
+@gluon.jit
+def _fork(work: Work, x: gl.tensor, weights: tma.tensor_descriptor, tensors: gl.tuple) -> None:
+    ring = Ring(
+        gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, HALF, BLOCK], SHARED),
+        gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, BLOCK, BLOCK], SHARED),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
+    )
+    for stage in gl.static_range(STAGES):  # Each of the 128 threads that gather arrives by itself.
+        mbarrier.init(ring.full.index(stage), count=1 if work.pairs is None else 1 + 128)
+        mbarrier.init(ring.free.index(stage), count=2)
+    hopper.fence_async_shared()
+    tl.extra.cuda.gdc_launch_dependents()
+    tl.extra.cuda.gdc_wait()
+    # The second list has the registers of the last two groups. The first group gets what is left.
+    gl.warp_specialize(
+        [
+            (_compute, (work, ring, tensors, gl.constexpr(0))),
+            (_compute, (work, ring, tensors, gl.constexpr(1))),
+            (_load, (work, ring, x, weights)),
+        ],
+        [4, 4],
+        [232, 40],
+    )
+
+
+@gluon.jit(do_not_specialize=["num_tokens"])
+def _fp8_tiles(
+    x: gl.tensor,
+    weights: tma.tensor_descriptor,
+    x_scales: gl.tensor,
+    weight_scales: gl.tensor,
+    out: gl.tensor,
+    out_scales: gl.tensor,
+    counts: gl.tensor,
+    pairs: gl.tensor,
+    num_tokens: int,
+    NUM_HELD: gl.constexpr,
+    N_TILES: gl.constexpr,
+    STEPS: gl.constexpr,
+    PAIRS_PER_INPUT: gl.constexpr,
+    GATED: gl.constexpr,
+) -> None:
+    rest = (x_scales, weight_scales, out, out_scales)
+    # Assigned to a name, the constants in `Work` would turn into tensors.
+    _fork(Work(counts, pairs, num_tokens, NUM_HELD, N_TILES, STEPS, PAIRS_PER_INPUT, GATED), x, weights, rest)
+
+
+def takes(weight: Matrix) -> bool:
+    return weight.scales is not None and not weight.values.shape[-2] % (2 * FP8_BLOCK)
+
+
+def gemm(x: Quantized, weight: Matrix, out: Activations, num_sms: int, routes: Routes | None = None) -> None:
+    """Into a quantized `out` it is gated. With `routes`, `weight` is a stack of experts."""
+    n, k = weight.values.shape[-2:]
+    rows = weight.values.view(-1, k)
+    weights = TensorDescriptor.from_tensor(rows, [FP8_BLOCK, FP8_BLOCK], SHARED.value)
+    tokens = x.values
+    if not routes:
+        tokens = TensorDescriptor.from_tensor(x.values, [HALF.value, FP8_BLOCK], SHARED.value)
+    outputs = (out.values, out.scales) if isinstance(out, Quantized) else (out, out)
+    work = (routes.counts, routes.pairs, len(routes.weights)) if routes else (None, None, len(x))
+    _fp8_tiles[(num_sms,)](
+        *(tokens, weights, x.scales, weight.scales, *outputs, *work),
+        NUM_HELD=len(rows) // n,
+        N_TILES=n // (2 * FP8_BLOCK),
+        STEPS=k // FP8_BLOCK,
+        PAIRS_PER_INPUT=len(out) // len(x),
+        GATED=isinstance(out, Quantized),
+        maxnreg=168,
+        launch_pdl=True,
+    )

@@ -1,0 +1,71 @@
+"""Turns activations into FP8, with a scale that stretches each token's block of 128 to FP8's full range."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.interface import Quantized
+from kvbaton.kernels.shapes import FP8_BLOCK
+
+QUANT_BLOCK = tl.constexpr(FP8_BLOCK)
+BLOCKS_PER_PROGRAM = tl.constexpr(16)
+MANY_TOKENS = 65
+"""From here on scales are laid out as cuBLAS needs them: block by block, for a multiple of four tokens. The
+kernels for fewer tokens, and those of experts, are faster with each token's scales side by side."""
+
+
+def empty(
+    num_tokens: int, width: int, dtype: torch.dtype, device: torch.device, for_experts: bool = False
+) -> Quantized:
+    if for_experts or num_tokens < MANY_TOKENS:
+        scales = torch.empty(num_tokens, width // FP8_BLOCK, device=device)
+    else:
+        scales = torch.empty(width // FP8_BLOCK, num_tokens + -num_tokens % 4, device=device).T
+    values = scales.new_empty(len(scales), width, dtype=torch.float8_e4m3fn)
+    return Quantized(values, scales, num_tokens, dtype)
+
+
+@triton.jit
+def scale_blocks(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From [block, 128] in float32, the values to store as FP8, and each block's scale."""
+    scale = tl.maximum(tl.max(tl.abs(blocks), 1), 1e-10) / 448
+    return blocks * (1 / scale)[:, None], scale
+
+
+@triton.jit(do_not_specialize=["num_tokens", "token_stride", "block_stride"])
+def _quantize(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    num_tokens: int,
+    token_stride: int,
+    block_stride: int,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * BLOCKS_PER_PROGRAM + tl.arange(0, BLOCKS_PER_PROGRAM)
+    token, block = index // (WIDTH // QUANT_BLOCK), index % (WIDTH // QUANT_BLOCK)
+    valid = token < num_tokens
+    start = token.to(tl.int64)[:, None] * WIDTH
+    at = start + block[:, None] * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
+    pdl.wait_for_inputs()
+    if GATED:
+        gate = tl.load(x + start + at, valid[:, None], 0.0).to(tl.float32)
+        wide = gate * tl.sigmoid(gate) * tl.load(x + start + WIDTH + at, valid[:, None], 0.0).to(tl.float32)
+    else:
+        wide = tl.load(x + at, valid[:, None], 0.0).to(tl.float32)
+    scaled, scale = scale_blocks(wide)
+    tl.store(values + at, scaled, valid[:, None])
+    tl.store(scales + token * token_stride + block * block_stride, scale, valid)
+
+
+def quantize(x: Tensor, gated: bool = False, for_experts: bool = False) -> Quantized:
+    """If `gated`, what it quantizes is SiLU of the first half of `x`, times the second half."""
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = empty(len(x), width, x.dtype, x.device, for_experts)
+    grid = (triton.cdiv(len(x) * width // FP8_BLOCK, BLOCKS_PER_PROGRAM.value),)
+    shape = (len(x), *out.scales.stride(), width, gated)
+    _quantize[grid](x.contiguous(), out.values, out.scales, *shape, launch_pdl=pdl.supported())
+    return out
