@@ -3,7 +3,6 @@
 import gc
 import heapq
 import itertools
-import logging
 import math
 from array import array
 from collections.abc import Callable
@@ -83,11 +82,9 @@ class Simulator:
 
     def run(self, deployment: Deployment, speedup: float = 1.0, watcher: Watcher = lambda *_: False) -> Run:
         gc.disable()  # Each collection would walk every token of every sequence.
-        logging.disable(logging.WARNING)  # What simulated nodes log has not happened.
         try:
             return SimulatedCluster(self, deployment, watcher).play(speedup)
         finally:
-            logging.disable(logging.NOTSET)
             gc.enable()
 
     def _hash(self, arrival: Arrival, index: int) -> _TraceRequest:

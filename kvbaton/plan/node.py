@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from decoder.duty import Decoder
-from kv_messenger import Announce, Cached, Fetch, Fetched, Progress, Refuse, Requested, Sent
+from kv_messenger import Announce, Cached, Fetch, Fetched, Progress, Requested, Sent
 from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.node.node import Node
 from kvbaton.node.tick import StepLoop
@@ -89,10 +89,6 @@ class SimulatedNode(NodeLoad):
                 self._send(job, len(pages) * self._scheduler.page_size, self._cluster.now)
             case Announce(chunks):
                 self._announced = chunks
-            case Refuse(job, reason):
-                self._cluster.at(
-                    self._cluster.now + MESSAGE_SECONDS, partial(self._end_transfer, job, reason)
-                )
 
     def process_images(self, *_: Any) -> None:
         raise NotImplementedError("a trace has no images")
@@ -173,10 +169,10 @@ class SimulatedNode(NodeLoad):
         self._link_free_at = max(self._link_free_at, first_layer_at) + seconds
         if num_tokens == len(transfer.fetch.tokens) - 1:
             landed_at = max(self._link_free_at, self._cluster.now + seconds / setup.layers)
-            self._cluster.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job, None))
+            self._cluster.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job))
 
-    def _end_transfer(self, job: int, error: str | None) -> None:
+    def _end_transfer(self, job: int) -> None:
         transfer, now = self._transfers.pop(job), self._cluster.now
         self.call(partial(self._prefiller.sent, Sent(job, bytes=0, computed_at=None), now), adds_work=False)
-        fetched = Fetched(transfer.fetch.transfer, error)
+        fetched = Fetched(transfer.fetch.transfer)
         transfer.receiver.call(partial(transfer.receiver.decoder.fetched, fetched, now), adds_work=True)

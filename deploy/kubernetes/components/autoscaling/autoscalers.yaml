@@ -33,7 +33,7 @@ spec:
   minReplicas: 3
   maxReplicas: 24
   metrics:
-    # Long contexts run out of pages first, and short ones out of seats.
+    # Long contexts run out of pages first, and short ones reach --max-num-seqs.
     - type: Pods
       pods: {metric: {name: kvbaton_decoder_pages_used}, target: {type: AverageValue, averageValue: 700m}}
     - type: Pods
