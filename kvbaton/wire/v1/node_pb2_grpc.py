@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class NodeStub(object):
-    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """With a cluster secret, every call carries proof of it: see kvbaton/core/node_auth.py.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class NodeStub(object):
 
 
 class NodeServicer(object):
-    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """With a cluster secret, every call carries proof of it: see kvbaton/core/node_auth.py.
     """
 
     def Describe(self, request, context):
@@ -69,7 +69,7 @@ def add_NodeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Node(object):
-    """With a cluster secret, every call carries proof of it: see kvbaton/node_access.py.
+    """With a cluster secret, every call carries proof of it: see kvbaton/core/node_auth.py.
     """
 
     @staticmethod
