@@ -120,7 +120,8 @@ def _with_whole_counts(value: Any) -> Any:
 
 def _explain(error: Exception, content: Any) -> str:
     """With the value that msgspec refused, which it names only by its path."""
-    problem, _, path = str(error).removesuffix("`").partition(" - at `$.")
+    problem, _, path = str(error).partition(" - at `$.")
+    path = path.removesuffix("`")
     for key in re.findall(r"\w+", path):
         content = content[int(key) if key.isdigit() else key]
     return f"{path} is {content!r:.40} ({problem})" if path else problem

@@ -33,3 +33,9 @@ def test_counts_are_rounded_up_and_other_keys_passed_over(tmp_path):
 def test_a_bad_value_is_named(tmp_path, changes, complaint):
     with pytest.raises(StartupError, match=complaint):
         load(tmp_path, pinned("bench_profile") | changes)
+
+
+def test_a_missing_field_is_named(tmp_path):
+    content = {key: value for key, value in pinned("bench_profile").items() if key != "device"}
+    with pytest.raises(StartupError, match="missing required field `device`;"):
+        load(tmp_path, content)
