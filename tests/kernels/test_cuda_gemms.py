@@ -72,11 +72,14 @@ def test_projections_however_they_are_cut_up(tokens, fp8):
 
 @pytest.mark.parametrize(("size", "width"), [(2112, 1024), (256, 640), (128, 512)])
 @pytest.mark.parametrize("tokens", [3, 65, 130, 2301])
-def test_an_fp8_mlp_from_its_norm_on_and_in_a_graph(tokens, size, width):
+@pytest.mark.parametrize("hopper", [True, False], ids=["this GPU", "as on an older one"])
+def test_an_fp8_mlp_from_its_norm_on_and_in_a_graph(tokens, size, width, hopper, monkeypatch):
     """Each kernel against the reference on that kernel's own input. cuBLAS takes only some of the shapes, and
     the most tokens give every SM several tiles."""
     from kvbaton.kernels.cuda import linear, pointwise
 
+    if not hopper:
+        monkeypatch.setattr(linear, "hopper_sms", lambda device: 0)
     torch.manual_seed(0)
     x, residual = (torch.randn(2, tokens, width) * 4 ** torch.rand(tokens, 1)).to(DEVICE, DTYPE)
     gain = (4 ** torch.rand(width // 128, 1) * (torch.rand(128) + 0.5) / 2).flatten().to(DEVICE, DTYPE)
@@ -157,7 +160,7 @@ def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, 
     plain = Experts(config, router, bias, held.start, gate_up[1], down[1])
     experts = replace(plain, router=router.to(DEVICE, DTYPE), gate_up=gate_up[0], down=down[0])
     experts = experts if bias is None else replace(experts, bias=bias.to(DEVICE))
-    for tokens in (2, 60, 300, 900, 2500):
+    for tokens in (2, 60, 120, 300, 900, 2500):
         x = torch.randint(-128, 129, (tokens, hidden)) / 64
         x[tokens // 2 :] = x[-1].clone()  # A crowd at a few experts, which then need several tiles.
         x[0] = torch.nan

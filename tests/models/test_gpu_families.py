@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import GPU_SHAPES, random_prompt
+from tests.support.checkpoints import GPU_SHAPE, GPU_SHAPES, random_prompt
 from tests.support.nodes import Nodes
 from tests.support.oracle import BF16_TOLERANCE, FP8_TOLERANCE, Oracle
 
@@ -27,3 +27,13 @@ def test_logprobs_hold_in_graphs_and_beside_chunks(tiny, family, fp8):
     oracle = Oracle(model)
     for reply in replies:
         reply.check(oracle, tolerance=FP8_TOLERANCE if fp8 else BF16_TOLERANCE)
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_a_dense_fp8_model_holds_in_the_kernels_for_many_tokens(tiny, eager):
+    """It is just large enough for cuBLAS and the gated kernel to take its projections."""
+    model = tiny(fp8=True, gain=0.8, **GPU_SHAPE | {"hidden_size": 1536, "intermediate_size": 2560})
+    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "enforce_eager": eager}
+    with Nodes(model, prefiller=None, device="cuda", **settings) as nodes:
+        reply = nodes.generate(random_prompt(487), max_tokens=12)
+    reply.check(Oracle(model), tolerance=FP8_TOLERANCE)

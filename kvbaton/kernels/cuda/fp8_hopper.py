@@ -52,46 +52,53 @@ class Ring(NamedTuple):
     free: gl.shared_memory_descriptor
 
 
+class Cursor(NamedTuple):
+    """A tile, by its number among those of its expert. After the last one, `expert` is NUM_HELD."""
+
+    expert: gl.tensor
+    tile: gl.tensor
+    num_pairs: gl.tensor
+
+
 @gluon.jit
-def _count(work: Work, expert: gl.tensor) -> gl.tensor:
+def _num_pairs(work: Work, expert: gl.tensor) -> gl.tensor:
     if work.counts is None:
-        count = work.num_tokens
+        num_pairs = work.num_tokens
     else:
-        count = gl.load(work.counts + gl.minimum(expert, work.NUM_HELD - 1))
-    return count
+        num_pairs = gl.load(work.counts + gl.minimum(expert, work.NUM_HELD - 1))
+    return num_pairs
 
 
 @gluon.jit
-def _advance(work: Work, expert: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """From a tile counted from the first of `expert`, the expert that has it and its number there."""
-    num_tiles = gl.cdiv(_count(work, expert), BLOCK) * work.N_TILES
-    while (tile >= num_tiles) & (expert < work.NUM_HELD):
-        tile -= num_tiles
+def _advance(work: Work, expert: gl.tensor, tile: gl.tensor) -> Cursor:
+    """To a tile that is counted from the first of `expert`, and may be a later expert's."""
+    num_pairs = _num_pairs(work, expert)
+    while (tile >= gl.cdiv(num_pairs, BLOCK) * work.N_TILES) & (expert < work.NUM_HELD):
+        tile -= gl.cdiv(num_pairs, BLOCK) * work.N_TILES
         expert += 1
-        num_tiles = gl.cdiv(_count(work, expert), BLOCK) * work.N_TILES
-    return expert, tile
+        num_pairs = _num_pairs(work, expert)
+    return Cursor(expert, tile, num_pairs)
 
 
 @gluon.jit
-def _locate(work: Work, expert: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, ...]:
+def _locate(work: Work, cursor: Cursor) -> tuple[gl.tensor, ...]:
     """Where a tile begins among its expert's pairs, its column of tiles, and its two blocks of weights."""
-    top = tile // (GROUP_M * work.N_TILES) * GROUP_M
-    group_m = gl.minimum(gl.cdiv(_count(work, expert), BLOCK) - top, GROUP_M)
-    within = tile % (GROUP_M * work.N_TILES)
+    top = cursor.tile // (GROUP_M * work.N_TILES) * GROUP_M
+    group_m = gl.minimum(gl.cdiv(cursor.num_pairs, BLOCK) - top, GROUP_M)
+    within = cursor.tile % (GROUP_M * work.N_TILES)
     column = within // group_m
-    block = 2 * expert * work.N_TILES + (column if work.GATED else 2 * column)
+    block = 2 * cursor.expert * work.N_TILES + (column if work.GATED else 2 * column)
     return (top + within % group_m) * BLOCK, column, block, block + (work.N_TILES if work.GATED else 1)
 
 
 @gluon.jit
-def _pairs(work: Work, expert: gl.tensor, first: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, ...]:
+def _pairs(work: Work, cursor: Cursor, first: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, ...]:
     """Half a tile's pairs, and which of them exist. The others repeat the last one."""
     index = first + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))
-    count = _count(work, expert)
-    pair = gl.minimum(index, count - 1)
+    pair = gl.minimum(index, cursor.num_pairs - 1)
     if work.pairs is not None:
-        pair = gl.load(work.pairs + expert * work.num_tokens + pair)
-    return pair, index < count
+        pair = gl.load(work.pairs + cursor.expert * work.num_tokens + pair)
+    return pair, index < cursor.num_pairs
 
 
 @gluon.jit
@@ -104,12 +111,12 @@ def _scale_at(work: Work, row: gl.tensor, block: gl.tensor, NUM_BLOCKS: gl.const
 def _load(work: Work, ring: Ring, x: gl.tensor, weights: tma.tensor_descriptor) -> None:
     GATHERS: gl.constexpr = work.pairs is not None
     turn = 0
-    expert, tile = _advance(work, gl.to_tensor(0), gl.program_id(0))
-    while expert < work.NUM_HELD:
-        first, _, left, right = _locate(work, expert, tile)
+    cursor = _advance(work, gl.to_tensor(0), gl.program_id(0))
+    while cursor.expert < work.NUM_HELD:
+        first, _, left, right = _locate(work, cursor)
         column = gl.arange(0, BLOCK, gl.SliceLayout(0, BYTE_ROWS))[None, :]
-        upper = _pairs(work, expert, first, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
-        lower = _pairs(work, expert, first + HALF, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
+        upper = _pairs(work, cursor, first, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
+        lower = _pairs(work, cursor, first + HALF, BYTE_ROWS)[0] // work.PAIRS_PER_INPUT * work.STEPS
         for step in range(work.STEPS):
             stage = turn % STAGES
             full = ring.full.index(stage)
@@ -127,7 +134,7 @@ def _load(work: Work, ring: Ring, x: gl.tensor, weights: tma.tensor_descriptor) 
             if GATHERS:
                 async_copy.mbarrier_arrive(full, increment_count=False)
             turn += 1
-        expert, tile = _advance(work, expert, tile + gl.num_programs(0))
+        cursor = _advance(work, cursor.expert, cursor.tile + gl.num_programs(0))
 
 
 @gluon.jit
@@ -148,40 +155,48 @@ def _add_scaled(acc: gl.tensor, product: gl.tensor, scale: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def _store(
-    work: Work, out: gl.tensor, y: gl.tensor, expert: gl.tensor, first: gl.tensor, block: gl.tensor
-) -> None:
-    LAYOUT: gl.constexpr = BYTE_ROWS if work.GATED else WORD_ROWS
-    WIDTH: gl.constexpr = work.N_TILES * (BLOCK if work.GATED else 2 * BLOCK)
-    pair, valid = _pairs(work, expert, first, LAYOUT)
-    column = block * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
-    narrow = gl.convert_layout(y.to(out.dtype.element_ty), LAYOUT)
-    gl.store(out + pair.to(gl.int64)[:, None] * WIDTH + column, narrow, valid[:, None])
+def _begin_tile(work: Work, tensors: gl.tuple, cursor: Cursor, half: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """The rows of `x` in a half of a tile, and the scales of its first step."""
+    source = gl.zeros([HALF], gl.int32, gl.SliceLayout(1, MMA))
+    scales = (source.to(gl.float32), 0.0, 0.0)
+    if cursor.expert < work.NUM_HELD:
+        first, _, left, right = _locate(work, cursor)
+        source = _pairs(work, cursor, first + half * HALF, MMA)[0] // work.PAIRS_PER_INPUT
+        scales = _load_scales(work, tensors, source, left, right, 0)
+    return source, scales
+
+
+@gluon.jit
+def _load_scales(
+    work: Work, tensors: gl.tuple, source: gl.tensor, left: gl.tensor, right: gl.tensor, step: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    x_scales, weight_scales = tensors[0], tensors[1] + step
+    by_token = gl.load(x_scales + _scale_at(work, source, step, work.STEPS))
+    return by_token, gl.load(weight_scales + left * work.STEPS), gl.load(weight_scales + right * work.STEPS)
+
+
+@gluon.jit
+def _store(rows: gl.tensor, valid: gl.tensor, y: gl.tensor, LAYOUT: gl.constexpr) -> None:
+    narrow = gl.convert_layout(y.to(rows.dtype.element_ty), LAYOUT)
+    gl.store(rows[:, None] + gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :], narrow, valid[:, None])
 
 
 @gluon.jit
 def _compute(work: Work, ring: Ring, tensors: gl.tuple, half: gl.constexpr) -> None:
-    x_scales, weight_scales, out, out_scales = tensors
+    LAYOUT: gl.constexpr = BYTE_ROWS if work.GATED else WORD_ROWS
+    out, out_scales = tensors[2], tensors[3]
+    never = work.num_tokens < 0
     turn = 0
-    expert, tile = _advance(work, gl.to_tensor(0), gl.program_id(0))
-    while expert < work.NUM_HELD:
-        first, column, left, right = _locate(work, expert, tile)
-        first += half * HALF
-        pair, valid = _pairs(work, expert, first, MMA)
-        source = pair // work.PAIRS_PER_INPUT
-        by_token = gl.load(x_scales + _scale_at(work, source, 0, work.STEPS))
-        by_left = gl.load(weight_scales + left * work.STEPS)
-        by_right = gl.load(weight_scales + right * work.STEPS)
+    cursor = _advance(work, gl.to_tensor(0), gl.program_id(0))
+    source, scales = _begin_tile(work, tensors, cursor, half)
+    while cursor.expert < work.NUM_HELD:
+        first, column, left, right = _locate(work, cursor)
         left_acc = gl.zeros([HALF, BLOCK], gl.float32, MMA)
         right_acc = gl.zeros([HALF, BLOCK], gl.float32, MMA)
         product = gl.zeros([HALF, BLOCK], gl.float32, MMA)
-        never = work.num_tokens < 0
         for step in range(work.STEPS):
-            left_scale, right_scale = by_token * by_left, by_token * by_right
-            ahead = gl.minimum(step + 1, work.STEPS - 1)
-            by_token = gl.load(x_scales + _scale_at(work, source, ahead, work.STEPS))
-            by_left = gl.load(weight_scales + left * work.STEPS + ahead)
-            by_right = gl.load(weight_scales + right * work.STEPS + ahead)
+            left_scale, right_scale = scales[0] * scales[1], scales[0] * scales[2]
+            scales = _load_scales(work, tensors, source, left, right, gl.minimum(step + 1, work.STEPS - 1))
             stage = turn % STAGES
             mbarrier.wait(ring.full.index(stage), turn // STAGES & 1)
             x = ring.x.index(2 * stage + half)
@@ -192,18 +207,23 @@ def _compute(work: Work, ring: Ring, tensors: gl.tuple, half: gl.constexpr) -> N
             mbarrier.arrive(ring.free.index(stage))
             right_acc = _add_scaled(right_acc, product, right_scale)
             turn += 1
+        pair, valid = _pairs(work, cursor, first + half * HALF, LAYOUT)
+        block = pair.to(gl.int64) * work.N_TILES + column
+        # What the next tile needs is loaded first, or it would queue behind this one's stores.
+        cursor = _advance(work, cursor.expert, cursor.tile + gl.num_programs(0))
+        source, scales = _begin_tile(work, tensors, cursor, half)
         if work.GATED:
             # silu(x) = h + h tanh(h) with h = x / 2, and this tanh is one instruction.
             h = left_acc * 0.5
             y = h + h * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], gl.float32, True, 1)
             y *= right_acc
             scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
+            _store(out + block * BLOCK, valid, y * (1 / scale)[:, None], LAYOUT)
+            scale = gl.convert_layout(scale, gl.SliceLayout(1, LAYOUT))
             gl.store(out_scales + _scale_at(work, pair, column, work.N_TILES), scale, valid)
-            _store(work, out, y * (1 / scale)[:, None], expert, first, column)
         else:
-            _store(work, out, left_acc, expert, first, 2 * column)
-            _store(work, out, right_acc, expert, first, 2 * column + 1)
-        expert, tile = _advance(work, expert, tile + gl.num_programs(0))
+            _store(out + 2 * block * BLOCK, valid, left_acc, LAYOUT)
+            _store(out + (2 * block + 1) * BLOCK, valid, right_acc, LAYOUT)
 
 
 @gluon.jit

@@ -1,4 +1,5 @@
-"""GEMMs in Triton: the tile that experts and FP8 projections share, and the FP8 projection.
+"""GEMMs in Triton: the tile that experts and FP8 projections share, and the FP8 projection for
+the GPUs and shapes that neither cuBLAS nor our Hopper kernels serve.
 
 Here and in the other GEMMs, M counts tokens, N outputs and K inputs. In FP8, each block of 128 inputs has a
 scale for each token, and one for each 128 outputs.

@@ -16,7 +16,12 @@ from kvbaton.kernels.cuda.routing import Routes, route
 from kvbaton.kernels.interface import Experts, Matrix
 
 TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
-FP8_TILES = {10: Tile(16, 128, 128, 4, 4), 64: Tile(64, 64, 128, 4, 4), 1 << 31: Tile(128, 128, 128, 8, 4)}
+FP8_TILES = {
+    10: Tile(16, 128, 128, 4, 4),
+    20: Tile(32, 128, 128, 4, 4),
+    64: Tile(64, 128, 128, 4, 3),
+    1 << 31: Tile(128, 128, 128, 8, 4),
+}
 """By the most pairs that an expert gets on average."""
 MIN_HOPPER_LOAD = 48
 """From this many pairs an expert, FP8 is faster in `fp8_hopper.py`."""
@@ -120,6 +125,8 @@ def _multiply(x: Tensor, matrix: Matrix, routes: Routes, load: float, gated: boo
     num_tokens, top_k = routes.weights.shape
     tiles = TILES if matrix.scales is None else FP8_TILES
     tile = next(tile for most, tile in tiles.items() if load <= most)
+    if matrix.scales is not None:  # Stages beyond the last step only keep other programs off the SM.
+        tile = tile._replace(num_stages=min(tile.num_stages, max(2, k // tile.k)))
     out = x.new_empty(num_tokens * top_k, n // 2 if gated else n)
     values, scales = x, None
     if matrix.scales is not None:
