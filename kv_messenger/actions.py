@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from fabric_lib import Event
-from kv_messenger.planner import PagedWrite
+from kv_messenger.planner import ListedPages, Route
 
 E = TypeVar("E", bound=Event, covariant=True)
 
@@ -44,7 +44,9 @@ class Write(OnLink, frozen=True):
     """Answered by `JobWritten`, unless the link closes first."""
 
     job: int
-    write: PagedWrite
+    length: int
+    source: ListedPages
+    target: ListedPages
     region: bytes
     tag: int
 
@@ -74,16 +76,17 @@ class Watch(_Record, frozen=True):
 
 
 class Digest(_Record, frozen=True):
-    """A checksum of some heads of some pages, in all layers of the first KV group. Answered by `Digested`."""
+    """A checksum of a route's heads of some pages, in the first KV group's layers. Answered by `Digested`."""
 
-    rank: int
     sending: bool
     owner: int
     """A job when `sending`, and otherwise a transfer. The two are numbered apart."""
-    route: int
+    route: Route
     pages: list[int]
-    first_head: int
-    num_heads: int
+
+    @property
+    def rank(self) -> int:
+        return self.route.source_rank if self.sending else self.route.target_rank
 
 
 Action = Write | Watch | Connect | Send | Expect | Forget | Fence | Digest
@@ -115,7 +118,7 @@ class Armed(_Record, frozen=True):
 class Digested(_Record, frozen=True):
     sending: bool
     owner: int
-    route: int
+    route: Route
     value: int
 
 

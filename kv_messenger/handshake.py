@@ -156,11 +156,8 @@ class Callee(Side):
     def _join(self, link: Link, ticket: bytes, ranks: tuple[int, int]) -> None:
         for peer in dict.fromkeys(self._by_link.values()):
             joining = peer.accepted and not peer.ready and peer.fenced is None
-            if (
-                joining
-                and hmac.compare_digest(ticket, _proof(self._secret, b"join", peer))
-                and ranks in self._missing(peer)
-            ):
+            has_ticket = joining and hmac.compare_digest(ticket, _proof(self._secret, b"join", peer))
+            if has_ticket and ranks in self._missing(peer):
                 peer.links[ranks] = link
                 self._by_link[link] = peer
                 peer.num_open += 1

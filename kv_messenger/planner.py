@@ -19,6 +19,8 @@ class Route:
     target_head: int
     """The first head, counted within each rank."""
     heads: int
+    length: int
+    """The bytes that these heads take in a page."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,6 @@ class ListedPages(Pages):
     """Never an array, so that another rank can decode it."""
 
     indices: list[int]
-
-
-@dataclass(frozen=True)
-class PagedWrite:
-    length: int
-    source: ListedPages
-    target: ListedPages
 
 
 def routes(
@@ -46,12 +41,14 @@ def routes(
         replica = (seed + tp_rank) % source.replicas
         for shard in range(start // source.heads, -(-end // source.heads)):
             first = max(start, shard * source.heads)
+            heads = min(end, (shard + 1) * source.heads) - first
             route = Route(
                 source_rank=source_dp_rank * source.tp + shard * source.replicas + replica,
                 target_rank=target_dp_rank * target.tp + tp_rank,
                 source_head=first % source.heads,
                 target_head=first - start,
-                heads=min(end, (shard + 1) * source.heads) - first,
+                heads=heads,
+                length=source.page_bytes // source.heads * heads,
             )
             found.append(route)
     return found
@@ -67,32 +64,13 @@ def rank_pairs(sources: list[Layout], targets: list[Layout]) -> set[tuple[int, i
     }
 
 
-def offsets(kv_groups: list[Layout]) -> list[int]:
-    """Where each KV group begins in a rank's pool."""
-    return [0, *itertools.accumulate(layout.bytes for layout in kv_groups[:-1])]
-
-
 def pages_ready(layout: Layout, end: int, computed: int) -> int:
     """How many pages of a range that stops at `end` are final. A half-full one waits for the next chunk."""
     return layout.pages_for(end) if computed >= end else computed // layout.page_size
 
 
-def plan_layer(
-    source: Layout,
-    target: Layout,
-    route: Route,
-    layer: int,
-    source_pages: list[int],
-    target_pages: list[int],
-    source_offset: int = 0,
-    target_offset: int = 0,
-) -> PagedWrite:
-    """The offsets are where the KV group begins in the two pools."""
-    head_bytes = source.page_bytes // source.heads
-    source_offset += layer * source.layer_bytes + route.source_head * head_bytes
-    target_offset += layer * target.layer_bytes + route.target_head * head_bytes
-    return PagedWrite(
-        length=route.heads * head_bytes,
-        source=ListedPages(source_pages, source.page_bytes, source_offset),
-        target=ListedPages(target_pages, target.page_bytes, target_offset),
-    )
+def locate(kv_groups: list[Layout], group: int, layer: int, head: int, pages: list[int]) -> ListedPages:
+    """Where a head begins in each of these pages of one layer of a KV group, in a rank's pool."""
+    layout = kv_groups[group]
+    offset = sum(earlier.bytes for earlier in kv_groups[:group]) + layer * layout.layer_bytes
+    return ListedPages(pages, layout.page_bytes, offset + layout.page_bytes // layout.heads * head)

@@ -31,10 +31,8 @@ class Port:
     def execute(self, action: Action) -> Report | None:
         fabric = self.fabric
         match action:
-            case actions.Write(link, job, plan, region, tag) if link.number in self._jobs:
-                write = fabric.write_pages(
-                    link.number, plan.length, self.region, plan.source, region, plan.target, tag
-                )
+            case actions.Write(link, job, length, source, target, region, tag) if link.number in self._jobs:
+                write = fabric.write_pages(link.number, length, self.region, source, region, target, tag)
                 self._jobs[link.number][write] = job
             case actions.Send(link, payload):
                 fabric.send(link.number, payload)
@@ -50,9 +48,10 @@ class Port:
                 fabric.watch(self._counter, until)
             case actions.Connect(_, address, attempt):
                 return Connected(attempt, Link(self.rank, fabric.connect(address)))
-            case actions.Digest(_, sending, owner, route, pages, first_head, num_heads):
+            case actions.Digest(sending, owner, route, pages):
                 assert self._checksum, "verifying needs a checksum function"
-                return Digested(sending, owner, route, self._checksum(pages, first_head, num_heads))
+                first_head = route.source_head if sending else route.target_head
+                return Digested(sending, owner, route, self._checksum(pages, first_head, route.heads))
         return None
 
     def poll(self, timeout: float) -> list[Report]:

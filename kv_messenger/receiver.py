@@ -70,7 +70,7 @@ class _Transfer:
     asked: bool = False
     cancelled: str | None = None
     sent_sums: list[int] | None = None
-    own_sums: dict[int, int] = field(default_factory=dict)
+    own_sums: dict[planner.Route, int] = field(default_factory=dict)
 
 
 class Receiver(Caller):
@@ -200,24 +200,15 @@ class Receiver(Caller):
                 self._arrive(transfer)
 
     def _arrive(self, transfer: _Transfer) -> None:
-        if not (transfer.request and transfer.request.verify):
+        if not (request := transfer.request) or not request.verify:
             self._end(transfer, None)
             return
-        for index, route in enumerate(transfer.checked_routes):
-            digest = Digest(
-                rank=route.target_rank,
-                sending=False,
-                owner=transfer.fetch.transfer,
-                route=index,
-                pages=transfer.request.pages,
-                first_head=route.target_head,
-                num_heads=route.heads,
-            )
-            self._out.append(digest)
+        for route in transfer.checked_routes:
+            self._out.append(Digest(sending=False, owner=request.transfer, route=route, pages=request.pages))
 
     def _compare(self, transfer: _Transfer) -> None:
         if transfer.sent_sums is not None and len(transfer.own_sums) == len(transfer.checked_routes):
-            same = dict(enumerate(transfer.sent_sums)) == transfer.own_sums
+            same = transfer.sent_sums == [transfer.own_sums[route] for route in transfer.checked_routes]
             self._end(transfer, None if same else "the checksum of the KV that arrived is not the sender's")
 
     def _read(self, peer: Peer, message: Message) -> None:

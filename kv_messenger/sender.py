@@ -75,15 +75,14 @@ class _Job:
     peer: Peer
     request: RangeRequest
     routes: list[list[planner.Route]]
-    target_offsets: list[int]
-    """These two are by KV group."""
+    """By KV group."""
     num_unposted: int
     """Pages, counted once for each layer."""
     pages: list[int] = field(default_factory=list)
     """Those to send that are cached, or that announced steps complete."""
     num_reads: int = 0
     """Writes and checksums under way."""
-    sums: dict[int, int] = field(default_factory=dict)
+    sums: dict[planner.Route, int] = field(default_factory=dict)
     bytes: int = 0
     moved_at: float = 0.0
     computed_at: float | None = None
@@ -128,7 +127,6 @@ class Sender(Callee):
             (group, layer) for group, each in enumerate(kv_groups) for layer in range(each.layers)
         ]
         """In the order in which a step computes them: the KV group, and the layer within it."""
-        self._offsets = planner.offsets(kv_groups)
         self._paging = self._terms.paging
         self._dp_ranks = [_DpRank() for _ in range(self._paging.dp)]
 
@@ -146,7 +144,7 @@ class Sender(Callee):
                 job = self._jobs[number]
                 job.sums[route] = value
                 if len(job.sums) == len(job.routes[0]):
-                    values = [job.sums[each] for each in sorted(job.sums)]
+                    values = [job.sums[each] for each in job.routes[0]]
                     self._send(job.peer, Checksums(job.request.transfer, values))
                 self._finish_read(job)
             case Announce(chunks, index):
@@ -195,7 +193,6 @@ class Sender(Callee):
             peer=peer,
             request=request,
             routes=request.routes(self._terms, peer.terms),
-            target_offsets=planner.offsets(peer.terms.kv_groups),
             num_unposted=len(self._layers) * len(pages),
         )
         self._jobs[job.number] = job
@@ -233,22 +230,20 @@ class Sender(Callee):
         if not job.num_reads:
             job.moved_at = self._now
         group, layer_in_group = self._layers[layer]
-        theirs = job.peer.terms
+        ours, theirs = self._terms.kv_groups, job.peer.terms.kv_groups
         num_bytes = 0
         for route in job.routes[group]:
-            write = planner.plan_layer(
-                source=self._terms.kv_groups[group],
-                target=theirs.kv_groups[group],
-                route=route,
-                layer=layer_in_group,
-                source_pages=claim.source_pages,
-                target_pages=claim.target_pages,
-                source_offset=self._offsets[group],
-                target_offset=job.target_offsets[group],
+            write = Write(
+                link=job.peer.links[route.source_rank, route.target_rank],
+                job=job.number,
+                length=route.length,
+                source=planner.locate(ours, group, layer_in_group, route.source_head, claim.source_pages),
+                target=planner.locate(theirs, group, layer_in_group, route.target_head, claim.target_pages),
+                region=job.peer.terms.ranks[route.target_rank],
+                tag=job.request.tag,
             )
-            link = job.peer.links[route.source_rank, route.target_rank]
-            self._out.append(Write(link, job.number, write, theirs.ranks[route.target_rank], job.request.tag))
-            num_bytes += write.length * len(claim.source_pages)
+            self._out.append(write)
+            num_bytes += route.length * len(claim.source_pages)
             job.num_reads += 1
         job.bytes += num_bytes
         job.history.posted(layer, num_bytes, len(job.routes[group]), began_at, ended_at)
@@ -260,17 +255,8 @@ class Sender(Callee):
 
     def _digest(self, job: _Job) -> None:
         """A port's checksum covers only the first KV group. A draft's KV cannot change the output."""
-        for index, route in enumerate(job.routes[0]):
-            digest = Digest(
-                rank=route.source_rank,
-                sending=True,
-                owner=job.number,
-                route=index,
-                pages=job.pages,
-                first_head=route.source_head,
-                num_heads=route.heads,
-            )
-            self._out.append(digest)
+        for route in job.routes[0]:
+            self._out.append(Digest(sending=True, owner=job.number, route=route, pages=job.pages))
             job.num_reads += 1
 
     def _finish_read(self, job: _Job) -> None:

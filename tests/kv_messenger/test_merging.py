@@ -24,9 +24,9 @@ def test_neighbouring_pages_travel_as_one_segment_and_still_count_one_each(monke
     [route] = planner.routes(LAYOUT, LAYOUT, 0, 0, seed=0)
 
     def segments(pages):
-        write = planner.plan_layer(LAYOUT, LAYOUT, route, 0, pages, pages)
+        places = planner.locate([LAYOUT], 0, 0, route.source_head, pages)
         receiver.expect(inward, 1, len(pages))
-        sender.write_pages(outward, write.length, write.source, receiver.descriptor, write.target, 1)
+        sender.write_pages(outward, route.length, places, receiver.descriptor, places, 1)
         receiver.wait(Arrived)
         sender.wait(Written)
         sizes = re.findall(r"segment of (\d+) bytes", capfd.readouterr().err)

@@ -69,11 +69,12 @@ def check_transfer(source, target, groups, seed, source_pages, target_pages, chu
         ready = slice(done, done := planner.pages_ready(source, tokens - 1, computed))
         assert min(done * source.page_size, tokens - 1) <= computed, "a page was sent half-written"
         for layer, route in ((layer, route) for layer in range(source.layers) for route in routes):
-            write = planner.plan_layer(source, target, route, layer, source_pages[ready], target_pages[ready])
-            for start, goal in zip(starts(write.source), starts(write.target), strict=True):
-                place = got[route.target_rank, goal : goal + write.length]
+            read = planner.locate([source], 0, layer, route.source_head, source_pages[ready])
+            written = planner.locate([target], 0, layer, route.target_head, target_pages[ready])
+            for start, goal in zip(starts(read), starts(written), strict=True):
+                place = got[route.target_rank, goal : goal + route.length]
                 assert (place == UNWRITTEN).all(), "a byte was written twice"
-                place[:] = sending[route.source_rank, start : start + write.length]
+                place[:] = sending[route.source_rank, start : start + route.length]
                 assert (place != UNWRITTEN).all(), "a byte came from outside the prompt"
                 counts[route.source_rank, route.target_rank] += 1
     assert np.array_equal(got, wanted)
