@@ -9,14 +9,14 @@ import select
 import socket
 import struct
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic
 
-from fabric_lib.channel import Channel
+from fabric_lib.channel import MESSAGE_LIMIT, Channel
 from fabric_lib.errors import FabricError, LinkError
-from fabric_lib.interface import MESSAGE_LIMIT, Accepted, Arrived, Closed, Event, Pages, Received, Region
+from fabric_lib.interface import Accepted, Arrived, Closed, Event, Fabric, Pages, Received, Region
 from fabric_lib.link import Frame, OpenLink, PostedWrite, State, check_tag, locate_source
 from fabric_lib.memory import LayerCounter, Memory
 from fabric_lib.native import Wait
@@ -29,8 +29,9 @@ _LINK_FAILURES = (LinkError, FabricError, OSError, struct.error)
 _LONGEST_WAIT = 60.0
 
 
-class LinkedFabric(ABC, Generic[State]):
-    def __init__(self, kind: str, listener: Listener, device: int | None) -> None:
+class LinkedFabric(Fabric, Generic[State]):
+    def __init__(self, kind: str, listener: Listener, device: int | None, new_state: type[State]) -> None:
+        self._new_state = new_state
         self._kind = kind
         self._listener = listener
         self._device = device
@@ -53,9 +54,6 @@ class LinkedFabric(ABC, Generic[State]):
 
     @abstractmethod
     def _register(self, memory: Memory) -> Region: ...
-
-    @abstractmethod
-    def _new_state(self) -> State: ...
 
     @abstractmethod
     def _post(self, link: OpenLink[State], write: PostedWrite) -> None: ...
@@ -109,19 +107,6 @@ class LinkedFabric(ABC, Generic[State]):
             raise FabricError(f"a message of {len(payload):,} bytes is over the limit of {MESSAGE_LIMIT:,}")
         if found := self._links.get(link):
             self._attempt(found, self._put, found, Frame.MESSAGE, payload)
-
-    def write(
-        self,
-        link: int,
-        length: int,
-        source: Region,
-        source_offset: int,
-        target: bytes,
-        target_offset: int,
-        tag: int,
-    ) -> int:
-        source_page, target_page = Pages([0], 0, source_offset), Pages([0], 0, target_offset)
-        return self.write_pages(link, length, source, source_page, target, target_page, tag)
 
     def write_pages(
         self,

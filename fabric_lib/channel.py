@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from fabric_lib.errors import LinkError
-from fabric_lib.interface import MESSAGE_LIMIT
 
+MESSAGE_LIMIT = 32 << 20
+"""The most bytes in one message."""
 _HEADER = struct.Struct("<BI")  # kind, length
 _BACKLOG_LIMIT = 8 * MESSAGE_LIMIT
 _READ_SIZE = 1 << 19

@@ -75,9 +75,8 @@ def export_dmabuf(address: int, extent: int, device: int) -> int:
 
 @functools.cache
 def _needs_flush(device: int) -> bool:
-    ordered, options = (
-        attribute(device, f"GPU_DIRECT_RDMA_{n}") for n in ("WRITES_ORDERING", "FLUSH_WRITES_OPTIONS")
-    )
+    ordered = attribute(device, "GPU_DIRECT_RDMA_WRITES_ORDERING")
+    options = attribute(device, "GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS")
     return not ordered and bool(options & 1)
 
 

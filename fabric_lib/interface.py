@@ -15,9 +15,6 @@ from fabric_lib.memory import LayerCounter, Memory
 TAG_LIMIT = 1 << 20
 """Tags are below this. The other 12 bits of a 32-bit immediate say how many pages a write holds."""
 
-MESSAGE_LIMIT = 32 << 20
-"""The most bytes in one message."""
-
 
 @dataclass(frozen=True)
 class Region:
@@ -116,6 +113,8 @@ class Fabric(Protocol):
         tag: int,
     ) -> int:
         """Write `length` bytes into the peer's region `target`. Counts one for `tag`."""
+        source_page, target_page = Pages([0], 0, source_offset), Pages([0], 0, target_offset)
+        return self.write_pages(link, length, source, source_page, target, target_page, tag)
 
     def write_pages(
         self,

@@ -55,9 +55,8 @@ class PostedWrite:
 
     def frozen(self) -> "PostedWrite":
         """A copy that the caller cannot change by reusing its list of pages."""
-        return replace(
-            self, target_pages=replace(self.target_pages, indices=copy.copy(self.target_pages.indices))
-        )
+        pages = replace(self.target_pages, indices=copy.copy(self.target_pages.indices))
+        return replace(self, target_pages=pages)
 
 
 def locate_source(length: int, source: Region, source_pages: Pages, target_pages: Pages) -> Offsets:

@@ -19,7 +19,7 @@ from fabric_lib.base import LinkedFabric
 from fabric_lib.errors import FabricError, LinkError
 from fabric_lib.interface import Region, Written
 from fabric_lib.link import Frame, OpenLink, PostedWrite
-from fabric_lib.memory import Memory, attach, share
+from fabric_lib.memory import Memory, attach
 from fabric_lib.pages import inside, locate
 from fabric_lib.scatter import scatter_on_host
 from fabric_lib.sockets import UnixListener
@@ -49,7 +49,7 @@ def _gpu_wait() -> Callable[[native.Wait], None]:
 
 class LocalFabric(LinkedFabric[_Mappings]):
     def __init__(self, device: int | None) -> None:
-        super().__init__("local", UnixListener(), device)
+        super().__init__("local", UnixListener(), device, _Mappings)
         self._regions: dict[bytes, Memory] = {}
         self._gpu_wait = None if device is None else _gpu_wait()
 
@@ -57,9 +57,6 @@ class LocalFabric(LinkedFabric[_Mappings]):
         key = secrets.token_bytes(_KEY_SIZE)
         self._regions[key] = memory
         return Region(memory, key)
-
-    def _new_state(self) -> _Mappings:
-        return _Mappings()
 
     def _post(self, link: OpenLink[_Mappings], write: PostedWrite) -> None:
         key = write.source.descriptor
@@ -73,10 +70,8 @@ class LocalFabric(LinkedFabric[_Mappings]):
             raise LinkError(f"a write holds more than {_COPY_PAGES:,} pages")
         if key not in link.state.shared:
             link.state.shared.add(key)
-            fd, extent = share(memory)
-            self._put(
-                link, Frame.SOURCE, _SOURCE.pack(key, memory.size, extent, memory.device is not None), fd
-            )
+            source = _SOURCE.pack(key, memory.size, memory.extent, memory.device is not None)
+            self._put(link, Frame.SOURCE, source, memory.fd)
         header = _COPY.pack(write.number, write.tag, write.length, key, write.target)
         self._put(link, Frame.COPY, b"".join((header, write.starts.data, targets.data)))
 

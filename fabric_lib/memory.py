@@ -18,8 +18,9 @@ class Memory:
         self.size = size
         self.device = device
         self.address = address
-        self._fd = fd
-        self._extent = extent
+        self.fd = fd
+        self.extent = extent
+        """With `fd`, what `attach` needs in another process."""
         self._view: memoryview | None = None
         if device is None:
             self._view = memoryview(mmap.mmap(fd, size))
@@ -39,13 +40,13 @@ class Memory:
 
     def close(self) -> None:
         """Close the fabrics that it is registered with first. GPU tensors over it become invalid."""
-        if self._fd < 0:
+        if self.fd < 0:
             return
-        os.close(self._fd)
-        self._fd = -1
+        os.close(self.fd)
+        self.fd = -1
         self._view = None  # The host mapping goes with the last array that looks into it.
         if self.device is not None:
-            cuda.unmap(self.address, self._extent, self.device)
+            cuda.unmap(self.address, self.extent, self.device)
 
 
 def allocate(size: int, device: int | None) -> Memory:
@@ -69,11 +70,6 @@ def allocate(size: int, device: int | None) -> Memory:
     except (OSError, OverflowError, FabricError) as error:
         place = "the host" if device is None else f"GPU {device}"
         raise FabricError(f"cannot allocate {size:,} bytes on {place}: {error}") from error
-
-
-def share(memory: Memory) -> tuple[int, int]:
-    """The descriptor and the extent that `attach` needs in another process."""
-    return memory._fd, memory._extent
 
 
 def attach(fd: int, size: int, extent: int, device: int | None) -> Memory:

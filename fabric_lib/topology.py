@@ -12,7 +12,6 @@ SYSFS = Path("/sys")
 class Pairing:
     gpu: str  # PCI addresses, here and in `nics`
     nics: tuple[str, ...]
-    numa_node: int
     cpu: int | None  # for the polling thread
 
 
@@ -54,7 +53,7 @@ def pair(nics: Iterable[str], sysfs: Path = SYSFS, allowed_cpus: set[int] | None
         neighbours = [other for other in gpus if other.numa_node == gpu.numa_node]
         # With only a few cores, a pinned thread would be stuck behind the ones that feed the GPUs.
         cpu = cpus[neighbours.index(gpu)] if len(cpus) >= 2 * len(neighbours) else None
-        pairings.append(Pairing(gpu.address, tuple(share), gpu.numa_node, cpu))
+        pairings.append(Pairing(gpu.address, tuple(share), cpu))
     return pairings
 
 

@@ -167,9 +167,8 @@ class Core:
     def open_link(self, number: int, awaited: int, turn: int | None) -> tuple[int, list[bytes]]:
         """Returns the link's handle and the name of each of its endpoints."""
         link = c_void_p()
-        _check(
-            self._library.fl_open_link(self._handle, number, awaited, turn, byref(link)), "open an endpoint"
-        )
+        status = self._library.fl_open_link(self._handle, number, awaited, turn, byref(link))
+        _check(status, "open an endpoint")
         names = []
         for rail in range(self.rails):
             name = ctypes.create_string_buffer(NAME_SIZE)
@@ -196,9 +195,8 @@ class Core:
     ) -> None:
         """Queue pages that are known to lie inside both regions. With no tag they count for nothing."""
         places = source.handle, starts.ctypes.data, remotes, ends.ctypes.data
-        _check(
-            self._post(link, job, *places, len(starts), length, tag or 0, tag is not None), "queue a write"
-        )
+        status = self._post(link, job, *places, len(starts), length, tag or 0, tag is not None)
+        _check(status, "queue a write")
 
     def run(self, wait: native.Wait, expecting: bool) -> list[tuple[int, int, int]]:
         """Returns events: a link's number, a `Kind` and a value."""

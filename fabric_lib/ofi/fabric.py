@@ -18,11 +18,11 @@ from fabric_lib.base import LinkedFabric
 from fabric_lib.errors import LinkError
 from fabric_lib.interface import Region, Written
 from fabric_lib.link import Frame, OpenLink, PostedWrite, unawaited
-from fabric_lib.memory import Memory, allocate, attach, share
+from fabric_lib.memory import Memory, allocate, attach
 from fabric_lib.native import Wait
 from fabric_lib.ofi.binding import TURNS_SIZE, Core, Kind, Nic, explain
 from fabric_lib.ofi.handshake import LinkHello, unlink_shm
-from fabric_lib.ofi.outbox import SLOT_SIZE, SLOTS, STAGED, UNSTAGED, Outbox, Part, Ring, Wiring, slot_offsets
+from fabric_lib.ofi.outbox import SLOT_SIZE, SLOTS, STAGED, UNSTAGED, Outbox, Part, Ring, slot_offsets
 from fabric_lib.ofi.regions import Regions
 from fabric_lib.pages import inside, locate
 from fabric_lib.sockets import TcpListener, UnixListener
@@ -60,7 +60,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         self._deadlines: dict[int, float] = {}  # of the links that are not up yet
         self._retired: deque[bytes] = deque(maxlen=1024)
         try:
-            super().__init__(kind, UnixListener() if kind == "shm" else TcpListener(host), device)
+            super().__init__(kind, UnixListener() if kind == "shm" else TcpListener(host), device, _Rails)
         except BaseException:
             self._core.close()
             raise
@@ -75,9 +75,6 @@ class OfiFabric(LinkedFabric[_Rails]):
 
     def _register(self, memory: Memory) -> Region:
         return self._regions.register(memory)
-
-    def _new_state(self) -> _Rails:
-        return _Rails()
 
     def _start(self, link: OpenLink[_Rails]) -> None:
         self._deadlines[link.number] = time.monotonic() + HANDSHAKE_SECONDS
@@ -104,7 +101,7 @@ class OfiFabric(LinkedFabric[_Rails]):
         state.ours = LinkHello(
             self._provider, self._regions.incarnation, os.getpid(), self._largest, names, ring
         )
-        fd = share(state.turn)[0] if state.turn and link.caller else None
+        fd = state.turn.fd if state.turn and link.caller else None
         self._put(link, Frame.HELLO, state.ours.encode(), fd)
 
     def _on_hello(self, link: OpenLink[_Rails], theirs: LinkHello) -> None:
@@ -130,17 +127,16 @@ class OfiFabric(LinkedFabric[_Rails]):
         del self._deadlines[link.number]
         if self._kind == "shm":
             unlink_shm(state.ours)  # The peer has greeted us, so it has mapped them.
-        wiring = Wiring(
-            self._core,
-            state.handle,
-            state.ring,
-            state.theirs.ring,
-            min(self._largest, state.theirs.largest),
+        state.outbox = Outbox(
+            core=self._core,
+            handle=state.handle,
+            ring=state.ring,
+            peer_ring=state.theirs.ring,
+            largest=min(self._largest, state.theirs.largest),
             put=functools.partial(self._put, link),
             copy=functools.partial(self._copy_on_gpu, link),
             written=lambda write: self._events.append(Written(link.number, write)),
         )
-        state.outbox = Outbox(wiring)
         for write in state.early:
             self._post(link, write)
         state.early.clear()

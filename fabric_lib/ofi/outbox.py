@@ -65,20 +65,6 @@ class Part:
         return self.source.registration is None or not self.target.remotes
 
 
-@dataclass(frozen=True)
-class Wiring:
-    """What an outbox needs of its link."""
-
-    core: Core
-    handle: int
-    ring: Ring | None
-    peer_ring: bytes
-    largest: int  # bytes in one write
-    put: Callable[[Frame, bytes], None]
-    copy: Callable[[Offsets, Offsets, int, Callable[[], None]], None]  # on the GPU; then calls back
-    written: Callable[[int], None]
-
-
 def cut(whole: Part, largest: int) -> list[Part]:
     parts = [whole]
     if whole.length > largest:
@@ -99,9 +85,18 @@ def cut(whole: Part, largest: int) -> list[Part]:
     return slotted
 
 
+@dataclass(eq=False, kw_only=True)
 class Outbox:
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
+    core: Core
+    handle: int
+    ring: Ring | None
+    peer_ring: bytes
+    largest: int  # bytes in one write
+    put: Callable[[Frame, bytes], None]
+    copy: Callable[[Offsets, Offsets, int, Callable[[], None]], None]  # on the GPU; then calls back
+    written: Callable[[int], None]
+
+    def __post_init__(self) -> None:
         self._waiting: deque[Part] = deque()
         self._posted: dict[int, Part] = {}  # by job
         self._staged: dict[int, Part] = {}  # by slot
@@ -112,11 +107,11 @@ class Outbox:
 
     def add(self, whole: Part) -> None:
         if not len(whole.starts):
-            self._wiring.written(whole.write)
+            self.written(whole.write)
             return
         if self._pages > _QUEUE_PAGES:
             raise LinkError(f"the peer has left {self._pages:,} pages waiting")
-        parts = cut(whole, min(self._wiring.largest, SLOT_SIZE))
+        parts = cut(whole, min(self.largest, SLOT_SIZE))
         self._pages += sum(len(part.starts) for part in parts)
         self._parts_left[whole.write] = len(parts)
         self._waiting.extend(parts)
@@ -129,7 +124,7 @@ class Outbox:
             return
         self._staged[part.slot] = part
         header = STAGED.pack(part.slot, part.target.region, part.length, part.tag or 0, part.tag is not None)
-        self._wiring.put(Frame.STAGED, header + part.ends.tobytes())
+        self.put(Frame.STAGED, header + part.ends.tobytes())
 
     def on_unstaged(self, slot: int) -> None:
         if slot not in self._staged:
@@ -151,10 +146,10 @@ class Outbox:
         if part.source.registration is not None:
             self._post(part, part.source.registration, part.starts)
             return
-        ring = self._wiring.ring
+        ring = self.ring
         assert ring is not None
         packed = slot_offsets(SLOTS + part.slot, len(part.starts), part.length)
-        self._wiring.copy(
+        self.copy(
             part.starts + part.source.address,
             packed + ring.address,
             part.length,
@@ -162,14 +157,13 @@ class Outbox:
         )
 
     def _post(self, part: Part, source: Registration, starts: Offsets) -> None:
-        wiring = self._wiring
         job = next(self._jobs)
         self._posted[job] = part
         if part.target.remotes:
             remotes, ends, tag = part.target.remotes, part.ends, part.tag
         else:
-            remotes, ends, tag = wiring.peer_ring, slot_offsets(part.slot, len(starts), part.length), None
-        wiring.core.post(wiring.handle, job, source, starts, remotes, ends, part.length, tag)
+            remotes, ends, tag = self.peer_ring, slot_offsets(part.slot, len(starts), part.length), None
+        self.core.post(self.handle, job, source, starts, remotes, ends, part.length, tag)
 
     def _finish(self, part: Part) -> None:
         self._under_way -= 1
@@ -179,7 +173,7 @@ class Outbox:
         self._parts_left[part.write] -= 1
         if not self._parts_left[part.write]:
             del self._parts_left[part.write]
-            self._wiring.written(part.write)
+            self.written(part.write)
         self._advance()
 
 

@@ -8,7 +8,7 @@ import secrets
 from fabric_lib import cuda
 from fabric_lib.errors import FabricError, LinkError
 from fabric_lib.interface import Region
-from fabric_lib.memory import Memory, share
+from fabric_lib.memory import Memory
 from fabric_lib.ofi.binding import Core, Registration
 from fabric_lib.ofi.handshake import describe
 from fabric_lib.ofi.outbox import RING_SIZE, Ring, Source
@@ -35,9 +35,8 @@ class Regions:
             registration = self._core.register(memory.address, memory.size)
         elif (registration := self._register_gpu(memory, memory.device)) is None:
             self.bouncing[number] = memory
-        descriptor = describe(
-            self.incarnation, number, memory.size, registration.remotes if registration else b""
-        )
+        remotes = registration.remotes if registration else b""
+        descriptor = describe(self.incarnation, number, memory.size, remotes)
         self._sources[descriptor] = Source(memory.address, registration)
         return Region(memory, descriptor)
 
@@ -66,15 +65,14 @@ class Regions:
     def _register_gpu(self, memory: Memory, device: int) -> Registration | None:
         if not self._reaches_gpu:
             return None
-        _, extent = share(memory)
         with contextlib.suppress(FabricError):
-            dmabuf = cuda.export_dmabuf(memory.address, extent, device)
+            dmabuf = cuda.export_dmabuf(memory.address, memory.extent, device)
             try:
-                return self._core.register(memory.address, extent, device, dmabuf)
+                return self._core.register(memory.address, memory.extent, device, dmabuf)
             finally:
                 os.close(dmabuf)
         try:
-            return self._core.register(memory.address, extent, device)
+            return self._core.register(memory.address, memory.extent, device)
         except FabricError as error:
             log.warning(
                 "GPU memory will bounce through the host; load nvidia-peermem to avoid that (%s)", error

@@ -32,7 +32,7 @@ def test_a_registered_pool_costs_only_the_pages_that_are_touched(name):
         memory = allocate(64 << 30, None)
         fabric.register(memory)
         memory.buffer[-1] = 7
-        assert os.fstat(memory._fd).st_blocks * 512 <= 2 << 20
+        assert os.fstat(memory.fd).st_blocks * 512 <= 2 << 20
     memory.close()
 
 
