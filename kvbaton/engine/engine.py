@@ -15,7 +15,7 @@ from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.loading import RankWeights
 from kvbaton.engine.row import allocate_rows
 from kvbaton.engine.runner import ModelRunner
-from kvbaton.engine.sizing import affordable_pages, choose_dtype, choose_sizes
+from kvbaton.engine.sizing import choose_sizes
 from kvbaton.engine.stages import Stages
 from kvbaton.kernels.choice import choose_kernels
 from kvbaton.kernels.stream import CpuStream, CudaStream, Stream
@@ -34,20 +34,15 @@ class Engine:
     def __init__(self, config: NodeConfig, checkpoint: Checkpoint, rank: int, device: torch.device) -> None:
         shard, gpu = config.shard(rank), device.index
         self.device = device
-        self.dtype = dtype = choose_dtype(config.dtype, checkpoint.config, device)
         fabric = fabric_lib.open_fabric(config.fabric, host=config.host, device=gpu)
         stream: Stream = CpuStream() if gpu is None else CudaStream(device)
         collectives = Collectives(shard)
-        weights = RankWeights(config, checkpoint, collectives, dtype, device)
+        weights = RankWeights(config, checkpoint, collectives, device)
+        self.dtype = dtype = weights.dtype
         self.fingerprint = weights.fingerprint
 
-        kv_dtype = str(dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        one_page = [each.page_layout(shard, config.block_size, kv_dtype) for each in weights.configs]
-        affordable = affordable_pages(config, checkpoint.config, sum(each.bytes for each in one_page), device)
-        num_pages = min(collectives.poll(affordable, device))
         use_graphs = gpu is not None and not config.enforce_eager and collectives.can_be_captured
-        sizes = choose_sizes(config, checkpoint.config, one_page, num_pages, device, use_graphs=use_graphs)
-        self.sizes = sizes
+        self.sizes = sizes = choose_sizes(config, weights, use_graphs=use_graphs)
         memory, self.pools = _allocate(sizes.kv_groups, device)
         self.kv = self.pools[0]
 

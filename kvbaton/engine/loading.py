@@ -9,6 +9,7 @@ from kvbaton.core.errors import StartupError
 from kvbaton.lora.cache import DeviceLoras
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.config import ModelConfig
 from kvbaton.models.families import load_model, open_weights
 from kvbaton.models.linear import linears
 from kvbaton.spec_decode.loader import DraftLoader
@@ -18,22 +19,18 @@ log = logging.getLogger(__name__)
 
 class RankWeights:
     def __init__(
-        self,
-        config: NodeConfig,
-        checkpoint: Checkpoint,
-        collectives: Collectives,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, config: NodeConfig, checkpoint: Checkpoint, collectives: Collectives, device: torch.device
     ) -> None:
+        self.collectives = collectives
+        self.device = device
+        self.dtype = dtype = _choose_dtype(config.dtype, checkpoint.config, device)
         shape, shard, dummy = checkpoint.config, collectives.shard, config.load_format == "dummy"
         speculation = config.speculation
         self.configs = [shape]
         """With `models`: the target's, and then the draft's if it has weights."""
-        draft = (
-            DraftLoader(speculation, checkpoint, shard, dummy)
-            if speculation and speculation.method != "ngram"
-            else None
-        )
+        draft = None
+        if speculation and speculation.method != "ngram":
+            draft = DraftLoader(speculation, checkpoint, shard, dummy)
         log.info("loading %s on %s as %s", config.model, device, dtype)
         try:
             model, share = load_model(checkpoint, collectives, dtype, device, dummy)
@@ -56,3 +53,12 @@ class RankWeights:
         signed = [share - (share >> 63 << 64) for share in shares]
         sums = [f"{sum(collectives.poll(share, device)) % 2**64:016x}" for share in signed]
         self.fingerprint = "-".join([*(each.digest for each in self.configs), *sums])
+
+
+def _choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = "float32" if device.type == "cpu" else "float16" if model.dtype == "float16" else "bfloat16"
+    dtype = getattr(torch, name)
+    if device.type == "cuda" and dtype == torch.float32:
+        raise StartupError("GPU attention has no float32; use --dtype bfloat16, or --device cpu")
+    return dtype

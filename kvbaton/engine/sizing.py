@@ -1,14 +1,14 @@
-"""Turns a node's flags into its dtype and the sizes of its pool and tables."""
+"""Turns a node's flags into the sizes of its pool and tables."""
 
 import logging
 from dataclasses import replace
 
 import torch
 
-from kv_messenger import Layout
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
 from kvbaton.core.sizes import Sizes
+from kvbaton.engine.loading import RankWeights
 from kvbaton.models.config import ModelConfig
 
 CPU_POOL_BYTES = 4 << 30
@@ -22,35 +22,20 @@ MAX_VERIFIED_TOKENS = 256
 log = logging.getLogger(__name__)
 
 
-def choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        name = "float32" if device.type == "cpu" else "float16" if model.dtype == "float16" else "bfloat16"
-    dtype = getattr(torch, name)
-    if device.type == "cuda" and dtype == torch.float32:
-        raise StartupError("GPU attention has no float32; use --dtype bfloat16, or --device cpu")
-    return dtype
-
-
-def affordable_pages(config: NodeConfig, model: ModelConfig, page_bytes: int, device: torch.device) -> int:
-    """Call with the weights loaded."""
-    if config.num_blocks:
-        return config.num_blocks
-    _, max_num_seqs = config.batch_limits(device.type == "cuda")
-    room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device)
-    usable = max_num_seqs * -(-(config.max_model_len or model.max_positions) // config.block_size)
-    return max(1, min(room // page_bytes, usable * (CACHE_FACTOR if config.enable_prefix_caching else 1)))
-
-
-def choose_sizes(
-    config: NodeConfig,
-    model: ModelConfig,
-    one_page: list[Layout],
-    pages: int,
-    device: torch.device,
-    *,
-    use_graphs: bool,
-) -> Sizes:
+def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) -> Sizes:
+    """All ranks call it at the same time, and get the pool that the poorest of them can afford."""
+    model, device, collectives = weights.configs[0], weights.device, weights.collectives
+    max_num_batched_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
     length = config.max_model_len or model.max_positions
+    dtype = str(weights.dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
+    one_page = [each.page_layout(collectives.shard, config.block_size, dtype) for each in weights.configs]
+    pages = config.num_blocks
+    if not pages:
+        room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device)
+        usable = max_num_seqs * one_page[0].pages_for(length)
+        wanted = usable * CACHE_FACTOR if config.enable_prefix_caching else usable
+        pages = max(1, min(room // sum(each.bytes for each in one_page), wanted))
+    pages = min(collectives.poll(pages, device))
     if length > model.max_positions:
         raise StartupError(f"--max-model-len {length} is beyond the model's {model.max_positions} positions")
     if (held := pages * config.block_size) < length:
@@ -60,7 +45,6 @@ def choose_sizes(
                 "lower it, or raise --num-blocks or --gpu-memory-utilization"
             )
         log.warning("the KV pool holds %d tokens, so that is the limit of a request, not %d", held, length)
-    max_num_batched_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
     speculation = config.speculation
     return Sizes(
         kv_groups=[replace(each, pages=pages + 1) for each in one_page],

@@ -98,9 +98,8 @@ class LoraCache:
 
 
 def _tensor(stored: dict[str, Any]) -> Tensor:
-    return torch.frombuffer(stored["data"], dtype=getattr(torch, DTYPES[stored["dtype"]])).view(
-        stored["shape"]
-    )
+    dtype = getattr(torch, DTYPES[stored["dtype"]])
+    return torch.frombuffer(stored["data"], dtype=dtype).view(stored["shape"])
 
 
 class DeviceLoras:

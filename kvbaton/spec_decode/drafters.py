@@ -21,6 +21,7 @@ from kvbaton.models.transformer import Transformer
 from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
 
 M = TypeVar("M", bound=Transformer)
+Head = NextTokenHead | EagleHead
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ class Drafter:
         raise NotImplementedError
 
 
+@dataclass(eq=False)
 class NgramDrafter(Drafter):
     """Finds the longest earlier match of the latest tokens, and repeats what followed it."""
 
-    def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest = shortest
-        self._longest = longest
+    shortest: int
+    longest: int
 
     def propose(self, step: DraftRound) -> None:
         table, history = step.rows.table, step.rows.history
@@ -87,7 +88,7 @@ class NgramDrafter(Drafter):
             return
         tokens, matching = history[row[:, 0]], every < length
         matched = torch.zeros_like(matching, dtype=torch.int8)
-        for back in range(min(self._longest, len(every))):
+        for back in range(min(self.longest, len(every))):
             matching[:, :back] = False
             matching[:, back:] &= tokens[:, : len(every) - back] == ending[:, back, None]
             matched += matching
@@ -96,7 +97,7 @@ class NgramDrafter(Drafter):
         # A match that is nearer than the drafts are many is a cycle, which goes on.
         following = end + 1 + torch.arange(step.num_drafts, device=table.device) % (length - end).clamp(min=1)
         drafts = tokens.gather(1, following.clamp(max=len(every) - 1))
-        step.offer(0, torch.where(most >= self._shortest, drafts, -1))
+        step.offer(0, torch.where(most >= self.shortest, drafts, -1))
 
 
 class _LearnedDrafter(Drafter, Generic[M]):
@@ -106,6 +107,16 @@ class _LearnedDrafter(Drafter, Generic[M]):
         max_num_seqs = min(sizes.max_num_seqs, sizes.max_decode_tokens // 2)  # More could verify no draft.
         self._logits = draft.model.head.new_full((max_num_seqs, sizes.vocab_size), -torch.inf)
         self._drawn = self._logits.new_zeros(len(self._logits), columns.RESULT_WIDTH, dtype=torch.int32)
+        self._of_spans: Tensor | None = None
+        """For a head: the target's states at the spans of the latest forward pass."""
+
+    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
+        states = self._of_spans
+        self._of_spans = None
+        batch = self._draft.begin(
+            buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers, states=states
+        )
+        self._draft.model.forward(batch)
 
     def _draw(self, step: DraftRound, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
         logits, drawn = self._logits[: len(hidden)], self._drawn[: len(hidden)]
@@ -125,47 +136,29 @@ class ModelDrafter(_LearnedDrafter[Transformer]):
 
     rests = True
 
-    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
-        self._draft.model.forward(
-            self._draft.begin(buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers)
-        )
-
     def propose(self, step: DraftRound) -> None:
         for index in range(step.num_drafts):
             # It has seen every draft but the last, so at most two tokens are new to it.
             inputs = step.inputs_at(index) if index else step.inputs_at(-1, 0)
-            hidden = self._draft.model.forward(
-                self._draft.begin(step.buffer, inputs, step.rows, [], wants_hidden=True)
-            )
+            batch = self._draft.begin(step.buffer, inputs, step.rows, [], wants_hidden=True)
+            hidden = self._draft.model.forward(batch)
             assert hidden is not None
             self._draw(step, index, hidden if index else hidden[1::2].contiguous())
 
 
-class HeadDrafter(_LearnedDrafter[NextTokenHead | EagleHead]):
+class HeadDrafter(_LearnedDrafter[Head]):
     """A head's KV at a position comes from the target's state there and the next token."""
 
-    def __init__(
-        self, draft: LoadedModel[NextTokenHead | EagleHead], collectives: Collectives, sizes: Sizes
-    ) -> None:
+    def __init__(self, draft: LoadedModel[Head], collectives: Collectives, sizes: Sizes) -> None:
         super().__init__(draft, collectives, sizes)
         self.reads = draft.model.reads
         self.needs_hidden = not self.reads
         self._of_decodes = draft.model.head.new_zeros(sizes.max_decode_tokens, len(draft.model.norm))
-        self._of_spans: Tensor | None = None
 
     def see(self, target: ForwardBatch, hidden: Tensor | None, num_decode_tokens: int) -> None:
         states = self._draft.model.first_states(target, hidden)
         self._of_decodes[:num_decode_tokens] = states[:num_decode_tokens]
         self._of_spans = states[num_decode_tokens:] if len(states) > num_decode_tokens else None
-
-    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
-        states = self._of_spans
-        self._of_spans = None
-        self._draft.model.forward(
-            self._draft.begin(
-                buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers, states=states
-            )
-        )
 
     def propose(self, step: DraftRound) -> None:
         model, kept = self._draft.model, step.results[:, :1, columns.KEPT]
@@ -176,13 +169,7 @@ class HeadDrafter(_LearnedDrafter[NextTokenHead | EagleHead]):
         # Even with no drafts to make, it stores its KV, which takes a small part of one layer.
         for index in range(max(1, step.num_drafts)):
             own = self._draft.begin(
-                step.buffer,
-                inputs,
-                step.rows,
-                [],
-                wants_hidden=bool(step.num_drafts),
-                taps=(1,),
-                states=states,
+                step.buffer, inputs, step.rows, [], wants_hidden=step.num_drafts > 0, taps=(1,), states=states
             )
             if (hidden := model.forward(own)) is None:
                 return
