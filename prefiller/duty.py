@@ -105,15 +105,13 @@ class Prefiller:
             self._metrics.transfer_tail.observe(now - notice.computed_at)
         facts = {"tokens": sequence.prompt_length, "cached_tokens": sequence.num_cached_tokens}
         logs.requests.info("sent KV", extra=logs.about(job.request_id, **facts, bytes=notice.bytes))
-        self.timelines.add(
-            TransferRecord(job.request_id, len(sequence.tokens), job.arrived_at, notice.history)
-        )
+        record = TransferRecord(job.request_id, len(sequence.tokens), job.arrived_at, notice.history)
+        self.timelines.add(record)
 
     def _refuse_waiting(self, dp_rank: int) -> None:
         """A node that waits for KV lets no peer wait in its queue, or two full nodes could wait for ever."""
         for sequence, job in self._by_sequence.items():
             if sequence.status is Status.WAITING and sequence.dp_rank == dp_rank:
                 self._node.finish(sequence)
-                self.refuse(
-                    job.request.job, RequestError("this node waits for KV itself, so it queues no peer")
-                )
+                error = RequestError("this node waits for KV itself, so it queues no peer")
+                self.refuse(job.request.job, error)

@@ -35,12 +35,7 @@ class Child:
         """Both are set once the daemon has said where it listens."""
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(os.getpid()), *argv],
-            env={
-                **os.environ,
-                **environment,
-                SETTLED_VARIABLE: "1",
-                "PYTHONPATH": python_path(),
-            },
+            env={**os.environ, **environment, SETTLED_VARIABLE: "1", "PYTHONPATH": python_path()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -19,11 +19,8 @@ def place(nodes: list[NodeConfig], gpus: int) -> list[NodeConfig]:
     """
     device = nodes[0].device
     kind, _, number = device.partition(":")
-    if (
-        not gpus
-        or kind not in ("auto", "cuda")
-        or (number and not (number.isdecimal() and int(number) < gpus))
-    ):
+    exists = not number or (number.isdecimal() and int(number) < gpus)
+    if not (gpus and kind in ("auto", "cuda") and exists):
         return nodes  # If the device is wrong, the nodes will say so.
     spans, dealt = [], 0
     for node in nodes:

@@ -21,19 +21,21 @@ from kv_messenger import Fetched, Requested, Sent
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError, outcome
 from kvbaton.core.prompt_extras import PromptExtras, PromptImage
-from kvbaton.daemon.collector import StateCollector
 from kvbaton.daemon.input_processor import InputProcessor
 from kvbaton.executor.executor import RankExecutor
 from kvbaton.lora.cache import LoraCache
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.multimodal.processor import ImageProcessor
 from kvbaton.node.draft_planner import DraftPlanner
-from kvbaton.node.metrics import NodeMetrics
+from kvbaton.node.metrics import NodeMetrics, StateCollector
 from kvbaton.node.node import Node, Tiles
 from kvbaton.node.tick import PipelinedLoop, StepLoop
 from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.text.grammar import Grammars
 from prefiller.duty import Prefiller
+
+Work = Callable[[], None]
+OnFailure = Callable[[RequestError], None]
 
 
 class NodeRuntime:
@@ -74,7 +76,7 @@ class NodeRuntime:
         step_loop = StepLoop(self.node, self.decoder, self.prefiller, drafts)
         self._loop = PipelinedLoop(step_loop, self.executor, config.pipeline_depth)
 
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Work] = SimpleQueue()
         self._preparing: set[object] = set()
         """The calls that wait for other threads."""
         self._compiling: dict[Request, Future[Any]] = {}
@@ -111,7 +113,7 @@ class NodeRuntime:
             work()
         return self._loop.tick(time.monotonic())
 
-    def call(self, work: Callable[[], None]) -> None:
+    def call(self, work: Work) -> None:
         """Runs `work` on the node's thread, between steps."""
         self._inbox.put(work)
 
@@ -139,14 +141,10 @@ class NodeRuntime:
 
         def add() -> None:
             self._compiling.pop(request, None)
-            if request.cancelled:
-                return
-            try:
+            if not request.cancelled:
                 self.decoder.add(request, replace(inputs, lora=outcome(lora)), constraint, outcome(matchers))
-            except RequestError as error:
-                self.decoder.fail(request, error)
 
-        self._call_after([matchers, lora], add)
+        self._call_after([matchers, lora], add, fail=partial(self.decoder.fail, request))
 
     def cancel(self, request: Request, sample: int | None = None) -> None:
         """On the node's thread."""
@@ -162,12 +160,9 @@ class NodeRuntime:
         futures = {image.digest: self._images.process(image) for image in images}
 
         def finish() -> None:
-            try:
-                done({digest: outcome(future) for digest, future in futures.items()})
-            except RequestError as error:
-                done(error)
+            done({digest: outcome(future) for digest, future in futures.items()})
 
-        self._call_after(list(futures.values()), finish)
+        self._call_after(list(futures.values()), finish, fail=done)
 
     def _notify(self, notice: object) -> None:
         """On the messenger's thread."""
@@ -192,22 +187,25 @@ class NodeRuntime:
             return
 
         def add() -> None:
-            try:
-                self.prefiller.add(notice.job, replace(inputs, lora=outcome(lora)))
-            except RequestError as error:
-                self.prefiller.refuse(notice.job, error)
+            self.prefiller.add(notice.job, replace(inputs, lora=outcome(lora)))
 
         self.call(partial(self.prefiller.requested, notice, now))
-        self._call_after([lora], add)
+        self._call_after([lora], add, fail=partial(self.prefiller.refuse, notice.job))
 
-    def _call_after(self, futures: list[Future[Any] | None], work: Callable[[], None]) -> None:
-        """`call`, once all of the futures are done."""
+    def _call_after(self, futures: list[Future[Any] | None], work: Work, fail: OnFailure) -> None:
+        """`call`, once all of the futures are done. `fail` gets the error if `work` refuses its request."""
         if waiting := [each for each in futures if each and not each.done()]:
             self._preparing.add(work)
-            waiting[0].add_done_callback(lambda _: self._call_after(futures, work))
+            waiting[0].add_done_callback(lambda _: self._call_after(futures, work, fail))
         else:
-            self.call(work)
-            self.call(partial(self._preparing.discard, work))
+            self.call(partial(self._attempt, work, fail))
+
+    def _attempt(self, work: Work, fail: OnFailure) -> None:
+        try:
+            work()
+        except RequestError as error:
+            fail(error)
+        self._preparing.discard(work)
 
 
 def _raise(error: Exception) -> None:

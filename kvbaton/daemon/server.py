@@ -160,7 +160,8 @@ class NodeServer(node_pb2_grpc.NodeServicer):
         log.error("the node is stuck, so it exits without cleaning up")
         os._exit(1)
 
-    def _timeline(self, request_id: str | None) -> dict[str, Any] | None:
+    def _timeline(self, query: str) -> dict[str, Any] | None:
+        request_id = dict(parse_qsl(query)).get("request_id")
         if not (request_id and self.runtime):
             return None
         return self.runtime.prefiller.timelines.trace(request_id, time.time() - time.monotonic())
@@ -176,18 +177,15 @@ class NodeServer(node_pb2_grpc.NodeServicer):
                 path, _, query = self.path.partition("?")
                 if path == "/metrics":
                     super().do_GET()
-                    return
-                if path == "/timeline" and (
-                    trace := node._timeline(dict(parse_qsl(query)).get("request_id"))
-                ):
+                elif path == "/timeline" and (trace := node._timeline(query)):
                     self.send_response(200)
                     self.send_header("Content-Type", "application/json")
                     self.end_headers()
                     self.wfile.write(json.dumps(trace).encode())
-                    return
-                health_status = 200 if node.state == "ready" else 503
-                self.send_response(health_status if path == "/health" else 404)
-                self.end_headers()
+                else:
+                    health_status = 200 if node.state == "ready" else 503
+                    self.send_response(health_status if path == "/health" else 404)
+                    self.end_headers()
 
         server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
         server.socket.close()

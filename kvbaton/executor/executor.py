@@ -17,7 +17,7 @@ from kvbaton.engine.engine import Engine
 from kvbaton.engine.step import Step, read_output, write_steps
 from kvbaton.executor import rendezvous
 from kvbaton.executor.channel import Commit, Finalize, Launch, Opened, RankChannel, Stop, encode
-from kvbaton.executor.processes import Workers
+from kvbaton.executor.host import Workers
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
 from kvbaton.scheduler.batch import Batch, StepOutput
@@ -45,15 +45,12 @@ class RankExecutor:
         try:
             if shard.world > 1:
                 with rendezvous.listen(config) as listener:
-                    found = replace(
-                        config, master_port=int(listener.address[1]), model=str(checkpoint.folder)
-                    )
+                    master_port = int(listener.address[1])
+                    found = replace(config, master_port=master_port, model=str(checkpoint.folder))
                     self._workers = Workers(found, config.local_ranks[1:], role, self._lose)
                     terms = rendezvous.terms_of(config, checkpoint, role)
                     self._channels = rendezvous.gather(listener, config, terms, device)
-            self._replies: dict[int, SimpleQueue[Any]] = {
-                rank: SimpleQueue() for rank in sorted(self._channels)
-            }
+            self._replies = {rank: SimpleQueue[Any]() for rank in sorted(self._channels)}
             for rank in self._channels:
                 threading.Thread(target=self._listen, args=(rank,), daemon=True).start()
             self.engine = Engine(config, checkpoint, 0, device)

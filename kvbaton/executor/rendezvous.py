@@ -65,19 +65,16 @@ def gather(
             raise StartupError(
                 "a rank speaks another protocol; run one release on all of a node's hosts"
             ) from error
-        if differing := [
-            name for name in terms | present.terms if terms.get(name) != present.terms.get(name)
-        ]:
+        differing = [name for name in terms | present.terms if terms.get(name) != present.terms.get(name)]
+        if differing:
             raise StartupError(f"rank {present.rank} differs from rank 0 in {', '.join(differing)}")
         if channels.setdefault(present.rank, channel) is not channel:
             raise StartupError(f"rank {present.rank} came twice; give each host its own --node-rank")
     # NCCL refuses ranks that share a GPU.
-    backend = (
-        "nccl" if device.type == "cuda" and len(config.local_ranks) <= torch.cuda.device_count() else "gloo"
-    )
+    has_own_gpus = device.type == "cuda" and len(config.local_ranks) <= torch.cuda.device_count()
     # Left to itself, the store would listen on every interface.
     server = socket.create_server((config.master_addr, 0), backlog=socket.SOMAXCONN)
-    welcome = Welcome(server.getsockname()[1], backend)
+    welcome = Welcome(server.getsockname()[1], backend="nccl" if has_own_gpus else "gloo")
     for channel in channels.values():
         channel.send(welcome)
     _start_collectives(config, 0, welcome, server.detach())

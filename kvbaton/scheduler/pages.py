@@ -25,10 +25,6 @@ class PagePool:
     def in_use(self) -> int:
         return self.total - self.free
 
-    @property
-    def cached(self) -> int:
-        return len(self._hashes)
-
     def is_shared(self, page: int) -> bool:
         return self._refs[page] > 1
 

@@ -11,7 +11,7 @@
 
 import itertools
 from bisect import insort
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from kvbaton.scheduler.batch import Batch, Chunk
@@ -23,35 +23,29 @@ from kvbaton.scheduler.sequence import Sequence, Status
 _ARRIVAL = attrgetter("arrival")
 
 
+@dataclass(eq=False, kw_only=True)
 class Scheduler:
-    def __init__(
-        self,
-        *,
-        num_pages: int,
-        page_size: int,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
-        min_remote_prefill: int = 0,
-        max_drafts: int = 0,
-        draft_rests: bool = False,
-        max_loras: int = 0,
-    ) -> None:
-        """`draft_rests` says that a step which makes no drafts leaves a gap in the draft's KV."""
-        assert max_num_seqs <= max_num_batched_tokens, "every decode must fit in a step"
-        self.pool = PagePool(num_pages)
-        self.page_size = page_size
-        self.max_num_seqs = max_num_seqs
-        self.max_num_batched_tokens = max_num_batched_tokens
+    num_pages: int
+    page_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    min_remote_prefill: int = 0
+    max_drafts: int = 0
+    draft_rests: bool = False
+    """Whether a step that makes no drafts leaves a gap in the draft's KV."""
+    max_loras: int = 0
+
+    def __post_init__(self) -> None:
+        assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode must fit in a step"
+        self.pool = PagePool(self.num_pages)
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.num_reserved_seqs = 0
         self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
-        self._min_remote_prefill = max(2, min_remote_prefill)  # A last token is always computed here.
-        self._max_drafts = max_drafts
-        self._lora_slots = LoraSlots(max_loras)
-        self._catch_up = DraftCatchUp(page_size) if draft_rests else None
-        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._lora_slots = LoraSlots(self.max_loras)
+        self._catch_up = DraftCatchUp(self.page_size) if self.draft_rests else None
+        self._free_rows = list(reversed(range(self.max_num_seqs)))
         self._zombies: set[Sequence] = set()
         self._arrivals = itertools.count()
 
@@ -183,7 +177,8 @@ class Scheduler:
     def _prefills_remotely(self, sequence: Sequence) -> bool:
         """A few tokens are sooner computed here, unless the vision encoder would have to run for them."""
         start = sequence.num_cached_tokens
-        is_long = len(sequence.tokens) - start >= self._min_remote_prefill
+        # A last token is always computed here.
+        is_long = len(sequence.tokens) - start >= max(2, self.min_remote_prefill)
         return sequence.has_prefiller and (is_long or bool(sequence.images_from(start)))
 
     def _reuse(self, sequence: Sequence, cached: list[int]) -> None:
@@ -231,7 +226,7 @@ class Scheduler:
 
     def _missing_pages(self, sequence: Sequence, batch: Batch) -> int:
         """The pages that it lacks for a decode, and for the drafts after that."""
-        reach = min(sequence.num_computed_tokens + batch.query_len + self._max_drafts, sequence.max_length)
+        reach = min(sequence.num_computed_tokens + batch.query_len + self.max_drafts, sequence.max_length)
         return max(0, -(-reach // self.page_size) - len(sequence.pages))
 
     def _fork(self, sequence: Sequence) -> None:

@@ -207,6 +207,6 @@ def test_the_cache_evicts_the_least_recently_used_and_a_prefix_after_its_ending(
         return found
 
     assert [hit(prompt) for prompt in (used, old, used, new)] == [0, 0, 2 * PAGE, 0]
-    assert (node.scheduler.pool.in_use, node.scheduler.pool.cached) == (0, 6)
+    assert (node.scheduler.pool.in_use, len(node.scheduler.pool._hashes)) == (0, 6)
     assert hit([4] * (2 * PAGE + 1)) == 0  # Takes the two empty pages, and one more.
     assert [len(node.scheduler.match(node.add(each, 1)[0])) for each in (old, used, new)] == [1, 2, 2]
