@@ -25,7 +25,7 @@ from kvbaton.kernels.cuda.routing import route
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.families import load_model
+from kvbaton.models.loader import load_model
 from kvbaton.models.model import ForwardBatch
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
 

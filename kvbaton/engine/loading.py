@@ -10,8 +10,8 @@ from kvbaton.lora.cache import DeviceLoras
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.families import load_model, open_weights
 from kvbaton.models.linear import linears
+from kvbaton.models.loader import load_model, open_weights
 from kvbaton.spec_decode.loader import DraftLoader
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from kvbaton.core.speculation import Speculation
 from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
-from kvbaton.models.families import open_weights
+from kvbaton.models.loader import open_weights
 from kvbaton.models.transformer import Transformer
 from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
 

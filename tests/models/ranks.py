@@ -11,7 +11,7 @@ from kvbaton.kernels.choice import choose_kernels
 from kvbaton.kernels.interface import Rows, Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
-from kvbaton.models.families import load_model
+from kvbaton.models.loader import load_model
 from kvbaton.models.model import ForwardBatch
 
 CPU = torch.device("cpu")

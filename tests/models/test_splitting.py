@@ -12,7 +12,7 @@ from kvbaton.core.shard import Shard
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.models import mlp
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.models.families import load_model
+from kvbaton.models.loader import load_model
 from tests.models.ranks import CPU, ThreadCollectives, fingerprint, run_ranks
 from tests.support.checkpoints import random_prompt
 from tests.support.oracle import Oracle
