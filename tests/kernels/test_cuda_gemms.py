@@ -1,5 +1,7 @@
 """The GPU's projections, norms and experts against the plain versions."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -68,6 +70,27 @@ def test_projections_however_they_are_cut_up(tokens, fp8):
         worst_error(linear.gated_linear(x, weight, None, False), PLAIN.gated_linear(seen, plain, None, False))
         < 0.01
     )
+
+
+def test_two_engines_in_one_process_split_projections_at_once():
+    from kvbaton.kernels.cuda import linear
+
+    torch.manual_seed(0)
+    weight, _ = random_matrix(256, 4096, fp8=False)
+    inputs = torch.randn(2, 100, 64, 4096).to(DEVICE, DTYPE)
+    expected = torch.stack([linear.linear(x, weight, None) for x in inputs.flatten(0, 1)])
+    torch.cuda.synchronize()
+    together = threading.Barrier(2, timeout=60)
+
+    def engine(batches):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            linear.linear(batches[0], weight, None)
+            together.wait()
+            torch.cuda._sleep(10**9)  # Both queues fill meanwhile, so that their kernels overlap.
+            return torch.stack([linear.linear(x, weight, None) for x in batches]).cpu()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert torch.cat(list(threads.map(engine, inputs))).equal(expected.cpu())
 
 
 @pytest.mark.parametrize(("size", "width"), [(2112, 1024), (256, 640), (128, 512)])

@@ -87,8 +87,7 @@ class CudaKernels:
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = torch.empty_like(queries)
-            if len(table) > 1:  # A node that cannot decode has only the row that pads.
-                decode.run(queries[: self._max_decodes], kv, table, out, padded=True)
+            decode.run(queries[: self._max_decodes], kv, table, out, padded=True)
             if len(queries) == total:
                 self._tiles.run(queries, kv, out)
             return out

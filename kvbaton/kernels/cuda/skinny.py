@@ -6,6 +6,7 @@ Gluon. `skinny_plan.py` says how a GEMM is cut up.
 """
 
 import functools
+import threading
 
 import torch
 import triton
@@ -161,8 +162,9 @@ def _skinny_gemm(
 
 
 @functools.cache
-def _arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile of a split GEMM. One stream uses them, and they end at zero."""
+def _arrivals(device: torch.device, thread: int) -> Tensor:
+    """A counter for each tile of a split GEMM. They end at zero. Two streams must not share them, and each
+    engine of a process has its own stream and thread."""
     return torch.zeros(1024, dtype=torch.int32, device=device)
 
 
@@ -178,7 +180,7 @@ def gemm(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor, plan:
     values, scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
     partial = out.new_empty(plan.split, m, n, dtype=torch.float32) if plan.split > 1 else None
     descriptors = (_folded(values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
-    tensors = (scales, weight.scales, bias, out, partial, _arrivals(out.device))
+    tensors = (scales, weight.scales, bias, out, partial, _arrivals(out.device, threading.get_ident()))
     steps = values.shape[1] // (plan.fold * plan.split * plan.block_k)
     strides = (0, 0) if scales is None else scales.stride()
     shape = (m, n, steps, *strides, plan.fold, plan.split, plan.num_stages, len(weight.values) > n)
