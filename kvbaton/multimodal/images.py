@@ -2,10 +2,10 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from kvbaton.core.errors import RequestError
 
@@ -13,8 +13,16 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
 """As in JPEG. Scaling takes about 50 bytes for each pixel of a side, so a thin line could take gigabytes."""
-_SIDEWAYS = (5, 6, 7, 8)
-"""The EXIF orientations that swap width and height."""
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. From 5 on they swap width and height."""
 
 
 def measure(data: bytes) -> tuple[int, int]:
@@ -23,23 +31,28 @@ def measure(data: bytes) -> tuple[int, int]:
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
         image.load()
-        with suppress(Exception):  # Broken metadata is no reason to refuse the pixels.
-            if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS:
-                return height, width
-        return width, height
+        return (height, width) if _orientation(image) >= 5 else (width, height)
 
 
 def decode(data: bytes) -> Image.Image:
     """Of an animation, the first frame. What is transparent becomes white."""
     with _opened(data) as image:
         image.load()
-        with suppress(Exception):  # In place, so it is upright even if its metadata cannot be written back.
-            ImageOps.exif_transpose(image, in_place=True)
+        if turn := _orientation(image):
+            image = image.transpose(_TURNS[turn])
         if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip and not scale.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        given = image.getexif().get(ExifTags.Base.Orientation)
+        return int(given) if given is not None and given in _TURNS else 0
+    except Exception:  # Broken metadata is no reason to refuse the pixels.
+        return 0
 
 
 @contextmanager
