@@ -87,7 +87,8 @@ class CudaKernels:
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = torch.empty_like(queries)
-            decode.run(queries[: self._max_decodes], kv, table, out, padded=True)
+            if len(table) > 1:  # The graph of a step for a peer has only the row that pads.
+                decode.run(queries[: self._max_decodes], kv, table, out, padded=True)
             if len(queries) == total:
                 self._tiles.run(queries, kv, out)
             return out
