@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from kvbaton.bench.files import read_json, write_json
-from kvbaton.core.errors import StartupError
+from kvbaton.core.errors import StartupError, problem_and_path
 from kvbaton.models.config import ModelConfig
 
 VERSION = 1
@@ -120,8 +120,7 @@ def _with_whole_counts(value: Any) -> Any:
 
 def _explain(error: Exception, content: Any) -> str:
     """With the value that msgspec refused, which it names only by its path."""
-    problem, _, path = str(error).partition(" - at `$.")
-    path = path.removesuffix("`")
+    problem, path = problem_and_path(error)
     for key in re.findall(r"\w+", path):
         content = content[int(key) if key.isdigit() else key]
     return f"{path} is {content!r:.40} ({problem})" if path else problem

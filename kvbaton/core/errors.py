@@ -31,3 +31,9 @@ def outcome(work: Future[Any] | None) -> Any:
         log.exception("cannot prepare a request")
         message = f"a node could not prepare the request ({type(error).__name__}); its log says more"
         raise RequestError(message, grpc.StatusCode.INTERNAL) from error
+
+
+def problem_and_path(error: Exception, root: str = "") -> tuple[str, str]:
+    """Splits what msgspec says, such as "Expected `int`, got `str` - at `$.n`". `root` stands for the `$`."""
+    problem, _, where = str(error).partition(" - at `$")
+    return problem, (root + where.removesuffix("`")).lstrip(".")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from kvbaton.core.errors import StartupError
+from kvbaton.core.errors import StartupError, problem_and_path
 
 METHODS = ("ngram", "draft_model", "mtp", "eagle3")
 MAX_DRAFTS = 15
@@ -42,7 +42,7 @@ class Speculation(msgspec.Struct, frozen=True):
         try:
             read = msgspec.convert(given, cls)
         except msgspec.ValidationError as error:
-            key = str(error).rpartition("$.")[2].rstrip("`")
+            _, key = problem_and_path(error)
             wanted = _WANTED.get(key, "a positive integer")
             raise _refusal(f"{key} must be {wanted}, not {json.dumps(given[key])}") from error
         method = _method(given)

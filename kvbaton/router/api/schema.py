@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 import msgspec
 from msgspec import inspect
 
-from kvbaton.core.errors import RequestError
+from kvbaton.core.errors import RequestError, problem_and_path
 
 INT32_MAX = 2**31 - 1
 Count = Annotated[int, msgspec.Meta(ge=0, le=INT32_MAX)]
@@ -115,9 +115,8 @@ def _members(kind: inspect.Type) -> tuple[inspect.Type, ...]:
 
 
 def _explain(error: msgspec.ValidationError, root: str) -> str:
-    """msgspec says, for example, "Expected `int | null`, got `str` - at `$.max_tokens`"."""
-    problem, _, where = str(error).partition(" - at `$")
-    path = (root + where.rstrip("`")).lstrip(".")[:200]
+    problem, path = problem_and_path(error, root)
+    path = path[:200]
     prefix = path and f"{path}."
     quoted = problem.split("`")[1::2]
     if problem.startswith("Object contains unknown field"):
