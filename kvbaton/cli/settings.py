@@ -163,9 +163,12 @@ def _read_environment(
         text = environment.get(variable, "").strip()
         # Kubernetes sets KVBATON_PORT=tcp://... in every pod beside a Service named kvbaton.
         if text and not (variable.endswith("_PORT") and text.startswith("tcp://")):
-            words = (text if variable == API_KEY_VARIABLE else text.replace(",", " ")).split()
-            one = words[0] if variable == API_KEY_VARIABLE else text  # A client needs one of a router's keys.
-            settings[name] = Setting(f"${variable}", words if _takes_many(action) and text[0] != "{" else one)
+            value: str | list[str] = text
+            if variable == API_KEY_VARIABLE:
+                value = text.split()
+            elif _takes_many(action) and text[0] != "{":
+                value = text.replace(",", " ").split()
+            settings[name] = Setting(f"${variable}", value)
     return settings
 
 

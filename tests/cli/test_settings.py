@@ -133,6 +133,7 @@ def test_variables_that_are_meant_for_others_are_passed_over(settings):
     assert parse(["decoder", "m"], {"KVBATON_BLOCK_SIZE": "4", SETTLED_VARIABLE: "1"}).block_size == 16
     assert settings("chat", api_key="a,1 b")["api_key"] == "a,1"
     assert settings("serve m", api_key="a,1 b")["api_key"] == ["a,1", "b"]
+    assert settings("serve m", api_key="{a b")["api_key"] == ["{a", "b"]
 
 
 @pytest.mark.parametrize(
