@@ -25,7 +25,7 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
     logits[0, 17] = logits[1] = torch.nan
     table = torch.randint(-(2**31), 2**31, (count, columns.PAGES), dtype=torch.int32)
     masks = torch.randint(-(2**31), 2**31, (count, -(-vocab_size // 32)), dtype=torch.int32)
-    masks[2] = masks[9::7] = 0
+    masks[2] = masks[9::7] = masks[5::7, 1:] = 0  # Some allow no token, and some fewer than top-k.
     decodes = torch.zeros(count, columns.INPUT_WIDTH, dtype=torch.int32)
     decodes[:, columns.ROW] = torch.randperm(count)[::width].repeat_interleave(width)
     decodes[:, columns.OFFSET] = torch.arange(count) % width
@@ -36,7 +36,7 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
         columns.LENGTH: range(5000),
         columns.PENALIZED: [0, 1],
         columns.BIASED: [0, 1],
-        columns.TOP_K: [vocab_size, *([1, 5, 200] if filtered else [])],
+        columns.TOP_K: [vocab_size, *([1, 5, 200, vocab_size // 3] if filtered else [])],
         columns.TEMPERATURE: [0.0, 0.5, 1.0, 3.0],
         columns.TOP_P: [1.0, *([1e-6, 0.3, 0.9] if filtered else [])],
         columns.MIN_P: [0.0, *([0.0, 0.1, 1.0] if filtered else [])],

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import EOS, byte_tokenizer, random_prompt
+from tests.support.checkpoints import EOS, GPU_SHAPE, byte_tokenizer, random_prompt
 from tests.support.nodes import Nodes
-from tests.support.oracle import Oracle
+from tests.support.oracle import BF16_TOLERANCE, Oracle
 
 PROMPT = random_prompt(21)
 FEW = [10, 31, 32, 63]
@@ -171,3 +171,26 @@ def test_every_mode_of_logprobs_in_one_batch(nodes, oracle):
         assert [row.logprob for row in reply.samples[1][0].prompt_logprobs] == pytest.approx(
             expected, abs=5e-4
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculation", [None, NGRAM], ids=["plain", "drafts"])
+def test_the_modes_of_logprobs_on_a_gpu(tiny, speculation):
+    model = tiny(**GPU_SHAPE)
+    oracle = Oracle(model)
+    settings = {"allowed_token_ids": FEW, "logprob_token_ids": FEW, "logprobs": 1, "max_tokens": 24}
+    settings |= {"temperature": 2, "top_k": 3, "seed": 3}
+    modes = ("raw_logits", "processed_logits", "processed_logprobs")
+    with Nodes(model, prefiller=None, device="cuda", speculative_config=speculation) as nodes:
+        replies = nodes.finish(*[nodes.submit(PROMPT, logprobs_mode=mode, **settings) for mode in modes])
+    for mode, reply in zip(modes, replies, strict=True):
+        for (*_, logits), output in zip(steps(oracle, PROMPT, reply.tokens()), reply.samples[0], strict=True):
+            got = dict(zip(output.logprobs.top_token_ids, output.logprobs.top_logprobs, strict=True))
+            kept = [token for token in FEW if got[token] > -1e3]
+            expected = logits[kept] if mode == "raw_logits" else logits[kept] / 2
+            expected = expected.log_softmax(0) if mode.endswith("logprobs") else expected
+            assert [got[token] for token in kept] == pytest.approx(expected.tolist(), abs=BF16_TOLERANCE)
+            assert output.token_id in kept
+            if mode != "raw_logits":
+                third = logits[FEW].topk(3).values[-1]
+                assert len(kept) >= 3 and (logits[kept] > third - BF16_TOLERANCE).all()

@@ -5,15 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from flashinfer import jit
-from flashinfer.jit import env, sampling
+from flashinfer.jit import env
 
 from kvbaton.core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 
-def build(attention: dict[str, jit.JitSpec]) -> None:
-    modules = attention | {"sampling": sampling.gen_sampling_module()}
+def build(modules: dict[str, jit.JitSpec]) -> None:
     missing = {name: module for name, module in modules.items() if not module.is_compiled}
     if not missing:
         return

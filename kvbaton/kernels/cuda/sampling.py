@@ -1,49 +1,36 @@
 """Sampling on the GPU, with no sync. `cpu/sampling.py` defines what it computes."""
 
-import flashinfer
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
 
 from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.kernels import columns
+from kvbaton.kernels.cuda.nucleus import GROUP, noise, redraw, setting
 from kvbaton.kernels.interface import Rows
 
 BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def _float(state: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    return tl.load(state + column).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _bits(state: tl.tensor, column: tl.constexpr) -> tl.tensor:
-    return tl.load(state + column).to(tl.uint32, bitcast=True)
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
 def _score(
     logits: tl.tensor,
-    scores: tl.tensor,
     decodes: tl.tensor,
     table: tl.tensor,
     counts: tl.tensor,
     bias: tl.tensor,
     masks: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    scores: tl.tensor,
+    peaks: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> None:
+    """Scores one block of a decode's logits, and draws among them as if there were no filters."""
     decode = tl.program_id(1)
+    block = decode * tl.num_programs(0) + tl.program_id(0)
     entry = decodes + decode * columns.INPUT_WIDTH
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     valid = token < VOCAB
@@ -54,64 +41,60 @@ def _score(
         x += tl.load(bias + row * VOCAB + token, valid, 0.0)
     if tl.load(state + columns.PENALIZED) != 0:
         seen = tl.load(counts + row * VOCAB + token, valid, 0)
-        repetition = _float(state, columns.REPETITION)
+        repetition = setting(state, columns.REPETITION)
         length = tl.load(state + columns.LENGTH)
         for ahead in range(tl.load(entry + columns.OFFSET)):
             draft = tl.load(state + columns.TOKENS + (length + 1 + ahead) % columns.RING)
             seen += tl.where(token == draft, 2, 0)
         x = tl.where(seen > 0, tl.where(x > 0, x / repetition, x * repetition), x)
-        frequency, presence = _float(state, columns.FREQUENCY), _float(state, columns.PRESENCE)
+        frequency, presence = setting(state, columns.FREQUENCY), setting(state, columns.PRESENCE)
         x -= frequency * (seen >> 1) + tl.where(seen > 1, presence, 0.0)
     if mask >= 0:
         words = tl.load(masks + mask * ((VOCAB + 31) // 32) + token // 32, valid, 0)
         x = tl.where(((words >> (token % 32)) & 1) != 0, x, -float("inf"))
-    temperature = _float(state, columns.TEMPERATURE)
-    tl.store(scores + decode * VOCAB + token, x / tl.where(temperature > 0, temperature, 1.0), valid)
+    temperature = setting(state, columns.TEMPERATURE)
+    x = tl.where(valid, x, -float("inf"))
+    if temperature > 0:
+        x /= temperature
+        if scores is not None:
+            tl.store(scores + block * BLOCK + tl.arange(0, BLOCK), x)
+            group = block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+            tl.store(peaks + group, tl.max(x.reshape(BLOCK // GROUP, GROUP), 1))
+        x += noise(entry, state, token)
+    # NaN counts as infinity, so that `_pick` sees it.
+    best, index = tl.max(tl.where(x != x, float("inf"), x), 0, return_indices=True)
+    tl.store(best_scores + block, best)
+    tl.store(best_tokens + block, tl.program_id(0) * BLOCK + index)
 
 
 @triton.jit
-def _draw(
-    scores: tl.tensor,
-    nucleus: tl.tensor,
-    peaks: tl.tensor,
+def _pick(
     decodes: tl.tensor,
     table: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
+    scores: tl.tensor,
+    peaks: tl.tensor,
+    listed: tl.tensor,
+    out: tl.tensor,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> None:
-    """The best of one block of a decode's scores. NaN counts as infinity, so that `_pick` sees it."""
-    block, decode = tl.program_id(0), tl.program_id(1)
-    entry = decodes + decode * columns.INPUT_WIDTH
-    token = block * BLOCK + tl.arange(0, BLOCK)
-    state = table + tl.load(entry + columns.ROW) * WIDTH
-    x = tl.load(scores + decode * VOCAB + token, token < VOCAB, -float("inf"))
-    if _float(state, columns.TEMPERATURE) > 0:
-        if nucleus is not None:
-            peak = tl.load(peaks + decode)
-            dropped = x < peak + tl.log(_float(state, columns.MIN_P))
-            if _float(state, columns.TOP_P) < 1:
-                dropped |= (tl.load(nucleus + decode * VOCAB + token, token < VOCAB, 0.0) == 0) & (x < peak)
-            x = tl.where(peak != peak, peak, tl.where(dropped, -float("inf"), x))
-        position = _bits(state, columns.LENGTH) + _bits(entry, columns.OFFSET)
-        first = _mix(_bits(state, columns.SEED_LOW) ^ _mix(position))
-        bits = _mix(_mix(token.to(tl.uint32) ^ first) + _mix(_bits(state, columns.SEED_HIGH) + first))
-        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-        x -= tl.log(-libdevice.log1p(-uniform))
-    best, index = tl.max(tl.where(x != x, float("inf"), x), 0, return_indices=True)
-    tl.store(best_scores + decode * tl.num_programs(0) + block, best)
-    tl.store(best_tokens + decode * tl.num_programs(0) + block, tl.minimum(block * BLOCK + index, VOCAB - 1))
-
-
-@triton.jit
-def _pick(best_scores: tl.tensor, best_tokens: tl.tensor, out: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    """One decode: the best of its blocks' draws, unless its filters drop that."""
+    BLOCKS: tl.constexpr = triton.cdiv(VOCAB, BLOCK)
+    GROUPS: tl.constexpr = BLOCKS * BLOCK // GROUP
     decode = tl.program_id(0)
     block = tl.arange(0, triton.next_power_of_2(BLOCKS))
     candidates = tl.load(best_scores + decode * BLOCKS + block, block < BLOCKS, -float("inf"))
     best, index = tl.max(candidates, 0, return_indices=True)
-    token = tl.load(best_tokens + decode * BLOCKS + index)
-    token = tl.where(tl.abs(best) == float("inf"), -1, token)
+    token = tl.where(tl.abs(best) == float("inf"), -1, tl.load(best_tokens + decode * BLOCKS + index))
+    if scores is not None:
+        entry = decodes + decode * columns.INPUT_WIDTH
+        state = table + tl.load(entry + columns.ROW) * WIDTH
+        if (token >= 0) & (setting(state, columns.TEMPERATURE) > 0):
+            first, group = decode * GROUPS, tl.arange(0, triton.next_power_of_2(GROUPS))
+            own_peaks = tl.load(peaks + first + group, group < GROUPS, -float("inf"))
+            token = redraw(entry, state, scores + first * GROUP, listed + first, own_peaks, token, VOCAB)
     tl.store(out + decode * columns.RESULT_WIDTH + columns.SAMPLED, token)
 
 
@@ -156,16 +139,16 @@ def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: b
     table = rows.table
     num_blocks = triton.cdiv(vocab_size, BLOCK.value)
     shape = (table.shape[1], vocab_size)
-    scores = torch.empty_like(logits, dtype=torch.float32)
-    _score[num_blocks, num_decodes](logits, scores, decodes, table, rows.counts, rows.bias, masks, *shape)
-    nucleus = peaks = None
+    best = (
+        table.new_empty(num_decodes, num_blocks, dtype=torch.float32),
+        table.new_empty(num_decodes, num_blocks),
+    )
+    scores = peaks = listed = None
     if filtered:
-        states = table[decodes[:, columns.ROW], : columns.TOKENS]
-        peaks = scores.amax(1)
-        scores = flashinfer.sampling.top_k_mask_logits(scores, states[:, columns.TOP_K].contiguous())
-        top_p = states.view(torch.float32)[:, columns.TOP_P].contiguous()
-        probabilities = flashinfer.sampling.softmax(scores).nan_to_num_(1 / vocab_size)
-        nucleus = flashinfer.sampling.top_p_renorm_probs(probabilities, top_p, is_deterministic=True)
-    best = scores.new_empty(num_decodes, num_blocks), table.new_empty(num_decodes, num_blocks)
-    _draw[num_blocks, num_decodes](scores, nucleus, peaks, decodes, table, *best, *shape)
-    _pick[(num_decodes,)](*best, out, num_blocks, num_warps=1)
+        listed = table.new_empty(num_decodes, num_blocks * BLOCK.value // GROUP.value)
+        peaks = torch.empty_like(listed, dtype=torch.float32)
+        scores = peaks.new_empty(num_decodes, num_blocks * BLOCK.value)
+    tables = (decodes, table, rows.counts, rows.bias, masks)
+    _score[num_blocks, num_decodes](logits, *tables, *best, scores, peaks, *shape)
+    num_warps = 8 if filtered else 1
+    _pick[(num_decodes,)](decodes, table, *best, scores, peaks, listed, out, *shape, num_warps=num_warps)
