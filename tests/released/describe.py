@@ -47,9 +47,16 @@ SHELL_SCRIPTS = ["scripts/check-guidellm", "scripts/demo", "scripts/install-libf
 GPU_LIBRARIES = [
     "flashinfer",
     "triton",
+    "triton.experimental",
+    "triton.experimental.gluon",
+    "triton.experimental.gluon.language.nvidia",
+    "triton.experimental.gluon.language.nvidia.ampere",
+    "triton.experimental.gluon.language.nvidia.hopper",
+    "triton.experimental.gluon.nvidia.hopper",
     "triton.language",
     "triton.language.extra",
     "triton.language.extra.cuda",
+    "triton.tools.tensor_descriptor",
 ]
 WORDS = ["-1", "0", "1", "0.5", "4096", "32k", "auto", "localhost:1"]
 """What a flag's type makes of these is pinned."""

@@ -5,7 +5,7 @@ two groups of warps take half of a tile's tokens each, and one scales while the 
 group only loads. A tile has two blocks of 128 outputs: neighbours, or a gate and its up projection.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -15,10 +15,12 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kvbaton.kernels.cuda.routing import Routes
 from kvbaton.kernels.cuda.skinny import tma_load
 from kvbaton.kernels.interface import Activations, Matrix, Quantized
 from kvbaton.kernels.shapes import FP8_BLOCK
+
+if TYPE_CHECKING:
+    from kvbaton.kernels.cuda.routing import Routes
 
 BLOCK, HALF = gl.constexpr(FP8_BLOCK), gl.constexpr(FP8_BLOCK // 2)
 STAGES = gl.constexpr(4)
@@ -279,7 +281,9 @@ def takes(weight: Matrix) -> bool:
     return weight.scales is not None and not weight.values.shape[-2] % (2 * FP8_BLOCK)
 
 
-def gemm(x: Quantized, weight: Matrix, out: Activations, num_sms: int, routes: Routes | None = None) -> None:
+def gemm(
+    x: Quantized, weight: Matrix, out: Activations, num_sms: int, routes: "Routes | None" = None
+) -> None:
     """Into a quantized `out` it is gated. With `routes`, `weight` is a stack of experts."""
     n, k = weight.values.shape[-2:]
     rows = weight.values.view(-1, k)

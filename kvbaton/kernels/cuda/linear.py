@@ -35,6 +35,14 @@ def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tens
     return torch.addmm(bias, x, weight.values.T, out=out)
 
 
+def linear_in_float32(x: Tensor, weight: Tensor) -> Tensor:
+    if not (plan := _skinny_plan(x, Matrix(weight), gated=False)):
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    skinny.gemm(x, Matrix(weight), None, out, plan)
+    return out
+
+
 def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Activations:
     x = _as_input(x, weight)
     n = len(weight.values) // 2

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.cuda.linear import linear_in_float32
 from kvbaton.kernels.interface import Activations, Choices, Experts
 
 PAIRS_PER_PROGRAM = tl.constexpr(128)
@@ -124,6 +125,14 @@ def _route_chosen(
     _enlist(counts, pairs, local, pair, here, num_tokens)
 
 
+@triton.jit
+def _clear(counts: tl.tensor, NUM_HELD: tl.constexpr) -> None:
+    """Unlike torch's fill, it lets the next kernel start early."""
+    expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
+    pdl.wait_for_inputs()
+    tl.store(counts + expert, 0, expert < NUM_HELD)
+
+
 def choose_experts(x: Tensor, experts: Experts) -> Choices:
     ids = x.new_empty(len(x), experts.config.top_k, dtype=torch.int32)
     choices = Choices(ids, torch.empty_like(ids, dtype=torch.float32))
@@ -134,10 +143,11 @@ def choose_experts(x: Tensor, experts: Experts) -> Choices:
 def route(x: Activations, experts: Experts, choices: Choices | None = None) -> Routes:
     num_held, top_k = len(experts.down.values), experts.config.top_k
     routes = Routes(
-        counts=experts.load.new_zeros(num_held, dtype=torch.int32),
+        counts=experts.load.new_empty(num_held, dtype=torch.int32),
         pairs=experts.load.new_empty(num_held, len(x), dtype=torch.int32),
         weights=experts.load.new_empty(len(x), top_k, dtype=torch.float32),
     )
+    _clear[(1,)](routes.counts, num_held, num_warps=1, launch_pdl=pdl.supported())
     if choices:
         grid = (triton.cdiv(len(x) * top_k, PAIRS_PER_PROGRAM.value),)
         shape = (experts.first, len(x), num_held, top_k)
@@ -150,7 +160,7 @@ def route(x: Activations, experts: Experts, choices: Choices | None = None) -> R
 
 def _choose(x: Tensor, experts: Experts, *outputs: Tensor | None) -> None:
     config = experts.config
-    logits = torch.mm(x, experts.router.T, out_dtype=torch.float32)
+    logits = linear_in_float32(x, experts.router)
     rule = (config.top_k, config.renormalize, config.scaling_factor, config.top_k_groups)
     groups = (config.num_groups, config.num_experts // config.num_groups)
     shape = (experts.first, x.shape[1], len(experts.down.values), *rule, *groups)
