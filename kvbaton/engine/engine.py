@@ -55,7 +55,9 @@ class Engine:
         models: list[LoadedModel[Any]] = []
         for index, model in enumerate(weights.models):
             layout = sizes.kv_groups[index]
-            kernels = choose_kernels(weights.configs[index], layout, sizes.max_decode_tokens, dtype, device)
+            kernels = choose_kernels(
+                weights.configs[index], layout, sizes.max_decode_tokens, dtype, device, sizes.max_drafts
+            )
             layer_done = partial(kernels.bump, self.counter) if self.counter else lambda: None
             models.append(LoadedModel(model, kernels, self.pools[index], sizes.max_model_len, layer_done))
         target = models[0]

@@ -10,7 +10,12 @@ from kvbaton.kernels.stream import CpuStream, Stream
 
 
 def choose_kernels(
-    model: ModelShape, layout: Layout, max_decodes: int, dtype: torch.dtype, device: torch.device
+    model: ModelShape,
+    layout: Layout,
+    max_decodes: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    max_drafts: int = 0,
 ) -> Kernels:
     if device.type == "cpu":
         return CpuKernels(layout, model.softmax_scale, model.mla)
@@ -18,7 +23,7 @@ def choose_kernels(
         from kvbaton.kernels.cuda.kernels import CudaKernels
     except ImportError as error:
         raise StartupError(f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu") from error
-    return CudaKernels(model, layout, max_decodes, dtype, device)
+    return CudaKernels(model, layout, max_decodes, dtype, device, max_drafts)
 
 
 def split_device(device: torch.device, model: ModelShape, first_sms: int) -> tuple[Stream, Stream, float]:

@@ -70,10 +70,12 @@ def launch_attention(fp8):
         kv, queries = empty(4, 8, 2, 16, dim, dtype=dtype), empty(256, num_heads, dim)
         norms = HeadNorms(empty(dim), empty(dim), 1e-6)
         cuda.rope.rope_store(empty(256, (num_heads + 16) * dim), norms, cos_sin, inputs, kv)
-        decode = cuda.decode_attention.GqaDecode(Layout(1, 4, 8, 16, dim, "bfloat16"), num_heads, 256, "cpu")
-        decode.begin(inputs, table)
-        for count in (3, 256):
-            decode.run(queries[:count], kv, table, queries)
+        layout = Layout(1, 4, 8, 16, dim, "bfloat16")
+        for max_drafts in (0, 15):
+            decode = cuda.decode_attention.GqaDecode(layout, num_heads, 256, "cpu", max_drafts)
+            decode.begin(inputs, table)
+            for count in (3, 256):
+                decode.run(queries[:count], kv, table, queries)
         cuda.tiled_attention.TiledChunks(num_heads, "cpu").run(queries, kv, queries)
     if fp8:
         cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)
@@ -114,8 +116,6 @@ def pretend(capability):
     torch._scaled_mm = lambda a, b, *scales, out_dtype: torch.mm(a, b, out_dtype)
     flashinfer = mock.MagicMock()
     sys.modules.update(dict.fromkeys(("flashinfer", "flashinfer.jit", "flashinfer.green_ctx"), flashinfer))
-    for name in ("softmax", "top_k_mask_logits", "top_p_renorm_probs"):
-        getattr(flashinfer.sampling, name).side_effect = lambda x, *_, **__: x
     driver = mock.Mock(
         get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32)
     )

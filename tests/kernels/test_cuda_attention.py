@@ -61,6 +61,19 @@ class Step:
             token += end - start
         self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
 
+    def verify(self, width):
+        """Each sequence gets `width` decodes, up to its newest token. Every other one ends a token sooner."""
+        rows = self.inputs[:, columns.ROW].long()
+        newest = self.table[rows, columns.LENGTH] + self.inputs[:, columns.OFFSET]
+        self.table[rows, columns.LENGTH] = newest - (width - 1)
+        self.table[rows, columns.LAST] = newest - torch.arange(len(rows)).int() % 2
+        pages, places = self.inputs[:, columns.PAGE].long(), newest.long() % self.layout.page_size
+        vectors = torch.randn_like(self.kv[pages, :, :, places])
+        self.kv[pages, :, :, places] = vectors.to(self.kv_dtype).float()
+        self.inputs = self.inputs.repeat_interleave(width, 0)
+        self.decodes = len(self.inputs)
+        self.inputs[:, columns.OFFSET] = torch.arange(self.decodes) % width
+
     def check(self, store, replayed=False):
         """`store(kernels, put, cos_sin, inputs, kv)` returns queries; `put` moves a tensor to the device."""
 
@@ -111,6 +124,28 @@ def test_gqa(heads, kv_heads, page_size, normed, fp8, lengths, chunks, replayed)
         return kernels.rope_store(put(qkv), HeadNorms(*put(weights), 1e-6) if normed else None, *rest)
 
     step.check(store, replayed)
+
+
+@pytest.mark.parametrize(
+    ("heads", "fp8", "width", "max_drafts"),
+    [(32, False, 4, 3), (32, True, 3, 3), (32, False, 1, 3), (64, False, 6, 5), (8, False, 16, 15)],
+)
+def test_gqa_for_sequences_that_verify_drafts(heads, fp8, width, max_drafts):
+    """Some drafts lie in a split or a page of their own, and some beyond their sequence's end."""
+    raw = QWEN3_CODER_480B | {"num_attention_heads": heads, "num_key_value_heads": 8}
+    step = Step(raw, 16, fp8, [700, 20, 65, 129, 130, 33], [])
+    step.verify(width)
+    queries = torch.randn(step.decodes, heads, 128).to(DTYPE)
+    results = []
+    for device, dtype, kv_dtype in (
+        (DEVICE, DTYPE, step.kv_dtype),
+        (torch.device("cpu"), *[torch.float32] * 2),
+    ):
+        kernels = choose_kernels(step.config, step.layout, step.decodes + 3, dtype, device, max_drafts)
+        rows = Rows(step.table.to(device, copy=True), None, None)
+        attend = kernels.begin(0, step.inputs.to(device, copy=True), rows, [])
+        results.append(attend(queries.to(device, dtype), step.kv.to(kv_dtype).to(device)))
+    assert worst_error(*results) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 Once a step, the batch's KV is cut into splits of about equal length, enough to fill the GPU however uneven
 the sequences are. In each layer one kernel attends to the splits, and a second merges each sequence's.
+
+A sequence that verifies drafts has several decodes. They go in packs, and a pack reads the KV once.
 """
 
 import math
@@ -24,6 +26,9 @@ FP8_STAGES = 7
 WARPS = 2
 CROWD = 1024
 """With this many latent heads to merge, each has few splits, and small programs are faster."""
+PACK_LANES = 32
+"""The most queries in a pack, counting each head of a group."""
+SPLIT_WIDTH = tl.constexpr(6)
 
 
 @triton.jit
@@ -62,36 +67,72 @@ def complete_inputs(
     return row, position, tl.where(every < num_decodes, _position(entries, table, WIDTH) + 1, 0)
 
 
+@triton.jit
+def _find_packs(
+    decodes: tl.tensor,
+    table: tl.tensor,
+    num_decodes: int,
+    lengths: tl.tensor,
+    WIDTH: tl.constexpr,
+    PACK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each decode: its pack's longest length, and the pack's size if it is the first, or else zero."""
+    every = tl.arange(0, lengths.shape[0])
+    exists = every < num_decodes
+    entries = decodes + every * columns.INPUT_WIDTH
+    rows = tl.load(entries + columns.ROW, exists, -1)
+    sizes = exists.to(tl.int32)
+    for ahead in tl.static_range(1, PACK):
+        other = decodes + tl.minimum(every + ahead, num_decodes - 1) * columns.INPUT_WIDTH
+        joins = (tl.load(other + columns.ROW) == rows) & (every + ahead < num_decodes)
+        joins &= every % PACK + ahead < PACK
+        lengths = tl.where(joins, tl.maximum(lengths, _position(other, table, WIDTH) + 1), lengths)
+        sizes += joins.to(tl.int32)
+    before = tl.load(entries - columns.INPUT_WIDTH + columns.ROW, exists & (every % PACK > 0), -1)
+    return lengths, tl.where(before == rows, 0, sizes)
+
+
 @triton.jit(do_not_specialize=["num_decodes"])
 def _begin(
     decodes: tl.tensor,
     table: tl.tensor,
     splits: tl.tensor,
+    num_splits: tl.tensor,
     bounds: tl.tensor,
+    positions: tl.tensor,
     num_decodes: int,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     TARGET: tl.constexpr,
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> None:
-    """One decode: completes its inputs, and lists its splits as (token, row, start, end)."""
+    """One decode: completes its inputs, and gets room for a partial result from each split of its pack.
+    A pack's first decode lists those splits."""
     token = tl.program_id(0)
     every = tl.arange(0, LANES)
     row, position, lengths = complete_inputs(decodes, table, num_decodes, WIDTH, LANES, PAGE_SIZE)
-    longest = tl.cdiv(tl.cdiv(tl.sum(lengths), TARGET), TILE) * TILE
-    first = tl.sum(tl.where(every < token, tl.cdiv(lengths, longest), 0))
-    num_own = tl.cdiv(position + 1, longest)
-    span = tl.cdiv(tl.cdiv(position + 1, num_own), TILE) * TILE
+    lengths, sizes = _find_packs(decodes, table, num_decodes, lengths, WIDTH, PACK)
+    length, size = tl.sum(tl.where(every == token, lengths, 0)), tl.sum(tl.where(every == token, sizes, 0))
+    longest = tl.cdiv(tl.cdiv(tl.sum(tl.where(sizes > 0, lengths, 0)), TARGET), TILE) * TILE
+    counts = tl.cdiv(lengths, longest)
+    num_own = tl.cdiv(length, longest)
+    span = tl.cdiv(tl.cdiv(length, num_own), TILE) * TILE
     split = tl.arange(0, triton.next_power_of_2(TARGET))
-    item = splits + (first + split) * 4
-    tl.store(item, token, split < num_own)
-    tl.store(item + 1, row, split < num_own)
-    tl.store(item + 2, split * span, split < num_own)
-    tl.store(item + 3, tl.minimum((split + 1) * span, position + 1), split < num_own)
+    item = splits + (tl.sum(tl.where((every < token) & (sizes > 0), counts, 0)) + split) * SPLIT_WIDTH
+    listed = split < tl.where(size > 0, num_own, 0)
+    tl.store(item, token, listed)
+    tl.store(item + 1, row, listed)
+    tl.store(item + 2, split * span, listed)
+    tl.store(item + 3, tl.minimum((split + 1) * span, length), listed)
+    tl.store(item + 4, split, listed)
+    tl.store(item + 5, size, listed)
+    tl.store(num_splits, tl.sum(tl.where(sizes > 0, counts, 0)), token == 0)
+    tl.store(positions + token, position)
     # Tokens after the last decode get no splits, so a graph can run for more tokens than there are.
     ends_here = (every == token) | ((every > token) & (token == num_decodes - 1))
-    tl.store(bounds + every + 1, first + num_own, ends_here)
+    tl.store(bounds + every + 1, tl.sum(tl.where(every <= token, counts, 0)), ends_here)
 
 
 @triton.jit
@@ -106,17 +147,18 @@ def _widen(pairs: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(CODE, "=r,r", [pairs], tl.float16, True, 2)
 
 
-@triton.jit(do_not_specialize=["num_decodes"])
+@triton.jit
 def _attend(
     queries: tl.tensor,
     kv: tl.tensor,
     table: tl.tensor,
     splits: tl.tensor,
+    num_splits: tl.tensor,
     bounds: tl.tensor,
+    positions: tl.tensor,
     partial: tl.tensor,
     lse: tl.tensor,
     out: tl.tensor,
-    num_decodes: int,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -124,24 +166,30 @@ def _attend(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> None:
-    """One split and KV head, for all the query heads of its group."""
-    LANES: tl.constexpr = triton.next_power_of_2(GROUP if GROUP > 16 else 16)
+    """One split and KV head, for all decodes of the pack and all query heads of the group."""
+    LANES: tl.constexpr = triton.next_power_of_2(PACK * GROUP if PACK * GROUP > 16 else 16)
     FP8: tl.constexpr = kv.dtype.element_ty.is_fp8()
     head, split = tl.program_id(0), tl.program_id(1)
-    token, row = tl.load(splits + split * 4), tl.load(splits + split * 4 + 1)
-    start, end = tl.load(splits + split * 4 + 2), tl.load(splits + split * 4 + 3)
-    busy = split < tl.load(bounds + num_decodes)
-    alone = tl.load(bounds + token + 1) - tl.load(bounds + token) == 1
+    item = splits + split * SPLIT_WIDTH
+    token, row, start, end = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    index, size = tl.load(item + 4), tl.load(item + 5)
+    busy = split < tl.load(num_splits)
+    first_result = tl.load(bounds + token)
+    num_own = tl.load(bounds + token + 1) - first_result
     if busy | (split == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
         pdl.wait_for_inputs()
     if busy:
         lane, dim = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
-        own = ((token * KV_HEADS + head) * GROUP + lane[:, None]) * DIM + dim
-        q = tl.load(queries + own, lane[:, None] < GROUP, 0.0)
+        member, query_head = lane // GROUP, head * GROUP + lane % GROUP
+        used = member < size
+        own = ((token + member) * KV_HEADS * GROUP + query_head)[:, None] * DIM + dim
+        q = tl.load(queries + own, used[:, None], 0.0)
+        last = tl.minimum(tl.load(positions + token + member, used, 0), end - 1)[:, None]
         if FP8:  # One instruction widens FP8 to float16, but several to bfloat16.
             q = q.to(tl.float16)
-        peak = tl.full([LANES], -float("inf"), tl.float32)
+        peak = tl.full([LANES], -1e30, tl.float32)  # Finite, since a split may hold only later drafts.
         total = tl.zeros([LANES], tl.float32)
         mixed = tl.zeros([LANES, DIM // 2 if FP8 else DIM], tl.float32)
         odd = tl.zeros_like(mixed)
@@ -157,7 +205,8 @@ def _attend(
                 v = tl.load(kv.to(tl.pointer_type(tl.int16)) + pair, valid[:, None], 0)
             else:
                 v = tl.load(keys + PAGE_SIZE * DIM, valid[:, None], 0.0)
-            scores = tl.where(valid[None, :], tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
+            visible = position[None, :] <= last if PACK > 1 else valid[None, :]
+            scores = tl.where(visible, tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             decay, p = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             total = total * decay + tl.sum(p, 1)
@@ -167,13 +216,13 @@ def _attend(
             peak = higher
         if FP8:
             mixed = tl.interleave(mixed, odd)
-        mixed /= total[:, None]
-        if alone:
-            tl.store(out + own, mixed, lane[:, None] < GROUP)
+        mixed /= tl.where(total == 0, 1.0, total)[:, None]
+        if num_own == 1:
+            tl.store(out + own, mixed, used[:, None])
         else:
-            at = (split * KV_HEADS + head) * GROUP + lane
-            tl.store(partial + at[:, None] * DIM + dim, mixed, lane[:, None] < GROUP)
-            tl.store(lse + at, peak + tl.log2(total), lane < GROUP)
+            at = (first_result + member * num_own + index) * KV_HEADS * GROUP + query_head
+            tl.store(partial + at[:, None] * DIM + dim, mixed, used[:, None])
+            tl.store(lse + at, peak + tl.log2(total), used)
 
 
 @triton.jit
@@ -222,36 +271,43 @@ def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_decodes: int, out: T
 
 
 class GqaDecode:
-    def __init__(self, layout: Layout, num_heads: int, max_decodes: int, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, num_heads: int, max_decodes: int, device: torch.device, max_drafts: int = 0
+    ) -> None:
         num_sms = count_sms(device)
         self._layout = layout
         self._lanes = triton.next_power_of_2(max_decodes)
         self._target = max(1, PROGRAMS_PER_SM * num_sms // layout.heads)
+        self._pack = min(1 + max_drafts, max(1, PACK_LANES * layout.heads // num_heads))
         max_splits = self._target + max_decodes  # Each sequence rounds up by less than one split.
-        self._splits = torch.zeros(max_splits, 4, dtype=torch.int32, device=device)
-        self._bounds = torch.zeros(self._lanes + 1, dtype=torch.int32, device=device)
-        self._partial = torch.empty(max_splits, num_heads, layout.head_dim, device=device)
-        self._lse = torch.empty(max_splits, num_heads, device=device)
+        self._splits = torch.zeros(max_splits, SPLIT_WIDTH.value, dtype=torch.int32, device=device)
+        self._num_splits = self._splits.new_zeros(1)
+        self._bounds = self._splits.new_zeros(self._lanes + 1)
+        self._plan = (self._splits, self._num_splits, self._bounds, self._splits.new_zeros(max_decodes))
+        max_results = self._pack * self._target + max_decodes
+        self._partial = torch.empty(max_results, num_heads, layout.head_dim, device=device)
+        self._lse = torch.empty(max_results, num_heads, device=device)
 
     def begin(self, decodes: Tensor, table: Tensor) -> None:
         if not len(decodes):
+            self._num_splits.zero_()
             self._bounds.zero_()
             return
-        shape = (table.shape[1], self._lanes, self._target, TILE, self._layout.page_size)
-        _begin[(len(decodes),)](decodes, table, self._splits, self._bounds, len(decodes), *shape)
+        shape = (table.shape[1], self._lanes, self._target, TILE, self._layout.page_size, self._pack)
+        _begin[(len(decodes),)](decodes, table, *self._plan, len(decodes), *shape)
 
     def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor, padded: bool = False) -> None:
         """If `padded`, there may be more queries than decodes, and their outputs are left alone."""
         num_decodes, num_heads, dim = queries.shape
-        num_kv_heads = self._layout.heads
+        num_kv_heads, pack = self._layout.heads, self._pack
         group = num_heads // num_kv_heads
         # Where there are programs to spare, smaller ones keep more loads in flight.
-        small = not padded and num_decodes >= 2 * self._target and group <= 16 and dim <= 128
+        small = not padded and num_decodes >= 2 * pack * self._target and pack * group <= 16 and dim <= 128
         tile, num_warps = (TILE // 2, 1) if small else (TILE, WARPS)
-        tensors = (queries, kv, table, self._splits, self._bounds, self._partial, self._lse, out)
-        shape = (table.shape[1], num_kv_heads, group, dim, tile, self._layout.page_size)
+        tensors = (queries, kv, table, *self._plan, self._partial, self._lse, out)
+        shape = (table.shape[1], num_kv_heads, group, dim, tile, self._layout.page_size, pack)
         scale = math.log2(math.e) / math.sqrt(dim)
         num_stages = STAGES if kv.itemsize > 1 or dim > 128 else FP8_STAGES - 2 * small
         options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": pdl.supported()}
-        _attend[num_kv_heads, self._target + num_decodes](*tensors, num_decodes, scale, *shape, **options)
+        _attend[num_kv_heads, self._target + num_decodes](*tensors, scale, *shape, **options)
         merge(self._partial, self._lse, self._bounds, num_decodes, out, ours=True)

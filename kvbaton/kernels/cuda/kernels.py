@@ -45,7 +45,13 @@ class CudaKernels:
     accept = staticmethod(sampling.accept)
 
     def __init__(
-        self, model: ModelShape, layout: Layout, max_decodes: int, dtype: torch.dtype, device: torch.device
+        self,
+        model: ModelShape,
+        layout: Layout,
+        max_decodes: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_drafts: int,
     ) -> None:
         _refuse_unsupported(model, layout, dtype, device)
         num_heads = model.num_heads // layout.tp
@@ -76,7 +82,7 @@ class CudaKernels:
             self._replayed = ReplayedMlaChunks(model, layout, dtype, workspace)
         else:
             self._replayed = TiledChunks(num_heads, device)
-            self._decode = GqaDecode(layout, num_heads, max_decodes, device)
+            self._decode = GqaDecode(layout, num_heads, max_decodes, device, max_drafts)
 
     def mla_store(
         self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
