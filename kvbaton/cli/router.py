@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -20,6 +19,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.access import ApiKeys, Tls
 from kvbaton.router.api.cors import Cors
 from kvbaton.router.api.servers import ApiListener, listening
+from kvbaton.router.garbage import collect_rarely
 from kvbaton.router.limits import Limits
 from kvbaton.router.lora_registry import LoraRegistry
 from kvbaton.router.media import MediaConfig
@@ -169,5 +169,5 @@ def run_front_door(
 
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # We report a lost node ourselves.
     allow_many_sockets()
-    gc.freeze()  # A full collection would otherwise walk every imported module, and stall every stream.
+    collect_rarely()
     uvloop.run(main())

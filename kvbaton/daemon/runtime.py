@@ -231,13 +231,12 @@ class NodeRuntime:
         self.call(lambda: None)
 
     def _launch_on_prefill_lane(self, batch: Batch) -> None:
-        step = self.executor.launch_on_prefill_lane(batch)
-
-        def commit() -> None:
+        def commit(step: Future[float]) -> None:
             assert self.lanes
             self.lanes.commit(step.result())
 
-        step.add_done_callback(lambda _: self.call(commit))
+        step = self.executor.launch_on_prefill_lane(batch)
+        step.add_done_callback(lambda done: self.call(partial(commit, done)))
 
     def _notify(self, notice: object) -> None:
         """On the messenger's thread."""

@@ -15,6 +15,7 @@ import grpc
 from kvbaton.core.errors import RequestError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.dispatcher import Dispatcher
+from kvbaton.router.garbage import BodyCounter
 from kvbaton.router.generation import Generation
 from kvbaton.router.inputs import PreparedInput
 from kvbaton.router.limits import MAX_UPLOAD_BYTES, WORKER_BYTES, WORKER_CPU_SECONDS, WORKERS_PER_LANE, Limits
@@ -66,6 +67,7 @@ class Router:
         self.weights = LiveWeights(self.cluster, self._dispatcher, self.admin.changing_roles)
         self._images = ImageFetcher(media)
         self._num_preparing = self._preparing_bytes = 0
+        self._bodies = BodyCounter()
         self.dialect = Dialect(checkpoint, self.tokenizer, dialect)
         self._preparer = Preparer(
             tokenizer=self.tokenizer,
@@ -110,6 +112,7 @@ class Router:
         """
         lane = Lane.LOOP if len(data) <= LOOP_BYTES else Lane.SHORT if len(data) <= SHORT_BYTES else Lane.LONG
         fetched: dict[str, bytes] = {}
+        self._bodies.add(len(data))
         while True:
             job = (work, data, lane, self.max_model_len, fetched)
             try:
@@ -123,6 +126,7 @@ class Router:
             except RemoteImagesError as error:
                 with self._preparing(len(data)):
                     fetched = await self._images.fetch(*error.args)
+                self._bodies.add(sum(map(len, fetched.values())))
             except WorkerLostError:
                 if lane is Lane.LONG:
                     raise RequestError(

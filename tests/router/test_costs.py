@@ -201,3 +201,14 @@ def test_a_connection_is_closed_when_its_client_is_slow_and_not_when_the_answer_
                 assert connect(stack, router.url, said).makefile("rb").read()[:12] in (b"", b"HTTP/1.1 200")
         decoder.send(*tokens(submit, [9]))
         assert waiting.result().is_success
+
+
+def test_the_bodies_of_refused_requests_do_not_pile_up(model, own):
+    constants = {"kvbaton.router.limits.GARBAGE_BYTES": 4 << 20}
+    router = own(RouterProcess(model, "--decode", own(FakeNode(model)).address, constants=constants))
+    process = psutil.Process(router.wait_until_ready().process.pid)
+    before = process.memory_info().rss
+    for _ in range(60):
+        response = router.http.post("/v1/completions", content=b'{"prompt": []}'.ljust(2 << 20))
+        assert response.status_code == 400
+    assert process.memory_info().rss - before < 100 << 20
