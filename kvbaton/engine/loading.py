@@ -6,12 +6,11 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 import xxhash
-from torch import Tensor
 
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
 from kvbaton.core.folders import inside
-from kvbaton.engine.staging import TensorLayout, overwrite
+from kvbaton.engine.staging import Staged, TensorLayout, overwrite
 from kvbaton.lora.cache import DeviceLoras
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
@@ -70,7 +69,8 @@ class RankWeights:
         self.dtype = dtype = _choose_dtype(config.dtype, checkpoint.config, device)
         self._config = config
         self._checkpoint = checkpoint
-        self._staged: dict[str, Tensor] = {}
+        self._staged: Staged = {}
+        self._tokenizer_digest = _digest_tokenizer(checkpoint)
         dummy = config.load_format == "dummy"
         self._draft = None
         if config.speculation and config.speculation.method != "ngram":
@@ -104,8 +104,8 @@ class RankWeights:
         del parts  # So that each tensor is freed as soon as it has a pinned copy.
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
-                for name, tensor in staged.items():
-                    staged[name] = tensor.contiguous().pin_memory()
+                for name, pieces in staged.items():
+                    staged[name] = [each.contiguous().pin_memory() for each in pieces]
         self._staged = staged
         return shares
 
@@ -147,6 +147,8 @@ class RankWeights:
                 f"the config in {folder} has {name} = {theirs!r:.200}, and the served model's {ours!r:.200}; "
                 "only weights can be replaced, so start new nodes for it"
             )
+        if _digest_tokenizer(new) == self._tokenizer_digest:  # Parsing it holds the GIL, and so all streams.
+            return new
         if new.tokenizer and served.tokenizer and new.tokenizer.get_vocab() != served.tokenizer.get_vocab():
             raise StartupError(f"{folder} has another vocabulary than the served model; start new nodes")
         return new
@@ -154,6 +156,10 @@ class RankWeights:
     def _sum_over_ranks(self, share: int) -> int:
         signed = share - (share >> 63 << 64)
         return sum(self.collectives.poll(signed, self.device)) % 2**64
+
+
+def _digest_tokenizer(checkpoint: Checkpoint) -> int:
+    return xxhash.xxh3_128_intdigest((checkpoint.read_text("tokenizer.json") or "").encode())
 
 
 def _differences(served: ModelConfig, new: ModelConfig) -> Iterable[str]:

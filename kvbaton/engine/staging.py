@@ -11,6 +11,11 @@ from torch import Tensor
 
 from kvbaton.core.errors import StartupError
 
+PIECE_BYTES = 8 << 20
+"""No kernel can be launched while memory is being pinned, so that is done in pieces of about this size."""
+Staged = dict[str, list[Tensor]]
+"""By name, a tensor's rows in pieces."""
+
 
 @dataclass(frozen=True)
 class _Place:
@@ -31,7 +36,7 @@ class TensorLayout:
     def __init__(self, parts: dict[str, object]) -> None:
         self._places = _places(parts)
 
-    def stage(self, parts: dict[str, object]) -> dict[str, Tensor]:
+    def stage(self, parts: dict[str, object]) -> Staged:
         """By name, those of the new tensors that must be copied. Raises if they do not fit."""
         found = _places(parts)
         for name in dict.fromkeys([*self._places, *found]):
@@ -44,7 +49,7 @@ class TensorLayout:
         staged = {}
         for name, place in self._places.items():
             if place.base == name:
-                staged[name] = new[name]
+                staged[name] = _pieces(new[name])
                 if not _is_finite(new[name]):
                     raise StartupError(f"its {name} has values that are not finite as {place}")
             elif not new[name].equal(new[place.base].as_strided(place.shape, place.strides, place.offset)):
@@ -52,11 +57,17 @@ class TensorLayout:
         return staged
 
 
-def overwrite(parts: dict[str, object], staged: dict[str, Tensor]) -> None:
+def overwrite(parts: dict[str, object], staged: Staged) -> None:
     """Only queues the copies, on a GPU."""
     live = dict(_tensors(parts))
-    for name, new in staged.items():
-        live[name][: len(new)].copy_(new, non_blocking=True)  # Any further rows are the adapters'.
+    for name, pieces in staged.items():
+        # Any further rows are the adapters'.
+        for rows, new in zip(live[name].split(len(pieces[0])), pieces, strict=False):
+            rows[: len(new)].copy_(new, non_blocking=True)
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    return list(tensor.split(max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))))
 
 
 def _places(parts: dict[str, object]) -> dict[str, _Place]:

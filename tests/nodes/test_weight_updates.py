@@ -10,6 +10,7 @@ import torch
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.core.prompt_extras import ImageFile
 from kvbaton.core.shard import Shard
+from kvbaton.engine import staging
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.staging import TensorLayout, overwrite
 from kvbaton.models.checkpoint import Checkpoint
@@ -260,7 +261,9 @@ def test_kv_does_not_cross_between_versions_and_crosses_at_once_when_both_have_t
 
 
 @pytest.mark.parametrize("family", GPU_SHAPES)
-def test_weights_for_a_gpu_are_staged_in_fp8_and_checked_without_one(tiny, tmp_path, family):
+def test_weights_for_a_gpu_are_staged_in_fp8_and_checked_without_one(tiny, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(staging, "PIECE_BYTES", 3000)
+
     def read(folder):
         checkpoint = Checkpoint(str(folder))
         gpu = torch.device("cuda", 0)
@@ -274,6 +277,7 @@ def test_weights_for_a_gpu_are_staged_in_fp8_and_checked_without_one(tiny, tmp_p
     ours, theirs = (each.layers[-1].mlp.experts.down for each in (live, model))
     assert ours.values.dtype == torch.float8_e4m3fn and torch.equal(ours.scales, theirs.scales)
     assert torch.equal(ours.values.float(), theirs.values.float())
+    assert torch.equal(live.embedding, model.embedding)
     on_cpu = load_model(Checkpoint(str(new)), Collectives(Shard()), torch.float32, torch.device("cpu"), False)
     assert share == on_cpu[1]
     for nan in (0x7F, 0xFF):
