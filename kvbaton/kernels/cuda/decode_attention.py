@@ -1,7 +1,7 @@
 """Attention for decodes, planned on the GPU from lengths that only the GPU knows.
 
-Once a step, the batch's KV is cut into splits of about equal length, enough to fill the GPU however uneven
-the sequences are. In each layer one kernel attends to the splits, and a second merges each sequence's.
+Once a step, the batch's KV is cut into enough splits to fill the GPU however uneven the sequences are. In
+each layer one kernel attends to the splits, the longest first, and a second merges each sequence's.
 
 A sequence that verifies drafts has several decodes. They go in packs, and a pack reads the KV once.
 """
@@ -92,7 +92,7 @@ def _find_packs(
     return lengths, tl.where(before == rows, 0, sizes)
 
 
-@triton.jit(do_not_specialize=["num_decodes"])
+@triton.jit(do_not_specialize=["num_decodes", "long_split"])
 def _begin(
     decodes: tl.tensor,
     table: tl.tensor,
@@ -101,6 +101,7 @@ def _begin(
     bounds: tl.tensor,
     positions: tl.tensor,
     num_decodes: int,
+    long_split: int,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     TARGET: tl.constexpr,
@@ -115,12 +116,15 @@ def _begin(
     row, position, lengths = complete_inputs(decodes, table, num_decodes, WIDTH, LANES, PAGE_SIZE)
     lengths, sizes = _find_packs(decodes, table, num_decodes, lengths, WIDTH, PACK)
     length, size = tl.sum(tl.where(every == token, lengths, 0)), tl.sum(tl.where(every == token, sizes, 0))
-    longest = tl.cdiv(tl.cdiv(tl.sum(tl.where(sizes > 0, lengths, 0)), TARGET), TILE) * TILE
+    total = tl.sum(tl.where(sizes > 0, lengths, 0))
+    longest = tl.minimum(tl.cdiv(total, TARGET), tl.maximum(tl.cdiv(total, TARGET + num_decodes), long_split))
+    longest = tl.cdiv(longest, TILE) * TILE
     counts = tl.cdiv(lengths, longest)
-    num_own = tl.cdiv(length, longest)
-    span = tl.cdiv(tl.cdiv(length, num_own), TILE) * TILE
-    split = tl.arange(0, triton.next_power_of_2(TARGET))
-    item = splits + (tl.sum(tl.where((every < token) & (sizes > 0), counts, 0)) + split) * SPLIT_WIDTH
+    spans = tl.cdiv(tl.cdiv(lengths, tl.maximum(counts, 1)), TILE) * TILE
+    num_own, span = tl.sum(tl.where(every == token, counts, 0)), tl.sum(tl.where(every == token, spans, 0))
+    earlier = (spans > span) | ((spans == span) & (every < token))
+    split = tl.arange(0, triton.next_power_of_2(TARGET + LANES))
+    item = splits + (tl.sum(tl.where(earlier & (sizes > 0), counts, 0)) + split) * SPLIT_WIDTH
     listed = split < tl.where(size > 0, num_own, 0)
     tl.store(item, token, listed)
     tl.store(item + 1, row, listed)
@@ -167,6 +171,7 @@ def _attend(
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PACK: tl.constexpr,
+    BESIDE_CHUNKS: tl.constexpr,
 ) -> None:
     """One split and KV head, for all decodes of the pack and all query heads of the group."""
     LANES: tl.constexpr = triton.next_power_of_2(PACK * GROUP if PACK * GROUP > 16 else 16)
@@ -178,14 +183,15 @@ def _attend(
     busy = split < tl.load(num_splits)
     first_result = tl.load(bounds + token)
     num_own = tl.load(bounds + token + 1) - first_result
-    if busy | (split == 0):  # Some program must wait, or the next kernel's wait would mean nothing.
+    # Some program must wait, or the next kernel's wait would mean nothing.
+    if not BESIDE_CHUNKS and (busy | (split == 0)):
         pdl.wait_for_inputs()
     if busy:
         lane, dim = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
         member, query_head = lane // GROUP, head * GROUP + lane % GROUP
         used = member < size
         own = ((token + member) * KV_HEADS * GROUP + query_head)[:, None] * DIM + dim
-        q = tl.load(queries + own, used[:, None], 0.0)
+        q = tl.load(queries + own, used[:, None], 0.0, cache_modifier=".cg")
         last = tl.minimum(tl.load(positions + token + member, used, 0), end - 1)[:, None]
         if FP8:  # One instruction widens FP8 to float16, but several to bfloat16.
             q = q.to(tl.float16)
@@ -223,6 +229,8 @@ def _attend(
             at = (first_result + member * num_own + index) * KV_HEADS * GROUP + query_head
             tl.store(partial + at[:, None] * DIM + dim, mixed, used[:, None])
             tl.store(lse + at, peak + tl.log2(total), used)
+    if BESIDE_CHUNKS and split == 0:
+        pdl.wait_for_inputs()
 
 
 @triton.jit
@@ -278,36 +286,52 @@ class GqaDecode:
         self._layout = layout
         self._lanes = triton.next_power_of_2(max_decodes)
         self._target = max(1, PROGRAMS_PER_SM * num_sms // layout.heads)
-        self._pack = min(1 + max_drafts, max(1, PACK_LANES * layout.heads // num_heads))
-        max_splits = self._target + max_decodes  # Each sequence rounds up by less than one split.
+        self._group = num_heads // layout.heads
+        self._pack = min(1 + max_drafts, max(1, PACK_LANES // self._group))
+        max_splits = self._target + 2 * max_decodes  # Each sequence rounds up by less than one split.
         self._splits = torch.zeros(max_splits, SPLIT_WIDTH.value, dtype=torch.int32, device=device)
         self._num_splits = self._splits.new_zeros(1)
         self._bounds = self._splits.new_zeros(self._lanes + 1)
         self._plan = (self._splits, self._num_splits, self._bounds, self._splits.new_zeros(max_decodes))
-        max_results = self._pack * self._target + max_decodes
+        max_results = self._pack * (self._target + max_decodes) + max_decodes
         self._partial = torch.empty(max_results, num_heads, layout.head_dim, device=device)
         self._lse = torch.empty(max_results, num_heads, device=device)
 
-    def begin(self, decodes: Tensor, table: Tensor) -> None:
+    def begin(self, decodes: Tensor, table: Tensor, padded: bool = False) -> None:
+        """If `padded`, `run` may get more queries than there are decodes, and leaves their outputs alone."""
         if not len(decodes):
             self._num_splits.zero_()
             self._bounds.zero_()
             return
+        # A longer split would still be running when the others have ended. Tuned on a chat trace's lengths.
+        long_split = min(max(512, 8 * len(decodes)), 1536) if self._is_small(len(decodes), padded) else 1024
         shape = (table.shape[1], self._lanes, self._target, TILE, self._layout.page_size, self._pack)
-        _begin[(len(decodes),)](decodes, table, *self._plan, len(decodes), *shape)
+        _begin[(len(decodes),)](decodes, table, *self._plan, len(decodes), long_split, *shape)
 
-    def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor, padded: bool = False) -> None:
-        """If `padded`, there may be more queries than decodes, and their outputs are left alone."""
-        num_decodes, num_heads, dim = queries.shape
-        num_kv_heads, pack = self._layout.heads, self._pack
-        group = num_heads // num_kv_heads
-        # Where there are programs to spare, smaller ones keep more loads in flight.
-        small = not padded and num_decodes >= 2 * pack * self._target and pack * group <= 16 and dim <= 128
+    def run(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        table: Tensor,
+        out: Tensor,
+        padded: bool = False,
+        beside_chunks: bool = False,
+    ) -> None:
+        """`beside_chunks`: the kernel before this one is that of `TiledChunks`, on the same queries."""
+        num_decodes, _, dim = queries.shape
+        num_kv_heads, small = self._layout.heads, self._is_small(num_decodes, padded)
         tile, num_warps = (TILE // 2, 1) if small else (TILE, WARPS)
         tensors = (queries, kv, table, *self._plan, self._partial, self._lse, out)
-        shape = (table.shape[1], num_kv_heads, group, dim, tile, self._layout.page_size, pack)
+        shape = (table.shape[1], num_kv_heads, self._group, dim, tile, self._layout.page_size, self._pack)
         scale = math.log2(math.e) / math.sqrt(dim)
         num_stages = STAGES if kv.itemsize > 1 or dim > 128 else FP8_STAGES - 2 * small
         options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": pdl.supported()}
-        _attend[num_kv_heads, self._target + num_decodes](*tensors, scale, *shape, **options)
+        grid = (num_kv_heads, self._target + 2 * num_decodes)
+        _attend[grid](*tensors, scale, *shape, beside_chunks, **options)
         merge(self._partial, self._lse, self._bounds, num_decodes, out, ours=True)
+
+    def _is_small(self, num_decodes: int, padded: bool) -> bool:
+        """Where there are programs to spare, smaller ones keep more loads in flight. They also fit beside
+        those of the chunks."""
+        fits = self._pack * self._group <= 16 and self._layout.head_dim <= 128
+        return fits and (padded or num_decodes >= self._pack * self._target)

@@ -123,17 +123,16 @@ class CudaKernels:
         return self._replayed.takes(spans)
 
     def _begin_replay(self, total: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
-        self._decode.begin(decodes, table)
+        self._decode.begin(decodes, table, padded=True)
         self._replayed.plan(len(decodes), spans)
 
         def attend(queries: Tensor, kv: Tensor) -> Tensor:
             out = queries.new_empty(*queries.shape[:2], self._value_dim)
-            if len(table) > 1:  # The graph of a step for a peer has only the row that pads.
-                self._decode.run(
-                    queries[: self._max_decodes], kv, table, out[: self._max_decodes], padded=True
-                )
-            if len(queries) == total:
+            if has_chunks := len(queries) == total:
                 self._replayed.run(queries, kv, out)
+            if len(table) > 1:  # The graph of a step for a peer has only the row that pads.
+                most = self._max_decodes
+                self._decode.run(queries[:most], kv, table, out[:most], padded=True, beside_chunks=has_chunks)
             return out
 
         return attend

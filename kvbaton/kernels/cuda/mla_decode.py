@@ -110,7 +110,7 @@ class MlaDecode:
         ]
         self._info = [num_blocks, self._num_workers, *(field * max_splits * 4 for field in fields), 0, lse_at]
 
-    def begin(self, decodes: Tensor, table: Tensor) -> None:
+    def begin(self, decodes: Tensor, table: Tensor, padded: bool = False) -> None:
         if not len(decodes):
             self._arrays[STARTS].zero_()
             self._bounds.zero_()
@@ -126,8 +126,16 @@ class MlaDecode:
         arrays = self._arrays[: RESULT + 1]
         _plan[(len(decodes),)](decodes, table, *arrays, self._bounds, len(decodes), *shape)
 
-    def run(self, queries: Tensor, kv: Tensor, table: Tensor, out: Tensor, padded: bool = False) -> None:
-        """There may be more queries than decodes, `padded` or not. Their outputs are left alone."""
+    def run(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        table: Tensor,
+        out: Tensor,
+        padded: bool = False,
+        beside_chunks: bool = False,
+    ) -> None:
+        """As `GqaDecode.run`, but it always allows padding, and never runs beside the chunks."""
         vectors = (*queries.tensor_split([self._rank], 2), *kv[:, 0, 0].tensor_split([self._rank], 2))
         # No log-sums and no causal mask; after the sizes, log-sums in base 2 and FP8 scales of one.
         settings = (None, 0, queries.shape[1], self._page_size, self._scale, False, 1.0, 1.0, None)

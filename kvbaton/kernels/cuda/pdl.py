@@ -24,3 +24,13 @@ def wait_for_inputs() -> None:
     if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def wait_before_next() -> None:
+    """The same, but the next kernel starts only after this wait. If both need the same inputs and nothing of
+    each other, that one can run beside this. It reads those inputs past the L1 cache, and calls
+    `wait_for_inputs` at its end, so that the kernel after both waits for both."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()

@@ -41,7 +41,7 @@ def _attend(
     token, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     pages = table + tl.load(tile + 3)
     if start < end:
-        pdl.wait_for_inputs()
+        pdl.wait_before_next()  # The decodes' attention runs beside this.
         lane, dim = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
         at = ((token + lane).to(tl.int64) * HEADS + head) * DIM + dim
         q = tl.load(queries + at, start + lane < end, 0.0)
