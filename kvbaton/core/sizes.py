@@ -6,8 +6,15 @@ from dataclasses import dataclass
 
 from kv_messenger import Layout
 
-CHUNK_LENGTHS = (16, 32, 64, 128, 192, *range(256, 2048, 128), *range(2048, 4097, 256))
-"""A graph with prefill chunks has one of these numbers of tokens. GEMMs go by tiles of 128 anyway."""
+CHUNK_LENGTHS = (
+    *(16, 32, 64, 128),
+    *range(192, 512, 32),
+    *range(512, 1280, 64),
+    *range(1280, 2048, 128),
+    *range(2048, 4097, 256),
+)
+"""A graph with prefill chunks has one of these numbers of tokens. A step under a target is rounded down to
+one, so they are closest where that would cost the largest share."""
 
 
 def round_up(count: int, sizes: Sequence[int]) -> int:
