@@ -23,6 +23,7 @@ COMMANDS = {
     "prefiller": ("kvbaton.cli.node", "run a prefill node"),
     "decoder": ("kvbaton.cli.node", "run a decode node"),
     "router": ("kvbaton.cli.router", "run the gRPC and OpenAI front door"),
+    "warmup": ("kvbaton.cli.warmup", "compile a model's kernels ahead of its first start"),
     "run-batch": ("kvbaton.cli.run_batch", "answer a file of requests in OpenAI's batch format"),
     "chat": ("kvbaton.cli.chat", "talk to a running cluster in the terminal"),
     "demo": ("kvbaton.cli.demo", "stream one answer from a small cluster, and show where the time went"),

@@ -47,8 +47,15 @@ def test_tiny_checkpoints(tiny, family):
     check_local_and_remote(tiny(family), *random_prompts(), "--device", "cpu")
 
 
-@pytest.mark.parametrize("num_prompts", [6, pytest.param(16, marks=pytest.mark.long)])
-def test_the_real_model(num_prompts):
+@pytest.mark.parametrize(
+    ("device", "num_prompts"),
+    [
+        ("cpu", 6),
+        pytest.param("cpu", 16, marks=pytest.mark.long),
+        pytest.param("cuda", 16, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_real_model(device, num_prompts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     topics = [f"the year {1500 + 31 * index}" for index in range(num_prompts)]
     local = [tokenizer.encode(f"Three facts about {topic}:") for topic in topics]
@@ -57,7 +64,9 @@ def test_the_real_model(num_prompts):
         for i, topic in enumerate(topics)
     ]
     remote = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    check_local_and_remote(REAL_MODEL, local, remote, "--device", "cpu")
+    check_local_and_remote(
+        REAL_MODEL, local, remote, "--device", device, "--num-blocks", 512, bf16=device == "cuda"
+    )
 
 
 @pytest.mark.gpu
