@@ -14,12 +14,12 @@ from kvbaton.cli.router_flags import GRPC_PORT, add_front_door_arguments
 from kvbaton.core import tracing
 from kvbaton.core.config import CHECKPOINT_FLAGS, NodeConfig
 from kvbaton.core.errors import StartupError
+from kvbaton.core.garbage import ROUTER_THRESHOLD, collect_rarely
 from kvbaton.core.ports import Ports, allow_many_sockets
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.api.access import ApiKeys, Tls
 from kvbaton.router.api.cors import Cors
 from kvbaton.router.api.servers import ApiListener, listening
-from kvbaton.router.garbage import collect_rarely
 from kvbaton.router.limits import Limits
 from kvbaton.router.lora_registry import LoraRegistry
 from kvbaton.router.media import MediaConfig
@@ -169,5 +169,5 @@ def run_front_door(
 
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # We report a lost node ourselves.
     allow_many_sockets()
-    collect_rarely()
+    collect_rarely(ROUTER_THRESHOLD)
     uvloop.run(main())

@@ -23,6 +23,7 @@ from kv_messenger.receiver import Pending
 from kvbaton.core import tracing
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError, outcome
+from kvbaton.core.garbage import collect_if_due
 from kvbaton.core.prompt_extras import PromptExtras, PromptImage
 from kvbaton.daemon.gate import Gate
 from kvbaton.daemon.input_processor import InputProcessor
@@ -47,6 +48,8 @@ from prefiller.duty import Prefiller
 
 POLL_SECONDS = 0.001
 """How often a node with nothing to run looks for its grammars' answers, or tries to swap its weights."""
+DELIVERY_SECONDS = 40e-6
+"""About what the node, the router and a client take to pass on one token, measured on a Xeon."""
 QUEUED_GRAMMARS = 64
 """Each grammar is a process, so only this many are compiled for requests that cannot run yet."""
 Work = Callable[[], None]
@@ -98,6 +101,7 @@ class NodeRuntime:
             batch_sizes=sizes.batch_sizes,
             chunk_lengths=chunk_graphs.lengths if chunk_graphs else [],
             metrics=metrics,
+            delivery_seconds=DELIVERY_SECONDS,
         )
         text = "The longest gap between tokens that the node aims for now, in seconds."
         Gauge("kvbaton_itl_target", text, registry=registry).set_function(lambda: self.sizer.current_target)
@@ -149,6 +153,7 @@ class NodeRuntime:
                     if self.node.draining and self.idle:
                         return
                     self._busy_since = math.inf
+                    collect_if_due()
                     polls = self.grammars.has_workers or self.gate.is_updating
                     try:
                         work = self._inbox.get(timeout=POLL_SECONDS if polls else None)

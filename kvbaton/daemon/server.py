@@ -25,6 +25,7 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, Gauge, MetricsHandler, ProcessCollector
 
 from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
+from kvbaton.core.garbage import NODE_THRESHOLD, collect_rarely
 from kvbaton.core.node_auth import NodeAuthInterceptor
 from kvbaton.core.ports import EXCLUSIVE, KEEPALIVE, Ports, allow_many_sockets, grpc_connection_limits
 from kvbaton.core.process import uncollected
@@ -125,7 +126,7 @@ class NodeServer(node_pb2_grpc.NodeServicer):
         if self._role == "decoder":
             runtime.grammars.warm_up()
         gc.collect()
-        gc.freeze()  # A full collection over torch's objects would stall a step for tens of milliseconds.
+        collect_rarely(NODE_THRESHOLD)
         sys.setswitchinterval(SWITCH_SECONDS)
         # Python runs handlers on this thread, which a stuck step would keep from them.
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

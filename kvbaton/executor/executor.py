@@ -16,6 +16,7 @@ from kv_messenger import Duplex, Messenger
 from kv_messenger.actions import Action, Report
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError
+from kvbaton.core.garbage import collect_if_due
 from kvbaton.engine.engine import Engine
 from kvbaton.engine.loading import WeightsId
 from kvbaton.engine.runner import ModelRunner
@@ -133,6 +134,7 @@ class RankExecutor:
     def read(self, buffer: int) -> list[StepOutput]:
         for channel in self._channels.values():
             channel.send(Commit(buffer))
+        collect_if_due()  # The last step's tokens are on their way, and this one's are not there yet.
         outputs = []
         for dp_rank, (batch, step) in enumerate(self._in_flight.pop(buffer)):
             results = (

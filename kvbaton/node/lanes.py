@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvbaton.node.step_sizer import AIM, Measured, StepSizer
+from kvbaton.node.step_sizer import Measured, StepSizer
 from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.sequence import Sequence
@@ -78,7 +78,7 @@ class Lanes:
         if not self.sizer.decodes or self._steps_left <= 0:
             return False
         step_seconds = self._slowdown * self.sizer.decode_seconds(self.sizer.decodes)
-        if not 0 < step_seconds <= AIM * self.sizer.current_target:
+        if not 0 < step_seconds <= self.sizer.aim(self.sizer.current_target):
             return False
         num_tokens = sum(each.num_uncomputed_tokens for each in prompts)
         on_lane = num_tokens * self._lane_seconds / max(1, self._lane_tokens)

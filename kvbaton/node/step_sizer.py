@@ -12,8 +12,8 @@ from kvbaton.scheduler.batch import Batch
 
 DEFAULT_DECODE_STEPS = 8
 """Without `--itl-target`, the target is this many times the step that the streams would take alone."""
-AIM = 0.95
-"""The share of the target that a step may fill. The rest is for the way to the client."""
+AIMS = (0.8, 0.95)
+"""The least and the most of the target that a step may fill. The rest is for the way to the client."""
 MARGIN_STEP, OVER_SHARE = 0.02, 0.01
 """Predictions are multiplied by a margin, which moves until this share of the full steps exceed them."""
 MARGINS = (1.0, 4.0)
@@ -44,6 +44,8 @@ class StepSizer:
     chunk_lengths: list[int]
     """A step with chunks is padded to the next of these, if there is one."""
     metrics: NodeMetrics
+    delivery_seconds: float = 0.0
+    """For each token of a step. They are passed on one by one, so a gap can grow by as much as all take."""
 
     _decode: StepCost = field(default_factory=StepCost)
     _mixed: StepCost = field(default_factory=StepCost)
@@ -114,6 +116,11 @@ class StepSizer:
     def decode_seconds(self, decodes: Work) -> float:
         return self._decode.seconds(decodes)
 
+    def aim(self, target: float) -> float:
+        """The longest that a step may take."""
+        delivery = self.delivery_seconds * (self.decodes or Work()).tokens
+        return max(AIMS[0] * target, AIMS[1] * target - delivery)
+
     @property
     def current_target(self) -> float:
         return self._target_for(self.decodes or Work(tokens=1))
@@ -146,7 +153,7 @@ class StepSizer:
             return room
         if not self._mixed.most_tokens:
             return 0 if work.pairs else min(FIRST_CHUNK, room)
-        count = self._mixed.tokens_within(AIM * target / self._margin, work, start)
+        count = self._mixed.tokens_within(self.aim(target) / self._margin, work, start)
         most = max(2 * self._mixed.most_tokens, work.tokens + FIRST_CHUNK)
         total = _round_down(int(min(work.tokens + count, most)), self.chunk_lengths)
         return min(max(0, total - work.tokens), room)

@@ -31,8 +31,6 @@ MAX_UNREAD_TOKENS = 8192
 """A client that is this far behind has its work taken off the decoder until it reads on."""
 READ_SECONDS = 60.0
 """For a client to send its body, and to take what was written to it."""
-GARBAGE_OBJECTS, GARBAGE_BYTES = 10_000, 128 << 20
-"""Garbage is collected after this many more objects, or this many bytes of bodies and fetched images."""
 QUEUED_PER_SEQUENCE = 4
 MIN_QUEUE = 64
 

@@ -13,9 +13,9 @@ from typing import TypeVar
 import grpc
 
 from kvbaton.core.errors import RequestError
+from kvbaton.core.garbage import BodyCounter
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.router.dispatcher import Dispatcher
-from kvbaton.router.garbage import BodyCounter
 from kvbaton.router.generation import Generation
 from kvbaton.router.inputs import PreparedInput
 from kvbaton.router.limits import MAX_UPLOAD_BYTES, WORKER_BYTES, WORKER_CPU_SECONDS, WORKERS_PER_LANE, Limits

@@ -1,5 +1,7 @@
 """Through the router, with separate processes, the answers are those of transformers."""
 
+from statistics import fmean
+
 import pytest
 import transformers
 
@@ -12,8 +14,8 @@ REMOTE_FROM = 24
 FAMILIES = ["llama", "qwen2", "qwen3"]
 
 
-def check_local_and_remote(model, local, remote, *flags, bf16=False):
-    oracle = Oracle(model)
+def check_local_and_remote(model, local, remote, *flags, **options):
+    oracle, errors = Oracle(model), []
     assert max(map(len, local)) < REMOTE_FROM <= min(map(len, remote))
     # With a cache, a long prompt that lacks only a little would stay on the decoder.
     flags += (
@@ -26,12 +28,13 @@ def check_local_and_remote(model, local, remote, *flags, bf16=False):
     with Process("serve", model, *flags) as serve:
         cluster = Cluster(serve).wait_until_ready(2)
         for prompts in (local[:1], local):
-            cluster.check(oracle, prompts, bf16=bf16)
+            errors += cluster.check(oracle, prompts, **options)
         assert cluster.metric("prefiller", "kv_sent_bytes_total") == 0
         computed = cluster.metric("decoder", "prompt_tokens_total")
         for prompts in (remote[:1], remote):
-            cluster.check(oracle, prompts, bf16=bf16)
+            errors += cluster.check(oracle, prompts, **options)
         assert cluster.metric("decoder", "prompt_tokens_total") == computed + 1 + len(remote)
+    return errors
 
 
 def random_prompts():
@@ -47,15 +50,7 @@ def test_tiny_checkpoints(tiny, family):
     check_local_and_remote(tiny(family), *random_prompts(), "--device", "cpu")
 
 
-@pytest.mark.parametrize(
-    ("device", "num_prompts"),
-    [
-        ("cpu", 6),
-        pytest.param("cpu", 16, marks=pytest.mark.long),
-        pytest.param("cuda", 16, marks=pytest.mark.gpu),
-    ],
-)
-def test_the_real_model(device, num_prompts):
+def real_prompts(num_prompts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     topics = [f"the year {1500 + 31 * index}" for index in range(num_prompts)]
     local = [tokenizer.encode(f"Three facts about {topic}:") for topic in topics]
@@ -64,9 +59,20 @@ def test_the_real_model(device, num_prompts):
         for i, topic in enumerate(topics)
     ]
     remote = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    check_local_and_remote(
-        REAL_MODEL, local, remote, "--device", device, "--num-blocks", 512, bf16=device == "cuda"
-    )
+    return local, remote
+
+
+@pytest.mark.parametrize("num_prompts", [6, pytest.param(16, marks=pytest.mark.long)])
+def test_the_real_model(num_prompts):
+    check_local_and_remote(REAL_MODEL, *real_prompts(num_prompts), "--device", "cpu")
+
+
+@pytest.mark.gpu
+def test_the_real_model_on_the_gpu():
+    """Its logits reach 16 and more, where bfloat16 goes in steps of 0.125. So the mean is the finer check."""
+    flags = ("--device", "cuda", "--num-blocks", 512, "--max-num-seqs", 16)
+    errors = check_local_and_remote(REAL_MODEL, *real_prompts(16), *flags, tolerance=0.5)
+    assert fmean(errors) < 0.05
 
 
 @pytest.mark.gpu

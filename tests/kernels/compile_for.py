@@ -76,6 +76,7 @@ def launch_attention(fp8):
             decode.begin(inputs, table)
             for count in (3, 256):
                 decode.run(queries[:count], kv, table, queries)
+            decode.run(queries, kv, table, queries, padded=True, beside_chunks=True)
         cuda.tiled_attention.TiledChunks(num_heads, "cpu").run(queries, kv, queries)
     if fp8:
         cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)

@@ -1,5 +1,6 @@
 """MoE, MLA and FP8 through a decoder on the GPU, against transformers in float32."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -34,7 +35,7 @@ def test_logprobs_hold_in_graphs_and_beside_chunks(tiny, family, fp8):
 def test_short_mla_steps_are_graphs_and_long_ones_expand_their_latents(tiny):
     shape = GPU_SHAPES["deepseek_v3"] | ALL_EXPERTS["deepseek_v3"] | {"num_attention_heads": 32}
     model = tiny("deepseek_v3", gain=1.0, max_position_embeddings=4096, **shape)
-    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 2048, "num_blocks": 512}
+    settings = {"max_num_seqs": 8, "max_num_batched_tokens": 2048, "num_blocks": 512, "itl_target": math.inf}
     with Nodes(model, prefiller={"max_num_seqs": 2}, device="cuda", **settings) as nodes:
         replies = [nodes.submit(random_prompt(5), max_tokens=200)]
         for length in (20, 300, 700):

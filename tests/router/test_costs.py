@@ -204,7 +204,7 @@ def test_a_connection_is_closed_when_its_client_is_slow_and_not_when_the_answer_
 
 
 def test_the_bodies_of_refused_requests_do_not_pile_up(model, own):
-    constants = {"kvbaton.router.limits.GARBAGE_BYTES": 4 << 20}
+    constants = {"kvbaton.core.garbage.DUE_BYTES": 4 << 20}
     router = own(RouterProcess(model, "--decode", own(FakeNode(model)).address, constants=constants))
     process = psutil.Process(router.wait_until_ready().process.pid)
     before = process.memory_info().rss

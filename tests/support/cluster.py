@@ -79,13 +79,15 @@ class Cluster:
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     def check(self, oracle, prompts, **options):
-        """Sends all prompts at once, and compares each answer with the oracle's."""
+        """Sends all prompts at once, and compares each answer with the oracle's. Returns the errors."""
+        errors = []
         with ThreadPoolExecutor(len(prompts)) as pool:
             answers = list(pool.map(self.complete, prompts))
         for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
             assert len(tokens) == 20
-            oracle.check(prompt, tokens, logprobs, **options)
+            errors += oracle.check(prompt, tokens, logprobs, **options)
         self.wait_until_clean()
+        return errors
 
     def wait_until_clean(self):
         wait_until(lambda: not any(node["pages_in_use"] for node in self.nodes()), seconds=5)

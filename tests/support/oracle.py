@@ -32,7 +32,8 @@ class Oracle:
         return tokens[len(prompt) :]
 
     def check(self, prompt, tokens, logprobs, *, greedy=True, bf16=False, tolerance=None):
-        """In bfloat16, or given a tolerance, a greedy token may be any that is that close to the best."""
+        """In bfloat16, or given a tolerance, a greedy token may be any that is that close to the best.
+        Returns how far each logprob is off."""
         assert tokens
         tolerance = BF16_TOLERANCE if bf16 else tolerance
         expected = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(1)
@@ -42,6 +43,7 @@ class Oracle:
             assert (expected.amax(1) - chosen).max() < tolerance
         elif greedy:
             assert tokens == expected.argmax(1).tolist()
+        return (chosen - torch.tensor(logprobs)).abs().tolist()
 
 
 def _without_fp8(folder, copy):
