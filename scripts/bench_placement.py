@@ -5,6 +5,7 @@ python scripts/bench_placement.py MODEL --azure azure_conv.csv --mooncake moonca
 
 import argparse
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.bench.slo import Latencies, describe_slo
@@ -41,9 +42,11 @@ def main() -> None:
     parser.add_argument("--azure", type=Path)
     parser.add_argument("--mooncake", type=Path)
     parser.add_argument("--shifting", action="store_true", help="between long prompts and long answers")
+    parser.add_argument("--delivery-us", type=float, default=0, help="that steps leave for each token")
     arguments = parser.parse_args()
     model = Checkpoint(arguments.model).config
     profile = find_profile(arguments.profile, model)
+    setup = replace(make_setup(model, profile, 400), delivery_seconds=arguments.delivery_us / 1e6)
     loads = {"shifting": shifting_load(2 * SEARCH_REQUESTS)} if arguments.shifting else {}
     for name in ("azure", "mooncake"):
         if path := getattr(arguments, name):
@@ -53,7 +56,7 @@ def main() -> None:
             ]
     for name, arrivals in loads.items():
         for slo in SLOS[name]:
-            search = Search(make_setup(model, profile, 400), arrivals, slo, 0.9, SEARCH_NODES, precision=1.01)
+            search = Search(setup, arrivals, slo, 0.9, SEARCH_NODES, precision=1.01)
             colocated, split, placed = search.colocated(), search.best_split(), search.placed()
             print(
                 f"{name}, {describe_slo(slo.milliseconds)}: "

@@ -130,9 +130,10 @@ class StepSizer:
         """From 0 for a lone stream to 1 if the streams alone fill the target, unless that cannot be met at
         all. This and the next are for any thread."""
         decodes, least = self.decodes, self._decode.seconds(Work(tokens=1))
-        if not (decodes and self.target and self.target > least):
+        most = self.aim(self.target or 0) / AIMS[1]  # The target, less what delivery takes of it.
+        if not (decodes and most > least):
             return 0.0
-        return (self._decode.seconds(decodes) - least) / (self.target - least)
+        return (self._decode.seconds(decodes) - least) / (most - least)
 
     @property
     def prefill_pace(self) -> tuple[int, float]:

@@ -53,6 +53,8 @@ class Setup:
     dp: int = 1
     """The DP ranks of a node. The profile is of one."""
     drafts: SimulatedDrafts | None = None
+    delivery_seconds: float = 0.0
+    """As in `StepSizer`. Simulated tokens take no time to reach their clients, so it only shortens steps."""
 
 
 @dataclass

@@ -71,6 +71,7 @@ class SimulatedNode(NodeLoad):
             batch_sizes=[],
             chunk_lengths=cluster.chunk_lengths,
             metrics=node.metrics,
+            delivery_seconds=setup.delivery_seconds,
         )
         drafts = setup.drafts.planner(max_num_seqs, node.metrics) if setup.drafts else None
         self._loop = StepLoop(node, self.decoder, self._prefiller, drafts, self._sizer)

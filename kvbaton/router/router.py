@@ -67,7 +67,7 @@ class Router:
         self.weights = LiveWeights(self.cluster, self._dispatcher, self.admin.changing_roles)
         self._images = ImageFetcher(media)
         self._num_preparing = self._preparing_bytes = 0
-        self._bodies = BodyCounter()
+        self.bodies = BodyCounter()
         self.dialect = Dialect(checkpoint, self.tokenizer, dialect)
         self._preparer = Preparer(
             tokenizer=self.tokenizer,
@@ -112,7 +112,7 @@ class Router:
         """
         lane = Lane.LOOP if len(data) <= LOOP_BYTES else Lane.SHORT if len(data) <= SHORT_BYTES else Lane.LONG
         fetched: dict[str, bytes] = {}
-        self._bodies.add(len(data))
+        self.bodies.add(len(data))
         while True:
             job = (work, data, lane, self.max_model_len, fetched)
             try:
@@ -126,7 +126,7 @@ class Router:
             except RemoteImagesError as error:
                 with self._preparing(len(data)):
                     fetched = await self._images.fetch(*error.args)
-                self._bodies.add(sum(map(len, fetched.values())))
+                self.bodies.add(sum(map(len, fetched.values())))
             except WorkerLostError:
                 if lane is Lane.LONG:
                     raise RequestError(

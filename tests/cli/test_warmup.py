@@ -28,9 +28,11 @@ def config_alone(tmp_path):
     return copy
 
 
-def test_it_needs_no_weights(tiny, config_alone):
-    result = warm_up(config_alone(tiny()), "--device", "cpu", "--num-blocks", "32")
-    assert not result.returncode and result.stdout.startswith("A node was ready after"), result.stderr
+def test_it_takes_the_flags_of_serve_and_needs_no_weights(tiny, config_alone, tmp_path):
+    (config := tmp_path / "serve.yaml").write_text("port: 1\nprefillers: 0\ndevice: cpu\nnum-blocks: 32")
+    result = warm_up(config_alone(tiny()), "--config", str(config), "--roles", "auto", "--swap-space", "4")
+    assert not result.returncode and result.stdout.startswith("The nodes were ready after"), result.stderr
+    assert "decoder INFO KV pool: 32 pages" in result.stderr and "prefiller" not in result.stderr
 
 
 def test_it_fails_as_the_node_would(tiny, config_alone):

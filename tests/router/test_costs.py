@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -204,11 +205,19 @@ def test_a_connection_is_closed_when_its_client_is_slow_and_not_when_the_answer_
 
 
 def test_the_bodies_of_refused_requests_do_not_pile_up(model, own):
-    constants = {"kvbaton.core.garbage.DUE_BYTES": 4 << 20}
-    router = own(RouterProcess(model, "--decode", own(FakeNode(model)).address, constants=constants))
+    decoder, constants = own(FakeNode(model)), {"kvbaton.core.garbage.DUE_BYTES": 4 << 20}
+    router = own(RouterProcess(model, "--decode", decoder.address, constants=constants))
     process = psutil.Process(router.wait_until_ready().process.pid)
-    before = process.memory_info().rss
+    body, before = b'{"prompt": []}'.ljust(2 << 20), process.memory_info().rss
     for _ in range(60):
-        response = router.http.post("/v1/completions", content=b'{"prompt": []}'.ljust(2 << 20))
-        assert response.status_code == 400
+        assert router.http.post("/v1/completions", content=body).status_code == 400
+    assert process.memory_info().rss - before < 100 << 20
+
+    decoder.stop()
+    eventually(lambda: "ready" not in router.states())
+    with grpc.insecure_channel(router.grpc_address) as channel:
+        generate = channel.unary_stream("/kvbaton.v1.Router/Generate")
+        for _ in range(100):
+            with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+                next(generate(body))
     assert process.memory_info().rss - before < 100 << 20

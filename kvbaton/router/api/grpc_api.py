@@ -93,6 +93,7 @@ async def _generate(
                     yield response.SerializeToString() + about_prompt
                     about_prompt = b""
     except RequestError as error:
+        router.bodies.add(len(message))  # Unlike an HTTP body, it is here even if the call is not admitted.
         # The message travels as metadata, which clients limit to 8 KiB once it is percent-encoded.
         await context.abort(error.code, str(error).encode()[:2000].decode(errors="ignore"))
 
