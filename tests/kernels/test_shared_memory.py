@@ -6,4 +6,4 @@ import sys
 
 def test_the_largest_tile_of_experts_fits_the_gpu_with_the_least_shared_memory():
     command = [sys.executable, "-m", "tests.kernels.compile_for", "89", "--quick"]
-    assert "sm_89: 3 kernels" in subprocess.check_output(command, text=True)
+    assert "sm_89: 4 kernels" in subprocess.check_output(command, text=True)
