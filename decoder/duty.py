@@ -172,6 +172,8 @@ class Decoder:
             address=request.prefiller,
             tokens=list(sequence.tokens),
             pages=list(sequence.pages),
+            window_pages=list(sequence.window_pages),
+            states=list(sequence.states),
             group=sequence.dp_rank,
             held=sequence.num_offered_pages,
             details=request.extras.encode(),

@@ -1,7 +1,7 @@
 """Moves a range of a sequence's KV from one node's pool into another's, layer by layer. No torch."""
 
 from kv_messenger.duplex import Duplex
-from kv_messenger.layout import Layout
+from kv_messenger.layout import KvKind, Layout
 from kv_messenger.messenger import Messenger, Relay
 from kv_messenger.peers import Hello
 from kv_messenger.port import Port
@@ -16,6 +16,7 @@ __all__ = [
     "Fetch",
     "Fetched",
     "Hello",
+    "KvKind",
     "Layout",
     "Messenger",
     "Port",

@@ -76,13 +76,14 @@ class Watch(_Record, frozen=True):
 
 
 class Digest(_Record, frozen=True):
-    """A checksum of a route's heads of some pages, in the first KV group's layers. Answered by `Digested`."""
+    """A checksum of a route's heads of some pages, in a KV group's layers. Answered by `Digested`."""
 
     sending: bool
     owner: int
     """A job when `sending`, and otherwise a transfer. The two are numbered apart."""
     route: Route
     pages: list[int]
+    group: int = 0
 
     @property
     def rank(self) -> int:
@@ -120,6 +121,7 @@ class Digested(_Record, frozen=True):
     owner: int
     route: Route
     value: int
+    group: int = 0
 
 
 Report = JobWritten | Polled | Connected | Armed | Digested

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from fabric_lib import Accepted
 from kv_messenger import planner
 from kv_messenger.actions import Connect, Connected, Fence, Link, Polled, Send
+from kv_messenger.layout import KvKind
 from kv_messenger.messages import Challenge, Join, Knock, Message, ProtocolError, Ready, Terms, encode
 from kv_messenger.peers import CONTROL, Hello, Peer, Side
 
@@ -44,7 +45,9 @@ def check(ours: Terms, theirs: Terms) -> None:
             raise ProtocolError(
                 f"handshake refused: the peer must name each of its ranks, {MAX_RANKS} at most"
             )
-    if len({(each.pages, each.tp, each.page_size) for each in theirs.kv_groups}) > 1:
+    pagings = {(each.tp, each.page_size) for each in theirs.kv_groups}
+    pools = {(each.kind, each.pages) for each in theirs.kv_groups}
+    if len(pagings) > 1 or len(pools) > len(dict(pools)):
         raise ProtocolError("handshake refused: the peer's KV groups are not all paged and split alike")
     for (term, here), (_, there) in zip(_must_agree(ours), _must_agree(theirs), strict=True):
         if here != there:
@@ -54,9 +57,12 @@ def check(ours: Terms, theirs: Terms) -> None:
 def _must_agree(terms: Terms) -> Iterator[tuple[str, object]]:
     yield "KV group count (a draft's KV is a group: --speculative-config)", len(terms.kv_groups)
     for index, layout in enumerate(terms.kv_groups):
-        where = f" in KV group {index} (a draft's: --speculative-config)" if index else ""
+        where = f" in KV group {index}" if index else ""
+        if index and layout.kind is KvKind.FULL:
+            where += " (a draft's: --speculative-config)"
         yield f"KV dtype (--dtype, --kv-cache-dtype){where}", layout.dtype
         yield f"page size (--block-size){where}", layout.page_size
+        yield f"kind and window{where}", (layout.kind.name, layout.window)
         yield f"layer count{where}", layout.layers
         yield f"KV head count{where}", layout.heads * layout.tp // layout.replicas
         yield f"head size{where}", (layout.vectors, layout.head_dim)

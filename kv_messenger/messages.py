@@ -3,9 +3,9 @@
 import msgspec
 
 from kv_messenger import planner
-from kv_messenger.layout import Layout
+from kv_messenger.layout import KvKind, Layout
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class ProtocolError(Exception):
@@ -31,14 +31,14 @@ class Terms(_Message, frozen=True):
     fingerprint: str
     """Of the model's config and weights."""
     kv_groups: list[Layout]
-    """They follow one another in the pool, and a sequence has the same page numbers in all of them."""
+    """They follow one another in the pool. The first is of the kind FULL, though it may have no layers."""
     ranks: list[bytes]
     """For each rank: a sender's fabric address, or the descriptor of a receiver's pool."""
     proof: bytes = b""
 
     @property
     def paging(self) -> Layout:
-        """For what all KV groups have in common: `pages`, `page_size`, `tp` and `dp`."""
+        """For what all KV groups have in common: `page_size`, `tp` and `dp`."""
         return self.kv_groups[0]
 
 
@@ -77,6 +77,12 @@ class RangeRequest(_Message, frozen=True):
     details: bytes = b""
     traceparent: str = ""
     """A sender that does not know this field passes over it, as it would not over one in `details`."""
+    window_pages: list[int] = []
+    states: list[int] = []
+    """Where the KV of those kinds goes: as many pages as `planner.pages_sent` says."""
+
+    def targets(self, kind: KvKind) -> list[int]:
+        return (self.pages, self.window_pages, self.states)[kind]
 
     @property
     def end(self) -> int:
@@ -91,7 +97,7 @@ class RangeRequest(_Message, frozen=True):
 
 
 class Checksums(_Message, frozen=True):
-    """Of what was sent on each route of the first KV group, if the receiver asked."""
+    """Of what was sent on each of `planner.checked_routes`, if the receiver asked."""
 
     transfer: int
     values: list[int]

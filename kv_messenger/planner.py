@@ -9,7 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from fabric_lib import Pages
-from kv_messenger.layout import Layout
+from kv_messenger.layout import KvKind, Layout
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,39 @@ def linked_seeds(
     return found
 
 
+def pages_sent(layout: Layout, held: int, end: int) -> range:
+    """The indices, in a sequence's list of a group's pages, of those that a range up to `end` sends."""
+    if layout.kind is KvKind.STATE:
+        return range(1)
+    return range(max(held, layout.first_page(end)), layout.pages_for(end))
+
+
 def pages_ready(layout: Layout, end: int, computed: int) -> int:
     """How many pages of a range that stops at `end` are final. A half-full one waits for the next chunk."""
+    if layout.kind is KvKind.STATE:
+        return int(computed >= end)
     return layout.pages_for(end) if computed >= end else computed // layout.page_size
+
+
+def layer_order(kv_groups: list[Layout]) -> list[tuple[int, int]]:
+    """Each layer's KV group and its index there, in the order in which a step computes them."""
+    places: dict[int, tuple[int, int]] = {}
+    for group, layout in enumerate(kv_groups):
+        order = layout.order or range(len(places), len(places) + layout.layers)
+        places |= {place: (group, layer) for layer, place in enumerate(order)}
+    return [places[place] for place in range(len(places))]
+
+
+def checked_routes(kv_groups: list[Layout], routes: list[list[Route]]) -> list[tuple[int, Route]]:
+    """Those that checksums cover, with their groups. A later group of a kind is a draft's, whose KV cannot
+    change the output."""
+    kinds = [layout.kind for layout in kv_groups]
+    return [
+        (group, route)
+        for group, layout in enumerate(kv_groups)
+        if layout.layers and kinds.index(layout.kind) == group
+        for route in routes[group]
+    ]
 
 
 def locate(kv_groups: list[Layout], group: int, layer: int, head: int, pages: list[int]) -> ListedPages:

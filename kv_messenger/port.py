@@ -6,8 +6,9 @@ from fabric_lib import Accepted, Closed, Fabric, LayerCounter, Memory, Written
 from kv_messenger import actions
 from kv_messenger.actions import Action, Armed, Connected, Digested, JobWritten, Link, Polled, Report
 
-Checksum = Callable[[list[int], int, int], int]
-"""(pages, the first head, how many heads) -> their checksum over the first KV group's layers, below 2**63"""
+Checksum = Callable[..., int]
+"""(pages, the first head, how many heads) -> their checksum over the first KV group's layers, below 2**63.
+For a window or state group it also gets that group's index."""
 
 
 class Port:
@@ -48,10 +49,11 @@ class Port:
                 fabric.watch(self._counter, until)
             case actions.Connect(_, address, attempt):
                 return Connected(attempt, Link(self.rank, fabric.connect(address)))
-            case actions.Digest(sending, owner, route, pages):
+            case actions.Digest(sending, owner, route, pages, group):
                 assert self._checksum, "verifying needs a checksum function"
                 first_head = route.source_head if sending else route.target_head
-                return Digested(sending, owner, route, self._checksum(pages, first_head, route.heads))
+                value = self._checksum(pages, first_head, route.heads, *[group] if group else [])
+                return Digested(sending, owner, route, value, group)
         return None
 
     def poll(self, timeout: float) -> list[Report]:

@@ -15,6 +15,7 @@ from fabric_lib import TAG_LIMIT, Arrived
 from kv_messenger import planner
 from kv_messenger.actions import Armed, Digest, Digested, Expect, Forget, Link, Polled
 from kv_messenger.handshake import Caller, describe_unlinked
+from kv_messenger.layout import KvKind
 from kv_messenger.messages import (
     Cancel,
     Checksums,
@@ -59,6 +60,13 @@ class Fetch:
     """Whether to give `Pending` notices for it."""
     traceparent: str = ""
     """For `Requested`: the span under which the sender\'s node may record its work."""
+    window_pages: list[int] = field(default_factory=list)
+    """From the first position, like `pages`. Only those of the last window are written."""
+    states: list[int] = field(default_factory=list)
+    """The first gets the state at `end`."""
+
+    def targets(self, kind: KvKind) -> list[int]:
+        return (self.pages, self.window_pages, self.states)[kind]
 
 
 @dataclass(frozen=True)
@@ -87,14 +95,13 @@ class _Transfer:
     tag: int
     deadline: float
     request: RangeRequest | None = None
-    checked_routes: list[planner.Route] = field(default_factory=list)
-    """Those of the first KV group, which is all that a port's checksum covers."""
+    checked_routes: list[tuple[int, planner.Route]] = field(default_factory=list)
     unarmed: set[Link] = field(default_factory=set)
     awaited: set[Link] = field(default_factory=set)
     asked: bool = False
     cancelled: str | None = None
     sent_sums: list[int] | None = None
-    own_sums: dict[planner.Route, int] = field(default_factory=dict)
+    own_sums: dict[tuple[int, planner.Route], int] = field(default_factory=dict)
 
 
 class Receiver(Caller):
@@ -128,9 +135,9 @@ class Receiver(Caller):
                 self._count_armed(link, tag)
             case Polled(rank, Arrived(number, tag)):
                 self._count_arrived(Link(rank, number), tag)
-            case Digested(owner=number, route=route, value=value) if number in self._transfers:
+            case Digested(owner=number, route=route, value=value, group=group) if number in self._transfers:
                 transfer = self._transfers[number]
-                transfer.own_sums[route] = value
+                transfer.own_sums[group, route] = value
                 self._compare(transfer)
             case Abandon(number) if number in self._transfers:
                 self._cancel(self._transfers[number], "cancelled")
@@ -176,11 +183,18 @@ class Receiver(Caller):
             self._end(transfer, describe_unlinked(peer))
             return
         source_dp_rank = self._choose_dp_rank(peer, list(seeds), fetch.address, tokens, seed)
+        kv_groups = self._terms.kv_groups
+        targets = {}
+        for layout in kv_groups:
+            sent = planner.pages_sent(layout, fetch.held, transfer.end)
+            targets[layout.kind] = fetch.targets(layout.kind)[sent.start : sent.stop]
         request = transfer.request = RangeRequest(
             transfer=fetch.transfer,
             tag=transfer.tag,
             tokens=tokens,
-            pages=fetch.pages[fetch.held : self._terms.paging.pages_for(transfer.end)],
+            pages=targets[KvKind.FULL],
+            window_pages=targets.get(KvKind.WINDOW, []),
+            states=targets.get(KvKind.STATE, []),
             source_dp_rank=source_dp_rank,
             target_dp_rank=fetch.group,
             seed=seeds[source_dp_rank],
@@ -190,12 +204,12 @@ class Receiver(Caller):
             traceparent=fetch.traceparent,
         )
         routes = request.routes(peer.terms, self._terms)
-        transfer.checked_routes = routes[0]
+        transfer.checked_routes = planner.checked_routes(kv_groups, routes)
         counts: Counter[Link] = Counter()
-        for layout, group_routes in zip(self._terms.kv_groups, routes, strict=True):
+        for layout, group_routes in zip(kv_groups, routes, strict=True):
             for route in group_routes:
                 link = peer.links[route.source_rank, route.target_rank]
-                counts[link] += layout.layers * len(request.pages)
+                counts += {link: layout.layers * len(targets[layout.kind])}  # This keeps no count of zero.
         transfer.unarmed = set(counts)
         transfer.awaited = set(counts)
         self._out += [Expect(link, transfer.tag, count) for link, count in counts.items()]
@@ -244,12 +258,15 @@ class Receiver(Caller):
         if not (request := transfer.request) or not request.verify:
             self._end(transfer, None)
             return
-        for route in transfer.checked_routes:
-            self._out.append(Digest(sending=False, owner=request.transfer, route=route, pages=request.pages))
+        for group, route in transfer.checked_routes:
+            pages = request.targets(self._terms.kv_groups[group].kind)
+            self._out.append(
+                Digest(sending=False, owner=request.transfer, route=route, pages=pages, group=group)
+            )
 
     def _compare(self, transfer: _Transfer) -> None:
         if transfer.sent_sums is not None and len(transfer.own_sums) == len(transfer.checked_routes):
-            same = transfer.sent_sums == [transfer.own_sums[route] for route in transfer.checked_routes]
+            same = transfer.sent_sums == [transfer.own_sums[each] for each in transfer.checked_routes]
             self._end(transfer, None if same else "the checksum of the KV that arrived is not the sender's")
 
     def _read(self, peer: Peer, message: Message) -> None:

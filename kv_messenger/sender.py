@@ -15,6 +15,7 @@ from kv_messenger import planner
 from kv_messenger.actions import Digest, Digested, JobWritten, Polled, Watch, Write
 from kv_messenger.handshake import Callee
 from kv_messenger.history import History
+from kv_messenger.layout import KvKind
 from kv_messenger.messages import (
     Cancel,
     Checksums,
@@ -41,10 +42,12 @@ class Requested:
 
 @dataclass(frozen=True)
 class Cached:
-    """The first pages of a job need no computing, and can go at once."""
+    """The first pages of a job need no computing, and can go at once. See `Progress` for the lists."""
 
     job: int
     pages: list[int]
+    window_pages: list[int] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,13 @@ class Progress:
     job: int
     computed: int
     pages: list[int]
+    window_pages: list[int] = field(default_factory=list)
+    """From the first position, like `pages`. Only those of the last window are read."""
+    states: list[int] = field(default_factory=list)
+    """The first has the state. It is read only once the whole range is computed."""
+
+    def sources(self, kind: KvKind) -> list[int]:
+        return (self.pages, self.window_pages, self.states)[kind]
 
 
 @dataclass(frozen=True)
@@ -92,11 +102,11 @@ class _Job:
     """By KV group."""
     num_unposted: int
     """Pages, counted once for each layer."""
-    pages: list[int] = field(default_factory=list)
-    """Those to send that are cached, or that announced steps complete."""
+    pages: list[list[int]]
+    """By KV group: those to send that are cached, or that announced steps complete."""
     num_reads: int = 0
     """Writes and checksums under way."""
-    sums: dict[planner.Route, int] = field(default_factory=dict)
+    sums: dict[tuple[int, planner.Route], int] = field(default_factory=dict)
     bytes: int = 0
     moved_at: float = 0.0
     computed_at: float | None = None
@@ -108,11 +118,11 @@ class _Job:
 
 @dataclass(frozen=True)
 class _Claim:
-    """The pages of a job that one chunk completes, here and at the receiver."""
+    """The pages of a job that one chunk completes, here and at the receiver, by KV group."""
 
     job: _Job
-    source_pages: list[int]
-    target_pages: list[int]
+    source_pages: list[list[int]]
+    target_pages: list[list[int]]
 
 
 @dataclass
@@ -142,11 +152,7 @@ class Sender(Callee):
         self._link_seconds = self._link_at = 0.0
         self._has_progressed = False
         """Whether a layer has been computed, or a write has landed, since the last tick."""
-        kv_groups = self._terms.kv_groups
-        self._layers = [
-            (group, layer) for group, each in enumerate(kv_groups) for layer in range(each.layers)
-        ]
-        """In the order in which a step computes them: the KV group, and the layer within it."""
+        self._layers = planner.layer_order(self._terms.kv_groups)
         self._paging = self._terms.paging
         self._dp_ranks = [_DpRank() for _ in range(self._paging.dp)]
 
@@ -161,11 +167,12 @@ class Sender(Callee):
                 dp_rank.num_computed = num_layers
                 self._has_progressed = True
                 self._post(dp_rank)
-            case Digested(owner=number, route=route, value=value) if number in self._jobs:
+            case Digested(owner=number, route=route, value=value, group=group) if number in self._jobs:
                 job = self._jobs[number]
-                job.sums[route] = value
-                if len(job.sums) == len(job.routes[0]):
-                    values = [job.sums[each] for each in job.routes[0]]
+                job.sums[group, route] = value
+                checked = planner.checked_routes(self._terms.kv_groups, job.routes)
+                if len(job.sums) == len(checked):
+                    values = [job.sums[each] for each in checked]
                     self._send(job.peer, Checksums(job.request.transfer, values))
                 self._finish_read(job)
             case Announce(chunks, index):
@@ -176,8 +183,9 @@ class Sender(Callee):
                 dp_rank.num_announced += len(self._layers)
                 self._out.append(Watch(rank=index * self._paging.tp, until=dp_rank.num_announced))
                 self._post(dp_rank)
-            case Cached(number, pages) if number in self._jobs:
-                claim = self._claim(Progress(number, len(pages) * self._paging.page_size, pages))
+            case Cached(number, pages, window_pages, states) if number in self._jobs:
+                computed = len(pages) * self._paging.page_size
+                claim = self._claim(Progress(number, computed, pages, window_pages, states))
                 for layer in range(len(self._layers)):
                     self._write(claim, layer, began_at=None, ended_at=self._now)
             case Refuse(number, reason) if number in self._jobs:
@@ -199,11 +207,18 @@ class Sender(Callee):
                 raise ProtocolError(f"a receiver may not send {type(message).__name__}")
 
     def _accept(self, peer: Peer, request: RangeRequest) -> None:
-        pages = request.pages
-        if not pages or request.held < 0 or request.held + len(pages) != self._paging.pages_for(request.end):
-            raise ProtocolError(f"{len(pages)} pages do not fit a prompt of {len(request.tokens)} tokens")
+        kv_groups = peer.terms.kv_groups
+        targets = [request.targets(layout.kind) for layout in kv_groups]
+        for layout, pages in zip(kv_groups, targets, strict=True):
+            num_sent = len(planner.pages_sent(layout, request.held, request.end))
+            if not request.pages or request.held < 0 or len(pages) != num_sent:
+                raise ProtocolError(f"{len(pages)} pages do not fit a prompt of {len(request.tokens)} tokens")
         if not (
-            0 <= min(pages) <= max(pages) < peer.terms.paging.pages
+            all(
+                0 <= min(pages) <= max(pages) < layout.pages
+                for layout, pages in zip(kv_groups, targets, strict=True)
+                if pages
+            )
             and 0 <= request.source_dp_rank < self._paging.dp
             and 0 <= request.target_dp_rank < peer.terms.paging.dp
             and 0 <= request.tag < TAG_LIMIT
@@ -217,7 +232,8 @@ class Sender(Callee):
             peer=peer,
             request=request,
             routes=routes,
-            num_unposted=len(self._layers) * len(pages),
+            num_unposted=sum(len(targets[group]) for group, _ in self._layers),
+            pages=[[] for _ in kv_groups],
         )
         self._jobs[job.number] = job
         self._out.append(
@@ -228,11 +244,18 @@ class Sender(Callee):
 
     def _claim(self, chunk: Progress) -> _Claim:
         job = self._jobs[chunk.job]
-        num_claimed = len(job.pages)
-        num_ready = planner.pages_ready(self._paging, job.request.end, chunk.computed)
-        source_pages = chunk.pages[job.request.held + num_claimed : num_ready]
-        job.pages += source_pages
-        return _Claim(job, source_pages, target_pages=job.request.pages[num_claimed : len(job.pages)])
+        request = job.request
+        claim = _Claim(job, source_pages=[], target_pages=[])
+        for layout, claimed in zip(self._terms.kv_groups, job.pages, strict=True):
+            first = planner.pages_sent(layout, request.held, request.end).start + len(claimed)
+            num_ready = planner.pages_ready(layout, request.end, chunk.computed)
+            sources = chunk.sources(layout.kind)[first:num_ready]
+            claim.source_pages.append(sources)
+            claim.target_pages.append(
+                request.targets(layout.kind)[len(claimed) : len(claimed) + len(sources)]
+            )
+            claimed += sources
+        return claim
 
     def _post(self, dp_rank: _DpRank) -> None:
         num_layers = len(self._layers)
@@ -253,11 +276,12 @@ class Sender(Callee):
 
     def _write(self, claim: _Claim, layer: int, began_at: float | None, ended_at: float) -> None:
         job = claim.job
-        if not claim.source_pages or job.stopped is not None:
+        group, layer_in_group = self._layers[layer]
+        sources, targets = claim.source_pages[group], claim.target_pages[group]
+        if not sources or job.stopped is not None:
             return
         if not job.num_reads:
             job.moved_at = self._now
-        group, layer_in_group = self._layers[layer]
         ours, theirs = self._terms.kv_groups, job.peer.terms.kv_groups
         num_bytes = 0
         for route in job.routes[group]:
@@ -265,26 +289,26 @@ class Sender(Callee):
                 link=job.peer.links[route.source_rank, route.target_rank],
                 job=job.number,
                 length=route.length,
-                source=planner.locate(ours, group, layer_in_group, route.source_head, claim.source_pages),
-                target=planner.locate(theirs, group, layer_in_group, route.target_head, claim.target_pages),
+                source=planner.locate(ours, group, layer_in_group, route.source_head, sources),
+                target=planner.locate(theirs, group, layer_in_group, route.target_head, targets),
                 region=job.peer.terms.ranks[route.target_rank],
                 tag=job.request.tag,
             )
             self._out.append(write)
-            num_bytes += route.length * len(claim.source_pages)
+            num_bytes += route.length * len(sources)
             self._count_reads(job, 1)
         job.bytes += num_bytes
         job.history.posted(layer, num_bytes, len(job.routes[group]), began_at, ended_at)
-        job.num_unposted -= len(claim.source_pages)
+        job.num_unposted -= len(sources)
         if not job.num_unposted:
             job.computed_at = self._now
             if job.request.verify:
                 self._digest(job)
 
     def _digest(self, job: _Job) -> None:
-        """A port's checksum covers only the first KV group. A draft's KV cannot change the output."""
-        for route in job.routes[0]:
-            self._out.append(Digest(sending=True, owner=job.number, route=route, pages=job.pages))
+        for group, route in planner.checked_routes(self._terms.kv_groups, job.routes):
+            pages = job.pages[group]
+            self._out.append(Digest(sending=True, owner=job.number, route=route, pages=pages, group=group))
             self._count_reads(job, 1)
 
     def _count_reads(self, job: _Job, change: int) -> None:
@@ -311,7 +335,7 @@ class Sender(Callee):
             self._send(job.peer, Drained(job.request.transfer, job.stopped))
         del self._jobs[job.number]
         computed_at = job.computed_at if job.stopped is None else None
-        num_tokens = len(job.pages) * self._paging.page_size
+        num_tokens = len(job.pages[0]) * self._paging.page_size
         self._out.append(
             Sent(job.number, job.bytes, computed_at, job.history, self._link_seconds, num_tokens)
         )

@@ -87,17 +87,28 @@ class Prefiller:
         number = self._by_sequence[sequence].request.job
         if sequence.num_cached_tokens:
             self._node.dequeue(sequence, now)
-            self._node.driver.post(Cached(number, sequence.pages[: sequence.num_offered_pages]))
+            pages = sequence.pages[: sequence.num_offered_pages]
+            self._node.driver.post(
+                Cached(number, pages, list(sequence.window_pages), [sequence.state_source])
+            )
         self._node.process_images(sequence, partial(self.refuse, number))
 
     def scheduled(self, dp_rank: int, batch: Batch, now: float) -> None:
         progress = []
         for chunk in batch.peer_chunks:
-            job = self._by_sequence[chunk.sequence]
-            self._node.dequeue(chunk.sequence, now)
+            sequence = chunk.sequence
+            job = self._by_sequence[sequence]
+            self._node.dequeue(sequence, now)
             if job.launched_at is None:
                 job.launched_at = now
-            progress.append(Progress(job=job.request.job, computed=chunk.end, pages=chunk.sequence.pages))
+            own = Progress(
+                job=job.request.job,
+                computed=chunk.end,
+                pages=sequence.pages,
+                window_pages=sequence.window_pages,
+                states=sequence.states,
+            )
+            progress.append(own)
         if progress:
             self._node.driver.post(Announce(progress, group=dp_rank))
         if self._node.schedulers[dp_rank].receiving:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import random
 import statistics
-from types import SimpleNamespace
 
 import flashinfer
 import torch
@@ -18,8 +17,8 @@ from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import rope
 from kvbaton.kernels.cuda.decode_attention import GqaDecode
 from kvbaton.kernels.cuda.mla_decode import MlaDecode
-from kvbaton.kernels.interface import HeadNorms
-from kvbaton.kernels.shapes import MlaConfig
+from kvbaton.kernels.kv_interface import Heads
+from kvbaton.kernels.shapes import AttentionShape, MlaConfig
 
 HEADS, KV_HEADS, DIM, PAGE, LAYERS, MAX_PAGES = 32, 8, 128, 16, 16, 2560
 MLA = MlaConfig(1536, 512, 128, 64, 128, rope_interleave=True)
@@ -78,7 +77,7 @@ class Batch:
         self.inputs[:, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = integers(newest)
 
     def ours(self):
-        attention = GqaDecode(self.layout, HEADS, 256, DEVICE)
+        attention = GqaDecode(AttentionShape(HEADS, KV_HEADS, DIM, DIM**-0.5), self.layout, 256, DEVICE)
         attention.begin(self.inputs, self.table)
         return microseconds(lambda kv: attention.run(self.queries, kv, self.table, self.out), self.pool)
 
@@ -112,7 +111,7 @@ class Batch:
 class MlaBatch(Batch):
     def __init__(self, lengths, heads):
         super().__init__(lengths, heads, 1, 576, 1)
-        self.model = SimpleNamespace(num_heads=heads, softmax_scale=576**-0.5, mla=MLA)
+        self.model = AttentionShape(heads, 1, 576, 576**-0.5, mla=MLA)
         self.out = randn(len(lengths), heads, 512)
 
     def ours(self):
@@ -140,14 +139,14 @@ class MlaBatch(Batch):
 
 def time_rope(tokens):
     pool = randn(*Layout(LAYERS, tokens // PAGE + 1, KV_HEADS, PAGE, DIM, "bfloat16").shape)
-    qkv, norms = randn(tokens, (HEADS + 2 * KV_HEADS) * DIM), HeadNorms(randn(DIM), randn(DIM), 1e-6)
+    qkv, norms = randn(tokens, (HEADS + 2 * KV_HEADS) * DIM), Heads(randn(DIM), randn(DIM), 1e-6)
     cos_sin, positions = torch.rand(tokens, DIM, device=DEVICE), integers(range(tokens))
     inputs = positions[:, None].repeat(1, columns.INPUT_WIDTH)
     q, k, _ = qkv.view(tokens, -1, DIM).split([HEADS, KV_HEADS, KV_HEADS], 1)
 
     def separately(_):
-        flashinfer.rmsnorm(q, norms.query, out=q)
-        flashinfer.rmsnorm(k, norms.key, out=k)
+        flashinfer.rmsnorm(q, norms.query_norm, out=q)
+        flashinfer.rmsnorm(k, norms.key_norm, out=k)
         flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q.flatten(1), k.flatten(1), DIM, cos_sin)
 
     return microseconds(lambda kv: rope.rope_store(qkv, norms, cos_sin, inputs, kv), pool), microseconds(

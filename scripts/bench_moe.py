@@ -20,13 +20,13 @@ import torch
 
 from kvbaton.core.shard import Shard
 from kvbaton.kernels import columns
-from kvbaton.kernels.choice import choose_kernels
 from kvbaton.kernels.cuda.routing import route
-from kvbaton.kernels.interface import Rows, Span
+from kvbaton.kernels.kv_interface import Rows, Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.loader import load_model
-from kvbaton.models.model import ForwardBatch
+from tests.models.ranks import plain_sizes
 from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
 
 DEVICE, DTYPE, PAGE = torch.device("cuda", 0), torch.bfloat16, 16
@@ -75,10 +75,11 @@ class Bench:
         config = checkpoint.config
         pages = -(-context // PAGE)
         self.model, _ = load_model(checkpoint, Collectives(Shard()), DTYPE, DEVICE, dummy=True)
-        layout = dataclasses.replace(config.page_layout(Shard(), PAGE, "bfloat16"), pages=streams * pages)
-        self.kernels = choose_kernels(config, layout, streams, DTYPE, DEVICE)
+        layout = dataclasses.replace(config.page_layouts(Shard(), PAGE, "bfloat16")[0], pages=streams * pages)
         self.kv = torch.randn(layout.shape, dtype=DTYPE, device=DEVICE)
-        self.cos_sin = self.model.cos_sin(layout.pages * PAGE).to(DEVICE)
+        sizes = plain_sizes([layout], config.vocab_size, layout.pages * PAGE, streams)
+        self.loaded = LoadedModel(self.model, [(layout, self.kv)], sizes, DTYPE, lambda: None)
+        self.kernels = self.loaded.kernels
         self.logits = torch.empty(streams, config.vocab_size, dtype=DTYPE, device=DEVICE)
 
         table = torch.zeros(streams, columns.PAGES + pages, dtype=torch.int32)
@@ -95,16 +96,12 @@ class Bench:
         tables = (torch.zeros_like(self.logits, dtype=dtype) for dtype in (torch.int32, torch.float32))
         self.rows = Rows(table.to(DEVICE), *tables)
 
-    def forward(self, inputs, decodes, spans):
-        attend = self.kernels.begin(0, inputs[:decodes], self.rows, spans)
-        batch = ForwardBatch(
-            self.kernels, inputs, list(self.kv), attend, lambda: None, True, len(inputs), self.cos_sin
-        )
-        return self.model.forward(batch)
+    def forward(self, inputs, spans):
+        return self.model.forward(self.loaded.begin(0, inputs, self.rows, spans, wants_hidden=True))
 
     def decode(self, streams):
         inputs, logits = self.inputs[:streams], self.logits[:streams]
-        self.model.logits(self.kernels, self.forward(inputs, streams, []), logits)
+        self.model.logits(self.kernels, self.forward(inputs, []), logits)
         # No token is accepted, so that every step touches the same experts.
         self.kernels.draw(logits, inputs, self.rows, self.results, False, self.results)
 
@@ -129,7 +126,7 @@ class Bench:
             1, columns.INPUT_WIDTH
         )
         span = Span(0, tokens, list(range(-(-tokens // PAGE))))
-        return milliseconds(lambda: self.forward(inputs, 0, [span]), repeats=3)
+        return milliseconds(lambda: self.forward(inputs, [span]), repeats=3)
 
 
 def print_profile(graph):

@@ -1,5 +1,6 @@
 """Which part of a model one rank holds."""
 
+import itertools
 from dataclasses import dataclass
 
 
@@ -16,6 +17,29 @@ class Piece:
         """If `count` does not divide the size, the last pieces are shorter."""
         longest = -(-size // self.count)
         return range(size)[self.index * longest :][:longest]
+
+
+@dataclass(frozen=True)
+class Section(Piece):
+    """A piece of a part of an axis: of that from `start` to `end`, if the whole is `total` long."""
+
+    start: int
+    end: int
+    total: int
+
+    @staticmethod
+    def of_each(piece: Piece, sizes: list[int]) -> list["Section"]:
+        """For an axis whose parts are in that proportion."""
+        bounds = [0, *itertools.accumulate(sizes)]
+        return [
+            Section(piece.index, piece.count, piece.first_copy, start, end, total=bounds[-1])
+            for start, end in itertools.pairwise(bounds)
+        ]
+
+    def of(self, size: int) -> range:
+        part = range(size * self.start // self.total, size * self.end // self.total)
+        own = super().of(len(part))
+        return part[own.start : own.stop]
 
 
 @dataclass(frozen=True)

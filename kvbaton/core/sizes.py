@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from kv_messenger import Layout
+from kv_messenger import KvKind, Layout
 
 CHUNK_LENGTHS = (
     *(16, 32, 64, 128),
@@ -22,10 +22,17 @@ def round_up(count: int, sizes: Sequence[int]) -> int:
     return sizes[bisect_left(sizes, count)] if sizes and count <= sizes[-1] else count
 
 
+def window_claim(layout: Layout, max_drafts: int) -> int:
+    """The most window pages that a sequence holds while it decodes: from the window before its last page
+    boundary, to the drafts after two steps in flight, and one to copy from."""
+    return layout.pages_for(layout.window + layout.page_size + 3 * (1 + max_drafts)) + 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    kv_groups: list[Layout]
-    """The model's KV, and then the draft's if it has any. The last page of each takes the KV of padding."""
+    target_groups: list[Layout]
+    draft_groups: list[Layout] = field(default_factory=list)
+    """The last page of each KV group takes the KV of padding."""
     max_model_len: int
     vocab_size: int
     max_num_batched_tokens: int
@@ -41,13 +48,26 @@ class Sizes:
     """Whether the device keeps every token of each sequence, for the n-gram drafter."""
 
     @property
+    def kv_groups(self) -> list[Layout]:
+        return self.target_groups + self.draft_groups
+
+    @property
     def layout(self) -> Layout:
-        """The first KV group. All groups have its pages, its page size and its ranks."""
-        return self.kv_groups[0]
+        """The first KV group. All groups have its page size and its ranks, and the draft's its pages too."""
+        return self.target_groups[0]
+
+    @property
+    def bounded_groups(self) -> list[Layout]:
+        """The window and state groups, without their padding pages."""
+        return [replace(each, pages=each.pages - 1) for each in self.target_groups[1:]]
+
+    def padding_page(self, kind: KvKind) -> int | None:
+        """None if there is no group of that kind."""
+        return next((each.pages - 1 for each in self.target_groups if each.kind is kind), None)
 
     @property
     def has_draft_kv(self) -> bool:
-        return len(self.kv_groups) > 1
+        return bool(self.draft_groups)
 
     @property
     def num_pages(self) -> int:

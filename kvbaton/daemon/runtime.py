@@ -76,6 +76,7 @@ class NodeRuntime:
                 max_drafts=sizes.max_drafts,
                 draft_rests=bool(speculation and speculation.method == "draft_model"),
                 max_loras=config.max_loras,
+                bounded_groups=sizes.bounded_groups,
             )
             for _ in range(config.data_parallel_size)
         ]
@@ -181,7 +182,7 @@ class NodeRuntime:
     def clear_prefix_cache(self) -> None:
         """On the node's thread."""
         for scheduler in self.node.schedulers:
-            scheduler.pool.clear_cache()
+            scheduler.clear_cache()
 
     def call(self, work: Work) -> None:
         """Runs `work` on the node's thread, between steps."""

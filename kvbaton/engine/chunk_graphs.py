@@ -7,6 +7,7 @@ layer's KV. The local one counts nothing, and goes on to the decodes' hidden sta
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +15,14 @@ from torch import Tensor
 from kvbaton.core.sizes import CHUNK_LENGTHS, Sizes, round_up
 from kvbaton.engine.graphs import Graphs
 from kvbaton.engine.step import Prefill, padding_inputs, padding_span
-from kvbaton.kernels.interface import Kernels, Rows, Span
+from kvbaton.kernels.kv_interface import Rows, Span
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import ForwardBatch, Model
 
 
-def graph_lengths(kernels: Kernels, sizes: Sizes) -> list[int]:
+def graph_lengths(target: LoadedModel[Any], sizes: Sizes) -> list[int]:
     lengths = sorted({min(length, sizes.max_num_batched_tokens) for length in CHUNK_LENGTHS})
-    return [each for each in lengths if kernels.can_replay([padding_span(each, sizes)])]
+    return [each for each in lengths if target.can_replay([padding_span(each, sizes)])]
 
 
 class ChunkGraphs:
@@ -29,8 +30,8 @@ class ChunkGraphs:
         self._target = target
         self._rows = rows
         self._sizes = sizes
-        self.lengths = graph_lengths(target.kernels, sizes)
-        self._padding = torch.from_numpy(padding_inputs(self.lengths[-1], sizes)).to(target.kv.device)
+        self.lengths = graph_lengths(target, sizes)
+        self._padding = torch.from_numpy(padding_inputs(self.lengths[-1], sizes)).to(target.device)
         self._inputs = self._padding.clone()
         self._graphs = Graphs()
         self._captured: set[bool] = set()
@@ -43,7 +44,7 @@ class ChunkGraphs:
         if not prefill.spans or prefill.scored or _is_for_peer(prefill) not in self._captured:
             return False
         fits = num_tokens <= self.lengths[-1]
-        return fits and self._target.kernels.can_replay(self._padded(num_tokens, prefill.spans))
+        return fits and self._target.can_replay(self._padded(num_tokens, prefill.spans))
 
     def forward(self, inputs: Tensor, num_decode_tokens: int, prefill: Prefill) -> Tensor | None:
         """Returns hidden states, of which the first are those of the decodes."""
@@ -53,7 +54,7 @@ class ChunkGraphs:
         self._graphs.run(self._forward, length, for_peer)
         self.num_replays += 1
         if prefill.counts_layers and not for_peer:  # A peer's chunk beside decodes: its layers go at the end.
-            for _ in self._target.kv:
+            for _ in range(self._target.num_kv_layers):
                 self._target.layer_done()
         return self._hidden
 

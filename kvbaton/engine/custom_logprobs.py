@@ -8,7 +8,7 @@ from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.engine.stages import Stages, write_logprobs
 from kvbaton.engine.step import Step
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.kv_interface import Rows
 
 SLICE = 16
 """Decodes at a time, since each takes several copies of the vocabulary."""

@@ -23,7 +23,6 @@ from kvbaton.kernels.stream import CpuStream, CudaStream, Stream
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
-from kvbaton.models.mlp import Moe
 from kvbaton.multimodal.encoder_cache import EncoderCache
 from kvbaton.spec_decode.drafters import choose_drafter
 
@@ -48,26 +47,24 @@ class Engine:
         use_graphs = gpu is not None and not config.enforce_eager
         self.sizes = sizes = choose_sizes(config, weights, use_graphs=use_graphs)
         memory, self.pools = _allocate(sizes.kv_groups, device)
-        self.kv = self.pools[0]
+        pools = list(zip(sizes.kv_groups, self.pools, strict=True))
 
         # TP rank 0 counts a layer once all of its DP rank have stored it.
         self.counter = None if shard.tp_rank else fabric_lib.LayerCounter(gpu)
-        models: list[LoadedModel[Any]] = []
-        for index, model in enumerate(weights.models):
-            layout = sizes.kv_groups[index]
-            kernels = choose_kernels(
-                weights.configs[index], layout, sizes.max_decode_tokens, dtype, device, sizes.max_drafts
-            )
-            layer_done = partial(kernels.bump, self.counter) if self.counter else lambda: None
-            models.append(LoadedModel(model, kernels, self.pools[index], sizes.max_model_len, layer_done))
+        layer_done = partial(choose_kernels(device).bump, self.counter) if self.counter else lambda: None
+        num_groups = len(sizes.target_groups)
+        models: list[LoadedModel[Any]] = [
+            LoadedModel(model, own, sizes, dtype, layer_done)
+            for model, own in zip(weights.models, (pools[:num_groups], pools[num_groups:]), strict=False)
+        ]
         target = models[0]
         scratch_counter = fabric_lib.LayerCounter(gpu)
         target.kernels.bump(scratch_counter)  # Compiles the kernel.
 
-        rows = allocate_rows(sizes, device)
+        rows = allocate_rows(sizes, checkpoint.config.delta_net, dtype, device)
         # DP ranks would have to agree on a length, and a draft with KV reads more than a graph keeps.
         graphs_chunks = (
-            use_graphs and shard.dp == 1 and not sizes.has_draft_kv and graph_lengths(target.kernels, sizes)
+            use_graphs and shard.dp == 1 and not sizes.has_draft_kv and graph_lengths(target, sizes)
         )
         idle_clock = None
         if config.measure_gpu_idle and gpu is not None:
@@ -77,7 +74,7 @@ class Engine:
         self.stages = Stages(
             target=target,
             drafter=choose_drafter(config.speculation, models[-1], collectives, sizes),
-            pools=self.pools,
+            pools=pools,
             rows=rows,
             collectives=collectives,
             sizes=sizes,
@@ -100,10 +97,10 @@ class Engine:
             self.stages.chunk_graphs.capture(only_for_peers=bool(sizes.max_drafts))
         self.lanes = None
         if config.decode_sms:
-            self.lanes = DeviceLanes(self.runner, weights.configs[0], config.decode_sms)
-        self.port = Port(rank, fabric, memory, self.counter, PageChecksum(self.kv))
+            self.lanes = DeviceLanes(self.runner, config.decode_sms)
+        self.port = Port(rank, fabric, memory, self.counter, PageChecksum(self.pools))
         layers = enumerate(target.model.layers)
-        self._loads = {index: each.mlp.experts.load for index, each in layers if isinstance(each.mlp, Moe)}
+        self._loads = {index: each.moe.experts.load for index, each in layers if each.moe}
         for load in self._loads.values():
             load.zero_()
 
@@ -124,7 +121,9 @@ class Engine:
 def _allocate(kv_groups: list[Layout], device: torch.device) -> tuple[fabric_lib.Memory, list[Tensor]]:
     """One region that peers can write to, with the KV groups one after another."""
     sizes, first = [layout.bytes for layout in kv_groups], kv_groups[0]
-    log.info("KV pool: %d pages of %d tokens, %.2f GiB", first.pages - 1, first.page_size, sum(sizes) / 2**30)
+    others = "".join(f", {each.pages - 1} of {each.kind.name.lower()}" for each in kv_groups if each.kind)
+    text = "KV pool: %d pages of %d tokens%s, %.2f GiB"
+    log.info(text, first.pages - 1, first.page_size, others, sum(sizes) / 2**30)
     memory = fabric_lib.allocate(sum(sizes), device.index)
     if device.index is None:
         pool = torch.frombuffer(memory.buffer, dtype=torch.uint8)

@@ -13,8 +13,7 @@ from kvbaton.core.sizes import Sizes
 from kvbaton.engine.chunk_graphs import ChunkGraphs, graph_lengths
 from kvbaton.engine.runner import ModelRunner
 from kvbaton.engine.step import Step
-from kvbaton.kernels.choice import choose_kernels, split_device
-from kvbaton.kernels.interface import ModelShape
+from kvbaton.kernels.choice import split_device
 from kvbaton.kernels.stream import Stream
 from kvbaton.models.loaded import LoadedModel
 
@@ -23,14 +22,14 @@ LANE_TOKENS = 2048
 
 
 class DeviceLanes:
-    def __init__(self, whole: ModelRunner, shape: ModelShape, decode_sms: int) -> None:
+    def __init__(self, whole: ModelRunner, decode_sms: int) -> None:
         self._whole = whole
-        self._shape = shape
         self._thread = ThreadPoolExecutor(1, "prefill-lane")
         self.busy_since = math.inf
         self.max_tokens = min(LANE_TOKENS, whole.sizes.max_num_batched_tokens)
+        target = whole.stages.target
         decode_stream, prefill_stream, self.decode_share = split_device(
-            whole.stages.target.kv.device, shape, decode_sms
+            target.device, bool(target.model.config.mla), decode_sms
         )
         decode_stream.enter(after=whole.stream)
         self._decode = self._current = self._make_runner(decode_stream, whole.sizes)
@@ -65,7 +64,7 @@ class DeviceLanes:
         runner = self._make_runner(stream, sizes)
         runner.warm_up()
         stages = runner.stages
-        if sizes.use_graphs and graph_lengths(stages.target.kernels, sizes):
+        if sizes.use_graphs and graph_lengths(stages.target, sizes):
             stages.chunk_graphs = ChunkGraphs(stages.target, stages.rows, sizes)
             stages.chunk_graphs.capture(only_for_peers=True)
         return runner
@@ -73,9 +72,9 @@ class DeviceLanes:
     def _make_runner(self, stream: Stream, sizes: Sizes) -> ModelRunner:
         """On that stream, since kernels size their grids and workspaces by its SMs."""
         stages = self._whole.stages
-        model, kv = stages.target.model, stages.target.kv
-        kernels = choose_kernels(self._shape, sizes.layout, sizes.max_decode_tokens, stages.dtype, kv.device)
-        target = LoadedModel(model, kernels, kv, sizes.max_model_len, layer_done=lambda: None)
+        target = LoadedModel(
+            stages.target.model, stages.target.pools, sizes, stages.dtype, layer_done=lambda: None
+        )
         own = replace(stages, target=target, sizes=sizes, chunk_graphs=None, idle_clock=None)
         return ModelRunner(own, stream, sizes, self._whole.loras, encoder_cache=None)
 

@@ -84,7 +84,7 @@ class RankWeights:
             self.loras = None
             if config.uses_lora:
                 layers = linears(parts.model.layers)
-                self.loras = DeviceLoras(layers, config, checkpoint.config, parts.model.norm)
+                self.loras = DeviceLoras(layers, config, checkpoint.config, parts.model.embedding)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
         self.encoder = parts.encoder

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 import xxhash
 
+from kv_messenger import KvKind
 from kvbaton.core.sampling import LogitBias
 from kvbaton.core.sizes import Sizes
 from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.kv_interface import Rows, first_page_column
+from kvbaton.kernels.shapes import DeltaNetConfig
 from kvbaton.kernels.stream import Stream
 from kvbaton.scheduler.sequence import Sequence
 
@@ -18,15 +20,23 @@ SMALLEST_TOP_P = 1e-6
 """Top-p of zero means the likeliest token alone."""
 
 
-def allocate_rows(sizes: Sizes, device: torch.device) -> Rows:
+def allocate_rows(
+    sizes: Sizes, delta_net: DeltaNetConfig | None, dtype: torch.dtype, device: torch.device
+) -> Rows:
     count = sizes.max_num_seqs + 1  # The last row pads batches.
-    width = columns.PAGES + sizes.layout.pages_for(sizes.max_model_len)
+    num_tables = 1 if sizes.padding_page(KvKind.WINDOW) is None else 2
+    width = columns.PAGES + num_tables * sizes.layout.pages_for(sizes.max_model_len)
     table = torch.zeros(count, width, dtype=torch.int32, device=device)
+    recent = None
+    if delta_net:
+        ring = delta_net.recent_shape(sizes.layout.tp, sizes.max_drafts)
+        recent = table.new_zeros(len(delta_net.layers), count, *ring, dtype=dtype)
     return Rows(
         table=table,
         counts=table.new_empty(count, sizes.vocab_size),
         bias=table.new_empty(count, sizes.vocab_size, dtype=torch.float32),
         history=table.new_zeros(count, sizes.max_model_len) if sizes.keeps_history else None,
+        recent=recent,
     )
 
 
@@ -39,6 +49,7 @@ class RowLoad:
     """These two are given only where there are penalties."""
     bias: LogitBias | None = None
     history: np.ndarray | None = None
+    window_pages: np.ndarray | None = None
 
     @classmethod
     def padding(cls, row: int, vocab_size: int, pages: list[int]) -> "RowLoad":
@@ -67,7 +78,11 @@ class RowLoad:
         load = cls.padding(sequence.row, sizes.vocab_size, sequence.pages)
         state = load.state
         floats = state.view(np.float32)
-        state[columns.LENGTH] = len(tokens) - 1
+        state[columns.LENGTH] = state[columns.START] = len(tokens) - 1
+        if sequence.states:
+            state[columns.STATE] = sequence.states[0]
+        if sequence.window_pages:
+            load.window_pages = np.array(sequence.window_pages, np.int32)
         state[columns.LAST] = sequence.max_length - 1
         latest = tokens[-1 - MAX_DRAFTS :]
         ring = state[columns.TOKENS :][: columns.RING]
@@ -107,3 +122,6 @@ class RowLoad:
         if self.history is not None and rows.history is not None:
             stream.put(rows.history[self.row, : len(self.history)], self.history)
         stream.put(rows.table[self.row, : len(self.state)], self.state)
+        if self.window_pages is not None:
+            first = first_page_column(rows.table, KvKind.WINDOW)
+            stream.put(rows.table[self.row, first:][: len(self.window_pages)], self.window_pages)

@@ -125,7 +125,7 @@ class ModelRunner:
         have one that serves only lengths between 256 and 512."""
         most = self.sizes.max_num_batched_tokens
         lengths = sorted({min(384, most), most, *(2**power for power in range(most.bit_length()))})
-        return lengths[::-1] if self.stages.target.kv.is_cuda else lengths[:2]
+        return lengths[::-1] if self.stages.target.device.type == "cuda" else lengths[:2]
 
     def _steady_stages(self) -> list[tuple[Any, ...]]:
         """The stages of steps that verify as many drafts as they make, with their arguments. The largest come

@@ -1,13 +1,15 @@
 """Turns a node's flags into the sizes of its pool and tables."""
 
 import logging
+import math
 from dataclasses import replace
 
 import torch
 
+from kv_messenger import KvKind, Layout
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import StartupError
-from kvbaton.core.sizes import Sizes
+from kvbaton.core.sizes import Sizes, window_claim
 from kvbaton.engine.loading import RankWeights
 from kvbaton.kernels.shapes import EXPANSION_BYTES
 from kvbaton.models.config import ModelConfig
@@ -18,6 +20,9 @@ CUDA_OVERHEAD_BYTES = 3 << 29
 """The CUDA context, library workspaces and graphs."""
 CACHE_FACTOR = 4
 """With a prefix cache, the pool may be this many times what the running sequences could fill."""
+BOUNDED_CACHE_FACTOR = 2
+"""The same for a window or state group, of which the cache keeps only a little for each prompt."""
+TYPICAL_TOKENS = 4096
 log = logging.getLogger(__name__)
 
 
@@ -27,14 +32,13 @@ def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) 
     max_num_batched_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
     length = config.max_model_len or model.max_positions
     dtype = str(weights.dtype).removeprefix("torch.") if config.kv_cache_dtype == "auto" else "float8_e4m3fn"
-    one_page = [each.page_layout(collectives.shard, config.block_size, dtype) for each in weights.configs]
-    pages = config.num_blocks
-    if not pages:
-        room = CPU_POOL_BYTES if device.type == "cpu" else _gpu_room(config, model, device)
-        usable = max_num_seqs * one_page[0].pages_for(length)
-        wanted = usable * CACHE_FACTOR if config.enable_prefix_caching else usable
-        pages = max(1, min(room // sum(each.bytes for each in one_page), wanted))
-    pages = min(collectives.poll(pages, device))
+    target, *draft = (
+        each.page_layouts(collectives.shard, config.block_size, dtype) for each in weights.configs
+    )
+    draft_groups = _as_full_groups(draft[0], after=target) if draft else []
+    counts = _count_pages(config, target, draft_groups, length, device, model)
+    counts = {kind: min(collectives.poll(count, device)) for kind, count in counts.items()}
+    pages = counts[KvKind.FULL]
     if length > model.max_positions:
         raise StartupError(f"--max-model-len {length} is beyond the model's {model.max_positions} positions")
     if (held := pages * config.block_size) < length:
@@ -46,7 +50,8 @@ def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) 
         log.warning("the KV pool holds %d tokens, so that is the limit of a request, not %d", held, length)
     speculation = config.speculation
     return Sizes(
-        kv_groups=[replace(each, pages=pages + 1) for each in one_page],
+        target_groups=[replace(each, pages=counts[each.kind] + 1) for each in target],
+        draft_groups=[replace(each, pages=pages + 1) for each in draft_groups],
         max_model_len=min(length, held),
         vocab_size=model.vocab_size,
         max_num_batched_tokens=max_num_batched_tokens,
@@ -57,6 +62,56 @@ def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) 
         draft_lengths=speculation.lengths if speculation else [0],
         keeps_history=bool(speculation and speculation.method == "ngram"),
     )
+
+
+def _as_full_groups(draft: list[Layout], after: list[Layout]) -> list[Layout]:
+    """A draft that has rested catches up from any position, so it keeps the pages behind its window too."""
+    first = sum(each.layers for each in after)
+    return [
+        replace(each, kind=KvKind.FULL, window=0, order=tuple(first + layer for layer in each.order))
+        for each in draft
+    ]
+
+
+def _count_pages(
+    config: NodeConfig,
+    target: list[Layout],
+    draft: list[Layout],
+    length: int,
+    device: torch.device,
+    model: ModelConfig,
+) -> dict[KvKind, int]:
+    """Of each pool. If memory is short, a window or state group gets its share of a typical sequence."""
+    max_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
+    max_drafts = config.speculation.lengths[-1] if config.speculation else 0
+    full, *bounded = target
+    page_bytes = sum(each.bytes for each in (full, *draft))
+    wanted = max_num_seqs * full.pages_for(length) * (CACHE_FACTOR if config.enable_prefix_caching else 1)
+    room = (
+        0
+        if config.num_blocks
+        else CPU_POOL_BYTES
+        if device.type == "cpu"
+        else _gpu_room(config, model, device)
+    )
+    counts = {}
+    for group in bounded:
+        each, least, spare = 1, 3, 1
+        if group.kind is KvKind.WINDOW:
+            each = min(window_claim(group, max_drafts), group.pages_for(length) + 1)
+            least, spare = 2 * each, 2 * group.pages_for(max_tokens)
+        count = (max_num_seqs * each + spare) * (BOUNDED_CACHE_FACTOR if config.enable_prefix_caching else 1)
+        affordable = config.num_blocks
+        if not affordable:
+            share = each * group.bytes / (each * group.bytes + full.pages_for(TYPICAL_TOKENS) * page_bytes)
+            affordable = max(int(share * room), room - wanted * page_bytes) // group.bytes
+        count = counts[group.kind] = max(least, min(count, affordable))
+        room -= count * group.bytes
+    if page_bytes:
+        pages = max(1, min(room // page_bytes, wanted))
+    else:  # Every layer has a window, so these pages are only numbers.
+        pages = min(wanted, full.pages_for(length) * max(1, counts[KvKind.WINDOW] // each))
+    return {KvKind.FULL: config.num_blocks or pages} | counts
 
 
 def _max_decode_tokens(config: NodeConfig, max_num_seqs: int) -> int:
@@ -85,6 +140,10 @@ def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device) -> i
     overhead = activations + sampling + CUDA_OVERHEAD_BYTES
     if config.decode_sms:  # The two lanes together need as much again.
         overhead *= 2
+    if net := model.delta_net:
+        max_drafts = config.speculation.lengths[-1] if config.speculation else 0
+        ring = math.prod(net.recent_shape(config.tensor_parallel_size, max_drafts))
+        overhead += 2 * len(net.layers) * (max_num_seqs + 1) * ring
     room = min(share, free) - overhead
     if room <= 0:
         raise StartupError(

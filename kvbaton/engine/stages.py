@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from kv_messenger import Layout
 from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.core.sizes import Sizes
 from kvbaton.engine.chunk_graphs import ChunkGraphs
 from kvbaton.engine.step import Prefill
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows, Span, num_tokens
+from kvbaton.kernels.kv_interface import Rows, Span, num_tokens
 from kvbaton.kernels.stream import Mirror
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import Model
+from kvbaton.scheduler.batch import PageCopy
 from kvbaton.spec_decode.drafters import Drafter, DraftRound
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class StepBuffer:
 class Stages:
     target: LoadedModel[Model]
     drafter: Drafter | None
-    pools: list[Tensor]
+    pools: list[tuple[Layout, Tensor]]
     rows: Rows
     collectives: Collectives
     sizes: Sizes
@@ -48,15 +50,16 @@ class Stages:
     idle_clock: "IdleClock | None"
 
     def __post_init__(self) -> None:
-        sizes, device = self.sizes, self.target.kv.device
+        sizes, device = self.sizes, self.target.device
         self.buffers = [StepBuffer(sizes, device) for _ in range(NUM_BUFFERS)]
         # One serves both buffers, since a step is sampled before the next one's forward pass runs.
         self.logits = torch.empty(sizes.max_decode_tokens, sizes.vocab_size, dtype=self.dtype, device=device)
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for pool in self.pools:
-            for source, target in copies:
-                pool[:, target] = pool[:, source]
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        for layout, pool in self.pools:
+            for kind, source, target in copies:
+                if kind == layout.kind:
+                    pool[:, target] = pool[:, source]
 
     def forward(self, buffer: int, num_decode_tokens: int, prefill: Prefill | None = None) -> None:
         """Stores the step's KV, scores its prompt logprobs, and leaves the decodes' logits for `sample`."""

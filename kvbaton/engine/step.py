@@ -8,14 +8,15 @@ from typing import cast
 
 import numpy as np
 
+from kv_messenger import KvKind
 from kvbaton.core.sampling import MAX_LOGPROBS, Sampling
 from kvbaton.core.sizes import Sizes
 from kvbaton.engine.row import RowLoad
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Span
+from kvbaton.kernels.kv_interface import Span
 from kvbaton.lora.cache import LoraWeights
 from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
-from kvbaton.scheduler.batch import Batch, Chunk, StepOutput, TokenLogprobs
+from kvbaton.scheduler.batch import Batch, Chunk, PageCopy, StepOutput, TokenLogprobs
 
 
 @dataclass(kw_only=True)
@@ -49,7 +50,7 @@ class Step:
     draft_spans: list[Span]
     """The chunks whose KV the draft must store."""
     loads: list[RowLoad]
-    copies: list[tuple[int, int]]
+    copies: list[PageCopy]
     loras: dict[int, np.ndarray]
     """To load first, by slot."""
     tiles: dict[int, np.ndarray]
@@ -141,11 +142,18 @@ def padding_inputs(num_tokens: int, sizes: Sizes) -> np.ndarray:
     inputs[:, columns.ROW] = sizes.max_num_seqs
     inputs[:, columns.PAGE] = sizes.num_pages
     inputs[:, columns.MASK] = -1
+    if (page := sizes.padding_page(KvKind.WINDOW)) is not None:
+        inputs[:, columns.WINDOW_SLOT_MAPPING] = page * sizes.layout.page_size
+        inputs[:, columns.WINDOW_PAGE] = page
     return inputs
 
 
 def padding_span(length: int, sizes: Sizes) -> Span:
-    return Span(0, length, [sizes.num_pages] * sizes.layout.pages_for(length))
+    count, window_page = sizes.layout.pages_for(length), sizes.padding_page(KvKind.WINDOW)
+    window_pages = None if window_page is None else [window_page] * count
+    return Span(
+        0, length, [sizes.num_pages] * count, window_pages, state=sizes.padding_page(KvKind.STATE) or 0
+    )
 
 
 def _scored_chunks(batch: Batch) -> list[Chunk]:
@@ -165,7 +173,7 @@ def _write_inputs(
     start = num_decode_tokens
     for index, chunk in enumerate(chunks):
         end = start + chunk.num_tokens
-        spans.append(_write_chunk(inputs[start:end], chunk, sizes))
+        spans.append(_write_chunk(inputs[start:end], chunk, batch, sizes))
         if chunk.sequence.wants_prompt_logprobs and index < len(batch.chunks):
             scored.append((start, end))
         start = end
@@ -181,6 +189,8 @@ def _write_decodes(inputs: np.ndarray, batch: Batch) -> None:
     own[columns.ADAPTER] = [sequence.lora_slot + 1 for sequence in decodes]
     own[columns.PAGE_INDEX] = [len(sequence.pages) - 1 for sequence in decodes]
     own[columns.PAGE] = [sequence.pages[-1] for sequence in decodes]
+    if decodes and decodes[0].window_pages:
+        own[columns.WINDOW_PAGE] = [sequence.window_pages[-1] for sequence in decodes]
     if masked := set(batch.masked):
         indices = [index for index, sequence in enumerate(decodes) if sequence in masked]
         own[columns.MASK][:, indices] = np.arange(len(masked) * query_len).reshape(-1, query_len).T
@@ -196,16 +206,26 @@ def _write_custom_logprobs(batch: Batch) -> dict[str, np.ndarray]:
     return {mode: np.array(own, np.int32) for mode, own in rows.items()}
 
 
-def _write_chunk(inputs: np.ndarray, chunk: Chunk, sizes: Sizes) -> Span:
+def _write_chunk(inputs: np.ndarray, chunk: Chunk, batch: Batch, sizes: Sizes) -> Span:
     size, sequence = sizes.layout.page_size, chunk.sequence
-    span = Span(chunk.start, chunk.end, sequence.pages[: sizes.layout.pages_for(chunk.end)])
+    num_pages = sizes.layout.pages_for(chunk.end)
+    span = Span(
+        start=chunk.start,
+        end=chunk.end,
+        pages=sequence.pages[:num_pages],
+        window_pages=sequence.window_pages[:num_pages] or None,
+        state=sequence.states[0] if sequence.states else -1,
+        snapshots=tuple(batch.snapshots.get(chunk, ())),
+    )
     tokens = np.array(sequence.tokens[chunk.start : chunk.end + 1])
     positions = np.arange(chunk.start, chunk.end)
     inputs[:, columns.TOKEN] = tokens[: len(inputs)]
     inputs[: len(tokens) - 1, columns.NEXT_TOKEN] = tokens[1:]
     inputs[:, columns.POSITION] = positions
     inputs[:, columns.ADAPTER] = sequence.lora_slot + 1
-    inputs[:, columns.SLOT_MAPPING] = np.array(span.pages)[positions // size] * size + positions % size
+    for column, pages in zip(columns.SLOT_MAPPING_OF, (span.pages, span.window_pages), strict=True):
+        if pages:
+            inputs[:, column] = np.array(pages)[positions // size] * size + positions % size
     return span
 
 

@@ -1,37 +1,55 @@
 """Picks the kernels and the streams for a device."""
 
+import importlib
+from types import ModuleType
+
 import torch
 
 from kv_messenger import Layout
 from kvbaton.core.errors import StartupError
+from kvbaton.kernels.cpu.attention import CpuAttention
+from kvbaton.kernels.cpu.delta_net import CpuDeltaNet
 from kvbaton.kernels.cpu.kernels import CpuKernels
-from kvbaton.kernels.interface import Kernels, ModelShape
+from kvbaton.kernels.interface import Kernels
+from kvbaton.kernels.kv_interface import Attention, Recurrence
+from kvbaton.kernels.shapes import AttentionShape, DeltaNetConfig
 from kvbaton.kernels.stream import CpuStream, Stream
 
 
-def choose_kernels(
-    model: ModelShape,
+def choose_kernels(device: torch.device) -> Kernels:
+    return CpuKernels() if device.type == "cpu" else _cuda("kernels").CudaKernels()
+
+
+def choose_attention(
+    shape: AttentionShape,
     layout: Layout,
     max_decodes: int,
     dtype: torch.dtype,
     device: torch.device,
     max_drafts: int = 0,
-) -> Kernels:
+) -> Attention:
     if device.type == "cpu":
-        return CpuKernels(layout, model.softmax_scale, model.mla)
-    try:
-        from kvbaton.kernels.cuda.kernels import CudaKernels
-    except ImportError as error:
-        raise StartupError(f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu") from error
-    return CudaKernels(model, layout, max_decodes, dtype, device, max_drafts)
+        return CpuAttention(shape, layout)
+    return _cuda("attention").CudaAttention(shape, layout, max_decodes, dtype, device, max_drafts)
 
 
-def split_device(device: torch.device, model: ModelShape, first_sms: int) -> tuple[Stream, Stream, float]:
+def choose_recurrence(config: DeltaNetConfig, max_decodes: int, device: torch.device) -> Recurrence:
+    if device.type == "cpu":
+        return CpuDeltaNet(config)
+    return _cuda("delta_net").CudaDeltaNet(config, max_decodes, device)
+
+
+def split_device(device: torch.device, has_mla: bool, first_sms: int) -> tuple[Stream, Stream, float]:
     """Two lanes, and the first one's share of the device. On a CPU each is a thread."""
     if device.type == "cpu":
         return CpuStream(), CpuStream(), 0.5
-    if model.mla:  # FlashInfer's MLA kernel needs a block on every SM of the GPU at once.
+    if has_mla:  # FlashInfer's MLA kernel needs a block on every SM of the GPU at once.
         raise StartupError("--decode-sms does not work with MLA on a GPU; leave it out")
-    from kvbaton.kernels.cuda.partition import split_gpu
+    return _cuda("partition").split_gpu(device, first_sms)
 
-    return split_gpu(device, first_sms)
+
+def _cuda(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"kvbaton.kernels.cuda.{name}")
+    except ImportError as error:
+        raise StartupError(f"a GPU needs kvbaton's `cuda` extra ({error}), or use --device cpu") from error

@@ -12,25 +12,32 @@ PAGE = 7
 MASK = 8  # Which of the step's masks applies, or -1.
 ADAPTER = 9  # One more than its LoRA slot, or 0.
 IMAGE = 10  # Where the images' table has its embedding, or 0.
-INPUT_WIDTH = 12
+WINDOW_SLOT_MAPPING = 11  # As SLOT_MAPPING and PAGE, in a window group.
+WINDOW_PAGE = 12
+INPUT_WIDTH = 16
+SLOT_MAPPING_OF = (SLOT_MAPPING, WINDOW_SLOT_MAPPING)  # By the kind of KV group.
+PAGE_OF = (PAGE, WINDOW_PAGE)
 
 # The rows: one for each sequence that decodes. Once a row is loaded, only the device knows its length.
 LENGTH = 0  # Tokens with KV, which is also the position of the newest token.
 LAST = 1  # No position goes beyond this one, whose KV nobody needs. 0 in the row that pads a batch.
+STATE = 2  # The page of its recurrent state.
 SEED_LOW = 3
 SEED_HIGH = 4
 TOP_K = 5
 PENALIZED = 6
 BIASED = 7
-TEMPERATURE = 8  # Floats, from here to TOKENS.
+TEMPERATURE = 8  # Floats, from here to PENDING.
 TOP_P = 9
 MIN_P = 10
 PRESENCE = 11
 FREQUENCY = 12
 REPETITION = 13
+PENDING = 14  # The tokens that its last step kept. Its state has yet to take them in.
+START = 15  # Its LENGTH when it was loaded.
 TOKENS = 16  # A ring by position: the latest tokens, and after them the drafts, or -1 for none.
 RING = 32
-PAGES = 48  # The page table fills the rest of the row.
+PAGES = 48  # The page table, and then any window group's, fill the rest of the row.
 
 # A step's results: an entry for each token of the inputs.
 SAMPLED = 0  # -1 if no token had a finite score.

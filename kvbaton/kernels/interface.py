@@ -1,6 +1,5 @@
-"""What a device must be able to do. `cpu/kernels.py` says what each operation means."""
+"""What a device must be able to do, apart from KV. `cpu/kernels.py` says what each operation means."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -8,53 +7,8 @@ import torch
 from torch import Tensor
 
 from fabric_lib import LayerCounter
-from kvbaton.kernels.shapes import MlaConfig, MoeConfig
-
-
-class ModelShape(Protocol):
-    """The part of a model's config that decides which kernels it gets."""
-
-    @property
-    def num_heads(self) -> int: ...
-    @property
-    def softmax_scale(self) -> float: ...
-    @property
-    def mla(self) -> MlaConfig | None: ...
-    @property
-    def fp8(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The state of every sequence that decodes. The last row pads batches."""
-
-    table: Tensor
-    counts: Tensor
-    """[row, token]: twice its count in the output, plus one if it is in the prompt. For PENALIZED rows."""
-    bias: Tensor
-    """[row, token]. For BIASED rows."""
-    history: Tensor | None = None
-    """[row, position]: all of its tokens, for the drafter that looks them up."""
-
-
-@dataclass(frozen=True)
-class Span:
-    """A chunk of a prompt: positions `start` to `end` attend to the KV in `pages`."""
-
-    start: int
-    end: int
-    pages: list[int]
-
-
-def num_tokens(spans: list[Span]) -> int:
-    return sum(span.end - span.start for span in spans)
-
-
-@dataclass(frozen=True)
-class HeadNorms:
-    query: Tensor
-    key: Tensor
-    eps: float
+from kvbaton.kernels.kv_interface import Rows
+from kvbaton.kernels.shapes import SILU, Activation, MoeConfig
 
 
 @dataclass(frozen=True)
@@ -107,6 +61,12 @@ class Experts:
     down: Matrix
     load: Tensor
     """For each expert that is here, how many tokens it has computed, in int64."""
+    activation: Activation = SILU
+    logit_bias: Tensor | None = None
+    """Added to what the router gives."""
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    """[expert, output]. Of the ranks that hold slices of an expert, only one has `down_bias`."""
 
 
 class Choices(NamedTuple):
@@ -116,15 +76,6 @@ class Choices(NamedTuple):
     """The experts, in int32."""
     weights: Tensor
     """In float32. A choice that weighs nothing is not computed, and a token of zeros has only such."""
-
-
-Attend = Callable[[Tensor, Tensor], Tensor]
-"""(queries [token, head, dim], a layer's pages) -> [token, head, dim]. A latent's value is its key, less the
-rotary part. Given fewer queries than the step has tokens, it attends for the decodes alone."""
-
-AttendExpanded = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
-"""(queries, a layer's pages, k_up, v_up, out): MLA for the spans, as plain attention. A head's key is `k_up`
-[head, dim, latent] times the latent, followed by the rotary part, and its value `v_up` times the latent."""
 
 
 class Kernels(Protocol):
@@ -138,9 +89,14 @@ class Kernels(Protocol):
         self, x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor: ...
 
-    def gated_linear(self, x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Activations:
-        """SiLU of the first half of the outputs, times the second half. `fp8` says that it goes to a
+    def gated_linear(
+        self, x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool, activation: Activation = SILU
+    ) -> Activations:
+        """The activation, with the first half of the outputs as its gate. `fp8` says that it goes to a
         projection with FP8 weights, so that it may come out quantized."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """Multiplies a contiguous [token, head, dim] in place by the sigmoid of a gate that expands to it."""
 
     def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
         """The first outputs of `y`, plus B times what each token's own adapter gave in `shrunk` [token,
@@ -156,30 +112,6 @@ class Kernels(Protocol):
     ) -> Tensor:
         """For each token, the weighted sum of those of its chosen experts that are here, plus `base`. It adds
         to their load. Without `choices` it makes them, for which `x` must not be quantized."""
-
-    def rope_store(
-        self, qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor
-    ) -> Tensor:
-        """Norms and rotates queries and keys, stores keys and values in their pages, returns the queries."""
-
-    def mla_store(
-        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
-    ) -> Tensor:
-        """Norms each latent, rotates the key at its end, and stores both. Returns queries that end in the
-        rotated `q_rope` [token, head, dim], with the part that meets the latent left to be filled in."""
-
-    def begin(
-        self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
-    ) -> Attend:
-        """Completes the decodes' inputs from their rows, and plans attention for them and the spans.
-
-        If `replayed`, a graph that captured the attention of one such step serves any other of its size.
-        """
-
-    def begin_expanded(self, spans: list[Span]) -> AttendExpanded | None:
-        """With MLA, if the spans are so long that this is faster. Then `begin` is not given them."""
-
-    def can_replay(self, spans: list[Span]) -> bool: ...
 
     def draw(
         self, logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor

@@ -26,6 +26,8 @@ class MoeConfig:
     num_groups: int = 1
     top_k_groups: int = 1
     shared_size: int = 0
+    beside_mlp: bool = False
+    """Whether those layers have their dense MLP too."""
 
     def __post_init__(self) -> None:
         group_size, rest = divmod(self.num_experts, self.num_groups)
@@ -56,3 +58,59 @@ class MlaConfig:
         absorbed = pairs * (2 * self.kv_lora_rank + self.qk_rope_head_dim)
         expanded = pairs * (made + self.qk_rope_head_dim) + start * self.kv_lora_rank * made
         return 2 * absorbed, 2 * expanded
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """Of the layers of one full or window group, over all ranks."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    softmax_scale: float
+    window: int = 0
+    """Unless zero, the positions that a token attends to, counting its own."""
+    mla: MlaConfig | None = None
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """The layers that are Gated DeltaNet, and its sizes. A group of value heads shares each key head."""
+
+    layers: tuple[int, ...]
+    num_key_heads: int
+    group: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def conv_size(self) -> int:
+        """A key head's query, key and values."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    @property
+    def matrix_size(self) -> int:
+        return self.group * self.key_dim * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        """The numbers that a sequence keeps for each key head."""
+        return self.matrix_size + (self.conv_width - 1) * self.conv_size
+
+    def recent_shape(self, tp: int, max_drafts: int) -> tuple[int, int, int]:
+        """Of a row's ring in one layer: room for the convolution's history, and two steps' tokens."""
+        return self.conv_width + 1 + 2 * max_drafts, self.num_key_heads // tp, self.conv_size + 2 * self.group
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What an MLP makes of its two projections."""
+
+    kind: str = "silu"
+    """silu: silu(gate) up. gelu_tanh: gelu(gate) up.
+    clamped: gate sigmoid(1.702 gate) (up + 1), with the gate at most `limit`, and `up` within it."""
+    limit: float = 0.0
+
+
+SILU = Activation()

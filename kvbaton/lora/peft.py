@@ -22,7 +22,8 @@ UNSUPPORTED = (
 PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """Other ways to start an adapter, such as PiSSA, also rewrite the model under it."""
 _TENSOR = re.compile(
-    r"(?:base_model\.model\.)?(model\.(?:text_model\.|language_model\.)?(layers\.\d+\.\w+\.\w+))\.lora_([AB])\.weight"
+    r"(?:base_model\.model\.)?((?:language_model\.model|model(?:\.text_model|\.language_model)?)\."
+    r"(layers\.\d+\.\w+\.\w+))\.lora_([AB])\.weight"
 )
 
 
@@ -37,16 +38,19 @@ class Term:
 
 def projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
     """(outputs, inputs) of all that an adapter may change: GQA, and MLPs without experts."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    gqa = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
-    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    hidden = config.hidden_size
     found: dict[str, tuple[int, int]] = {}
     for layer in range(config.layers):
-        if not config.mla:
-            found |= {f"model.layers.{layer}.self_attn.{name}_proj": shape for name, shape in gqa.items()}
-        if not config.is_sparse(layer):
-            found |= {f"model.layers.{layer}.mlp.{name}_proj": shape for name, shape in mlp.items()}
+        prefix = f"model.layers.{layer}"
+        if not config.mla and (shape := config.attention.get(config.kv_place(layer)[0])):
+            found |= {
+                f"{prefix}.self_attn.{name}": (size, hidden) for name, size in config.qkv_sizes(layer).items()
+            }
+            found[f"{prefix}.self_attn.o_proj"] = (hidden, shape.num_heads * shape.head_dim)
+        if config.has_mlp(layer):
+            inner = config.mlp_size(layer)
+            mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+            found |= {f"{prefix}.mlp.{name}_proj": sizes for name, sizes in mlp.items()}
     return found
 
 

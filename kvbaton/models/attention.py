@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from kvbaton.kernels.interface import Activations, HeadNorms
+from kv_messenger import KvKind
+from kvbaton.kernels.interface import Activations
+from kvbaton.kernels.kv_interface import Heads
 from kvbaton.kernels.shapes import MLA_NORM_EPS
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import column_parallel, row_parallel
@@ -14,26 +16,81 @@ from kvbaton.models.weights import OUTPUTS, Weights, dequantize
 class Gqa:
     """Groups of query heads share a KV head. With more ranks than KV heads, neighbours hold the same one."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, input_size: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        prefix: str,
+        layer: int,
+        input_size: int,
+        *,
+        sinks: bool = False,
+        norms_values: bool = False,
+    ) -> None:
         shard = weights.shard
-        q_size = config.num_heads * config.head_dim
-        kv_piece = shard.in_group(replicas=max(1, shard.tp // config.num_kv_heads))
-        kv = (config.num_kv_heads * config.head_dim, kv_piece)
-        outputs = {"q_proj": (q_size, shard.in_group()), "k_proj": kv, "v_proj": kv}
+        self._kind, self._index = config.kv_place(layer)
+        shape = config.attention[self._kind]
+        kv_piece = shard.in_group(replicas=max(1, shard.tp // shape.num_kv_heads))
+        outputs = {
+            name: (size, shard.in_group() if name == "q_proj" else kv_piece)
+            for name, size in config.qkv_sizes(layer).items()
+        }
         self.qkv = column_parallel(weights, prefix, input_size, outputs, config.qkv_bias)
-        self.head_norms = None
-        if config.qk_norm:
-            query, key = (weights.take(f"{prefix}.{name}_norm.weight", config.head_dim) for name in "qk")
-            self.head_norms = HeadNorms(query, key, config.norm_eps)
+        has_kv = "k_proj" in outputs
+        self._num_copied = 0
+        """The projection's last outputs, if those keys are the values too."""
+        if has_kv and "v_proj" not in outputs:
+            self._num_copied = len(kv_piece.of(shape.num_kv_heads)) * shape.head_dim
+
+        def norm(name: str) -> Tensor | None:
+            return weights.gain(f"{prefix}.{name}.weight", shape.head_dim, config) if config.qk_norm else None
+
+        storing = prefix if has_kv else f"model.layers.{config.layers_of(self._kind)[-1]}.self_attn"
+        self.heads = Heads(
+            query_norm=norm("q_norm"),
+            key_norm=norm("k_norm") if has_kv else None,
+            eps=config.norm_eps,
+            norms_values=norms_values,
+            has_gates=config.attention_gates,
+            has_kv=has_kv,
+            kv_scales=weights.kv_scales(storing),
+        )
+        self.sinks = None
+        if sinks:
+            self.sinks = weights.take(
+                f"{prefix}.sinks", shape.num_heads, piece=shard.in_group(), dtype=torch.float32
+            )
+        q_size = shape.num_heads * shape.head_dim
         self.out = row_parallel(weights, f"{prefix}.o_proj", q_size, config.hidden_size, config.output_bias)
 
-    def store(self, batch: ForwardBatch, x: Activations, kv: Tensor) -> Tensor:
-        """Writes the tokens' KV into its pages, and returns their queries."""
-        return batch.kernels.rope_store(self.qkv(batch, x), self.head_norms, batch.cos_sin, batch.inputs, kv)
+    @property
+    def takes_fp8(self) -> bool:
+        return self.qkv.takes_fp8
 
-    def attend(self, batch: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
+    def store(self, batch: ForwardBatch, x: Activations) -> list[Tensor]:
+        """Writes the tokens' KV into its pages. Returns what `attend` needs of each token."""
+        group = batch.groups[self._kind]
+        qkv = self.qkv(batch, x)
+        if self._num_copied:
+            qkv = torch.cat([qkv, qkv[:, -self._num_copied :]], 1)
+        queries = group.kernels.rope_store(
+            qkv, self.heads, group.cos_sin, batch.inputs, group.kv[self._index]
+        )
+        if not self.heads.has_gates:
+            return [queries]
+        _, num_heads, dim = queries.shape
+        return [queries, qkv[:, : 2 * num_heads * dim].unflatten(1, (num_heads, 2, dim))[:, :, 1]]
+
+    def attend(self, batch: ForwardBatch, stored: list[Tensor]) -> Tensor:
         """What this rank's heads add to the output."""
-        return self.out(batch, batch.attend(queries, kv).flatten(1))
+        group = batch.groups[self._kind]
+        kv = group.kv[self._index]
+        mixed = group.attend(stored[0], kv, self.sinks)
+        if self.heads.kv_scales is not None and kv.itemsize == 1:
+            mixed.mul_(self.heads.kv_scales[1])
+        if self.heads.has_gates:
+            mixed = batch.kernels.sigmoid_gate(mixed, stored[1])
+        return self.out(batch, mixed.flatten(1))
 
 
 class Mla:
@@ -44,8 +101,9 @@ class Mla:
     Only long chunks expand c into keys and values, since each then serves many queries.
     """
 
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, layer: int) -> None:
         assert config.mla
+        _, self._index = config.kv_place(layer)
         mla = self.mla = config.mla
         num_heads = config.num_heads
         whole, own_heads = weights.shard.whole, weights.shard.in_group()
@@ -63,33 +121,40 @@ class Mla:
         self.k_up, self.v_up = dequantize(up, weights.dtype).unflatten(0, (-1, sum(dims))).split(dims, 1)
         self.out = row_parallel(weights, f"{prefix}.o_proj", num_heads * mla.v_head_dim, config.hidden_size)
 
-    def store(self, batch: ForwardBatch, x: Activations, kv: Tensor) -> Tensor:
-        mla = self.mla
+    @property
+    def takes_fp8(self) -> bool:
+        return self.qkv.takes_fp8
+
+    def store(self, batch: ForwardBatch, x: Activations) -> list[Tensor]:
+        mla, group = self.mla, batch.groups[KvKind.FULL]
+        kv = group.kv[self._index]
         q, latent = self.qkv(batch, x).tensor_split([-mla.kv_lora_rank - mla.qk_rope_head_dim], 1)
         if mla.q_lora_rank:
             norm = batch.kernels.rms_norm_fp8 if self.q_up.takes_fp8 else batch.kernels.rms_norm
             q = self.q_up(batch, norm(q, self.q_norm, MLA_NORM_EPS, None))
         q_nope, q_rope = q.unflatten(1, (len(self.k_up), -1)).tensor_split([mla.qk_nope_head_dim], 2)
-        queries = batch.kernels.mla_store(q_rope, latent, self.kv_norm, batch.cos_sin, batch.inputs, kv)
+        queries = group.kernels.mla_store(q_rope, latent, self.kv_norm, group.cos_sin, batch.inputs, kv)
         rank, first = mla.kv_lora_rank, self._num_absorbed(batch, queries)
         if first:
             _by_head(q_nope[:first], self.k_up, out=queries[:first, :, :rank])
         if first < len(queries):  # These keep their own query, just before its rotary part.
             queries[first:, :, rank - mla.qk_nope_head_dim : rank] = q_nope[first:]
-        return queries
+        return [queries]
 
-    def attend(self, batch: ForwardBatch, queries: Tensor, kv: Tensor) -> Tensor:
+    def attend(self, batch: ForwardBatch, stored: list[Tensor]) -> Tensor:
+        [queries], group = stored, batch.groups[KvKind.FULL]
+        kv = group.kv[self._index]
         mla, first = self.mla, self._num_absorbed(batch, queries)
         values = queries.new_empty(*queries.shape[:2], mla.v_head_dim)
         if first:
-            _by_head(batch.attend(queries[:first], kv), self.v_up.mT, out=values[:first])
-        if batch.attend_expanded and first < len(queries):
+            _by_head(group.attend(queries[:first], kv), self.v_up.mT, out=values[:first])
+        if group.attend_expanded and first < len(queries):
             own = queries[first:, :, mla.kv_lora_rank - mla.qk_nope_head_dim :]
-            batch.attend_expanded(own, kv, self.k_up, self.v_up, values[first:])
+            group.attend_expanded(own, kv, self.k_up, self.v_up, values[first:])
         return self.out(batch, values.flatten(1))
 
     def _num_absorbed(self, batch: ForwardBatch, queries: Tensor) -> int:
-        return batch.num_decodes if batch.attend_expanded else len(queries)
+        return batch.num_decodes if batch.groups[KvKind.FULL].attend_expanded else len(queries)
 
 
 def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:

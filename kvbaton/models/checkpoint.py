@@ -15,7 +15,7 @@ from kvbaton.core.sampling import NEUTRAL, PENALTIES, Admission
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.config_keys import unread_generation_keys, unread_transformer_keys
 from kvbaton.models.overrides import Overrides, key_names, override_config
-from kvbaton.models.registry import find_family, find_vision
+from kvbaton.models.registry import find_family, find_vision, language_config
 from kvbaton.wire.v1 import generation_pb2
 
 PICKLE = "pytorch_model.bin"
@@ -155,7 +155,7 @@ class Checkpoint(Folder):
             self._generation_source = Folder(source, download_dir=self.download_dir, needs=GENERATION)
         try:
             self.vision = find_vision(self.read_json)
-            raw = self.vision.text_config if self.vision else self.read_json("config.json")
+            raw = self.vision.text_config if self.vision else language_config(self.read_json("config.json"))
             self.config = ModelConfig.parse(raw)
             self.unread_keys = unread_transformer_keys(raw, find_family(self.config.family))
         except (StartupError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -246,8 +246,9 @@ class Checkpoint(Folder):
     def eos_token_ids(self) -> frozenset[int]:
         """The three files that name one often disagree, and models emit any of them."""
         ids: list[Any] = []
-        for name in ("config.json", GENERATION):
-            value = self.read_json(name).get("eos_token_id")
+        raw = self.read_json("config.json")
+        for source in (raw, language_config(raw), self.read_json(GENERATION)):
+            value = source.get("eos_token_id")
             ids += value if isinstance(value, list) else [value]
         if self.tokenizer and "eos_token" in self.special_tokens:
             ids.append(self.tokenizer.token_to_id(self.special_tokens["eos_token"]))

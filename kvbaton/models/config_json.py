@@ -1,10 +1,12 @@
 """Reads the fields of `config.json` that families share, and refuses what kvbaton cannot run."""
 
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from kvbaton.core.errors import StartupError
 from kvbaton.kernels.shapes import FP8_BLOCK
-from kvbaton.models.config import ModelConfig
+from kvbaton.models.config import ModelConfig, WindowConfig
 
 Json = dict[str, Any]
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK] * 2, "activation_scheme": "dynamic"}
@@ -13,18 +15,33 @@ ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
+    "proportional": (),
 }
 
 
 def read_transformer(
-    raw: Json, family: str, default_positions: int = 32768, default_head_dim: int | None = None
+    raw: Json,
+    family: str,
+    default_positions: int = 32768,
+    default_head_dim: int | None = None,
+    *,
+    layer_types: Collection[str] = (),
+    rotary_share: float | None = None,
 ) -> ModelConfig:
-    """A dense model with GQA, in which a family then replaces what is its own."""
-    _refuse_unsupported(raw)
+    """A dense model with GQA, in which a family then replaces what is its own. It says which `layer_types` it
+    has besides full attention, and its default `partial_rotary_factor` if it has that key."""
+    _refuse_unsupported(raw, layer_types)
     num_heads = read_count(raw, "num_attention_heads")
     hidden_size = read_count(raw, "hidden_size")
     max_positions = read_count(raw, "max_position_embeddings", default_positions)
-    rope = _read_rope(raw, max_positions)
+    rope = read_rope(raw, max_positions)
+    share = rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) or rotary_share or 1
+    if share != 1:
+        if not (rotary_share or rope["rope_type"] == "proportional"):
+            raise _unsupported("a partial_rotary_factor")
+        if not 0 < share < 1:
+            raise StartupError(f"config.json: partial_rotary_factor must be from 0 to 1, not {share!r}")
+        rope["partial_rotary_factor"] = share
     if rope["rope_type"] == "yarn":
         max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return ModelConfig(
@@ -47,6 +64,28 @@ def read_transformer(
     )
 
 
+def find_layers(raw: Json, kind: str, num_layers: int, by_default: Callable[[int], bool]) -> tuple[int, ...]:
+    """Those of that kind, by `layer_types` if there is such a list."""
+    if not (types := raw.get("layer_types")):
+        return tuple(filter(by_default, range(num_layers)))
+    if len(types) != num_layers:
+        raise StartupError(f"config.json: layer_types has {len(types)} entries, for {num_layers} layers")
+    return tuple(layer for layer, each in enumerate(types) if each == kind)
+
+
+def with_window(config: ModelConfig, raw: Json, by_default: Callable[[int], bool], **own: Any) -> ModelConfig:
+    """`own` has the fields of `WindowConfig` in which those layers differ from the others."""
+    has_size = raw.get("sliding_window") is not None
+    layers = find_layers(
+        raw, "sliding_attention", config.layers, lambda layer: has_size and by_default(layer)
+    )
+    if not layers:
+        return config
+    size = read_count(raw, "sliding_window", least=2)
+    window = WindowConfig(layers, size, config.num_kv_heads, config.head_dim, config.rope)
+    return replace(config, window=replace(window, **own))
+
+
 def read_count(raw: Json, key: str, default: int | None = None, least: int = 1) -> int:
     value = default if raw.get(key) is None else raw[key]
     if not isinstance(value, int) or value < least:
@@ -61,7 +100,7 @@ def require(raw: Json, **supported: object) -> None:
             raise _unsupported(f"{key} = {raw[key]!r}")
 
 
-def _refuse_unsupported(raw: Json) -> None:
+def _refuse_unsupported(raw: Json, layer_types: Collection[str]) -> None:
     """Ignoring any of these would give wrong answers."""
     quantization = raw.get("quantization_config")
     if quantization and any(quantization.get(key) != value for key, value in BLOCK_FP8.items()):
@@ -69,19 +108,18 @@ def _refuse_unsupported(raw: Json) -> None:
     for key in ("compression_config", "quantization"):
         if raw.get(key):
             raise _unsupported(f"quantized weights other than FP8 in blocks of 128 x 128 ({key})")
-    if raw.get("use_sliding_window") or "sliding_attention" in (raw.get("layer_types") or ()):
-        raise _unsupported("sliding-window attention")
+    for kind in raw.get("layer_types") or ["sliding_attention"] * bool(raw.get("use_sliding_window")):
+        if kind not in ("full_attention", *layer_types):
+            raise _unsupported(f"layers of the type {kind!r:.60} in this architecture")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise _unsupported(f"the activation {raw['hidden_act']!r}")
-    if (raw | (raw.get("rope_parameters") or {})).get("partial_rotary_factor") not in (None, 1):
-        raise _unsupported("a partial_rotary_factor")
 
 
 def _unsupported(what: str) -> StartupError:
     return StartupError(f"config.json asks for {what}, which kvbaton does not support")
 
 
-def _read_rope(raw: Json, max_positions: int) -> Json:
+def read_rope(raw: Json, max_positions: int) -> Json:
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope: Json = {key: value for key, value in given.items() if value is not None}
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))

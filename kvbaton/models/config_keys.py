@@ -57,6 +57,7 @@ ASSUMED = {
 ROPE_READ = {
     "default": words(""),
     "linear": words("factor"),
+    "proportional": words("factor"),
     "llama3": words("factor low_freq_factor high_freq_factor"),
     "yarn": words("factor beta_fast beta_slow truncate mscale mscale_all_dim attention_factor attn_factor"),
 }
@@ -101,14 +102,17 @@ def unread_keys(
 
 def unread_transformer_keys(raw: Json, family: TextFamily, read: Collection[str] = ()) -> list[str]:
     """Of a language model that `family` has parsed."""
-    full_attention = {"layer_types": ["full_attention"] * raw["num_hidden_layers"]}
+    full_attention = {"layer_types": ["full_attention"] * raw.get("num_hidden_layers", 0)}
     found = unread_keys(raw, {*READ, *family.KEYS, *read}, full_attention | family.ASSUMED)
     name = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
-    rope = raw.get(name) or {}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    found += unread_keys(
-        rope, ROPE_SHARED | ROPE_READ[kind], {"factor": 1, "extrapolation_factor": 1}, f"{name}."
-    )
+    ropes = {name: raw.get(name) or {}}
+    if "full_attention" in ropes[name]:
+        ropes = {f"{name}.{layers}": rope or {} for layers, rope in ropes[name].items()}
+    for name, rope in ropes.items():
+        kind = rope.get("rope_type") or rope.get("type") or "default"
+        found += unread_keys(
+            rope, ROPE_SHARED | ROPE_READ[kind], {"factor": 1, "extrapolation_factor": 1}, f"{name}."
+        )
     usual = {"fmt": "e4m3", "scale_fmt": "float"}
     return found + unread_keys(
         raw.get("quantization_config") or {}, QUANTIZATION_READ, usual, "quantization_config."

@@ -9,19 +9,22 @@ from kvbaton.models.config_json import Json, read_count, read_transformer, requi
 from kvbaton.models.config_keys import words
 
 if TYPE_CHECKING:
-    from kvbaton.models.transformer import Blocks, Layer
+    from kvbaton.models.blocks import Blocks
+    from kvbaton.models.layers import Layer
 
-KEYS = words("""
-    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim rope_interleave
+EXPERT_KEYS = words("""
     scoring_func topk_method moe_layer_freq first_k_dense_replace n_routed_experts num_local_experts
     num_experts_per_tok moe_intermediate_size norm_topk_prob routed_scaling_factor n_group topk_group
     n_shared_experts num_nextn_predict_layers num_mtp_layers
+""")
+KEYS = EXPERT_KEYS | words("""
+    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim rope_interleave
 """)
 ASSUMED: Json = {}
 
 
 def parse(raw: Json) -> ModelConfig:
-    require(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, attention_bias=False)
+    require(raw, attention_bias=False)
     mla = MlaConfig(
         q_lora_rank=None if raw.get("q_lora_rank") is None else read_count(raw, "q_lora_rank"),
         kv_lora_rank=read_count(raw, "kv_lora_rank"),
@@ -32,9 +35,14 @@ def parse(raw: Json) -> ModelConfig:
     )
     stored_head = {"num_key_value_heads": 1, "head_dim": mla.kv_lora_rank + mla.qk_rope_head_dim}
     config = read_transformer(raw | stored_head, "deepseek_v3")
+    return replace(config, mla=mla, moe=read_experts(raw, config.layers))
+
+
+def read_experts(raw: Json, num_layers: int) -> MoeConfig:
+    require(raw, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     expert_size = read_count(raw, "moe_intermediate_size")
-    moe = MoeConfig(
-        layers=tuple(range(read_count(raw, "first_k_dense_replace", least=0), config.layers)),
+    return MoeConfig(
+        layers=tuple(range(read_count(raw, "first_k_dense_replace", least=0), num_layers)),
         num_experts=read_count(raw, "n_routed_experts", raw.get("num_local_experts")),
         top_k=read_count(raw, "num_experts_per_tok"),
         expert_size=expert_size,
@@ -44,7 +52,6 @@ def parse(raw: Json) -> ModelConfig:
         top_k_groups=read_count(raw, "topk_group"),
         shared_size=expert_size * read_count(raw, "n_shared_experts", least=0),
     )
-    return replace(config, mla=mla, moe=moe)
 
 
 def load_layer(blocks: "Blocks") -> "Layer":

@@ -36,24 +36,26 @@ class Dispatch(Protocol):
         """From a result for each token received, the DP group's sum for each of this rank's own."""
 
 
-def start_dispatch(batch: ForwardBatch, collectives: Collectives, x: Tensor, experts: Experts) -> Dispatch:
+def start_dispatch(
+    batch: ForwardBatch, collectives: Collectives, x: Tensor, experts: Experts, choices: Choices | None = None
+) -> Dispatch:
     if collectives.shard.expert_parallel and batch.dp_has_chunks:
-        return AllToAll(batch, collectives, x, experts)
-    return AllGather(batch, collectives, x, experts)
+        choices = choices or batch.kernels.choose_experts(x, experts)
+        return AllToAll(collectives, _Packing(batch, x, experts, choices), len(experts.down.values))
+    return AllGather(collectives, _Packing(batch, x, experts, choices), len(x), batch.dp_max_tokens)
 
 
 class AllToAll:
     """A token goes only to the ranks that hold its experts. The host waits for the counts, so no graph can
     capture this."""
 
-    def __init__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor, experts: Experts) -> None:
+    def __init__(self, collectives: Collectives, packing: "_Packing", experts_per_rank: int) -> None:
         shard = collectives.shard
         self._collectives = collectives
-        self._packing = _Packing(batch, x, experts, with_choices=True)
-        choices = self._packing.choices
-        assert choices
-        holders = choices.ids // len(experts.down.values)
-        peers = torch.arange(shard.tp_rank, shard.world, shard.tp, device=x.device)
+        self._packing = packing
+        assert packing.choices
+        holders = packing.choices.ids // experts_per_rank
+        peers = torch.arange(shard.tp_rank, shard.world, shard.tp, device=holders.device)
         self._goes = (holders == peers[:, None, None]).any(2)
         """[peer, token]"""
         ones = [1] * shard.dp
@@ -82,12 +84,14 @@ class AllGather:
     move these bytes too, and the choices besides.
     """
 
-    def __init__(self, batch: ForwardBatch, collectives: Collectives, x: Tensor, experts: Experts) -> None:
+    def __init__(
+        self, collectives: Collectives, packing: "_Packing", num_tokens: int, dp_max_tokens: int
+    ) -> None:
         self._collectives = collectives
-        self._num_tokens = len(x)
-        self._packing = _Packing(batch, x, experts, with_choices=False)
-        rows = self._packing.pack()
-        if missing := batch.dp_max_tokens - len(x):
+        self._num_tokens = num_tokens
+        self._packing = packing
+        rows = packing.pack()
+        if missing := dp_max_tokens - num_tokens:
             rows = functional.pad(rows, (0, 0, 0, missing))
         self._arriving = [collectives.dp_all_gather(rows)]
 
@@ -101,12 +105,12 @@ class AllGather:
 class _Packing:
     """Tokens as rows of 32-bit words, so that one collective carries their values, scales and choices."""
 
-    def __init__(self, batch: ForwardBatch, x: Tensor, experts: Experts, with_choices: bool) -> None:
+    def __init__(self, batch: ForwardBatch, x: Tensor, experts: Experts, choices: Choices | None) -> None:
         self._slab = max(batch.dp_max_tokens, SMALLEST_SLAB)
         self._dtype = x.dtype
         self._fp8 = experts.gate_up.scales is not None
         # The router needs a token in 16 bits, so the choices of one in FP8 must go with it.
-        self.choices = batch.kernels.choose_experts(x, experts) if with_choices or self._fp8 else None
+        self.choices = choices or (batch.kernels.choose_experts(x, experts) if self._fp8 else None)
         self._parts = [x]
         if self._fp8:
             quantized = batch.kernels.quantize(x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import Activations, LoraB, Matrix
+from kvbaton.kernels.shapes import SILU, Activation
 from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join, piece_slice
 
@@ -40,11 +42,14 @@ class Linear:
         y = batch.kernels.linear(x, self.weight, self.bias)
         return self._add_lora(batch, x, y, gated=False) if self.lora_b else y
 
-    def gated(self, batch: ForwardBatch, x: Activations, into: "Linear") -> Activations:
-        """SiLU of the first part times the second, as the input of `into`."""
+    def gated(
+        self, batch: ForwardBatch, x: Activations, into: "Linear", activation: Activation
+    ) -> Activations:
+        """The activation of its two parts, as the input of `into`."""
         if self.lora_b:
+            assert activation == SILU
             return self._add_lora(batch, x, batch.kernels.linear(x, self.weight, self.bias), gated=True)
-        return batch.kernels.gated_linear(x, self.weight, self.bias, into.takes_fp8)
+        return batch.kernels.gated_linear(x, self.weight, self.bias, into.takes_fp8, activation)
 
     def _add_lora(self, batch: ForwardBatch, x: Activations, y: Tensor, gated: bool) -> Tensor:
         assert self.lora_b
@@ -72,7 +77,15 @@ def column_parallel(
     weights: Weights, prefix: str, input_size: int, outputs: dict[str, tuple[int, Piece]], bias: bool = False
 ) -> Linear:
     """Several projections of one input as one GEMM. `outputs` has each one's size, and this rank's piece."""
-    named = [(f"{prefix}.{name}", size, piece) for name, (size, piece) in outputs.items()]
+    listed = [(name, size, piece) for name, (size, piece) in outputs.items()]
+    return fused_projections(weights, prefix, input_size, listed, bias)
+
+
+def fused_projections(
+    weights: Weights, prefix: str, input_size: int, outputs: list[tuple[str, int, Piece]], bias: bool = False
+) -> Linear:
+    """The same, where a projection may come in several pieces."""
+    named = [(f"{prefix}.{name}", size, piece) for name, size, piece in outputs]
     each = [weights.matrix(f"{name}.weight", size, input_size, piece, OUTPUTS) for name, size, piece in named]
     biases = [weights.take(f"{name}.bias", size, piece=piece) for name, size, piece in named if bias]
     parts = [Part(name, piece_slice(piece, size), slice(0, input_size)) for name, size, piece in named]
@@ -91,6 +104,6 @@ def linears(part: object) -> Iterator[Linear]:
     """All that a part of a model holds, however deep."""
     if isinstance(part, Linear):
         yield part
-    elif not isinstance(part, Tensor):
+    elif not isinstance(part, Tensor | Enum):
         for each in part if isinstance(part, list) else getattr(part, "__dict__", {}).values():
             yield from linears(each)

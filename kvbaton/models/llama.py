@@ -7,7 +7,8 @@ from kvbaton.models.config import ModelConfig
 from kvbaton.models.config_json import Json, read_transformer
 
 if TYPE_CHECKING:
-    from kvbaton.models.transformer import Blocks, Layer
+    from kvbaton.models.blocks import Blocks
+    from kvbaton.models.layers import Layer
 
 KEYS = frozenset({"mlp_bias"})
 ASSUMED: Json = {}

@@ -7,7 +7,7 @@ from kvbaton.models.collectives import Collectives
 from kvbaton.models.progress import Reported
 from kvbaton.models.sources import Source, open_source
 from kvbaton.models.transformer import Transformer
-from kvbaton.models.weights import Weights
+from kvbaton.models.weights import Weights, find_root
 
 
 def load_model(
@@ -24,6 +24,6 @@ def read_model(
     """As `load_model`, with the tensors of `source`."""
     config = checkpoint.config
     config.check_split(collectives.shard)
-    root = checkpoint.vision.text_prefix if checkpoint.vision else "model."
+    root = find_root(source)
     weights = Weights(Reported(source, config.layers), collectives.shard, config.fp8, dtype, device, root)
     return Transformer(config, weights, collectives), int(weights.fingerprint)

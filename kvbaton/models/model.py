@@ -6,7 +6,29 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvbaton.kernels.interface import Attend, AttendExpanded, Kernels
+from kv_messenger import KvKind
+from kvbaton.kernels.interface import Kernels
+from kvbaton.kernels.kv_interface import Attend, AttendExpanded, Attention, Recur
+from kvbaton.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class PagedGroup:
+    """A full or a window group, in one forward pass."""
+
+    kernels: Attention
+    kv: list[Tensor]
+    cos_sin: Tensor
+    attend: Attend
+    attend_expanded: AttendExpanded | None = None
+    """If given, it serves the spans, and `attend` only the decodes before them."""
+
+
+@dataclass(frozen=True)
+class StateGroup:
+    recur: Recur
+    pages: list[Tensor]
+    recent: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -15,15 +37,14 @@ class ForwardBatch:
 
     kernels: Kernels
     inputs: Tensor
-    kv: list[Tensor]
-    attend: Attend
+    groups: dict[KvKind, PagedGroup]
     layer_done: Callable[[], None]
     """Call once a layer's KV is stored on every rank of the TP group."""
     wants_hidden: bool
     """If not, the pass is run for its KV alone. The same on all ranks."""
     dp_max_tokens: int
     """The length of the longest `inputs` among the DP ranks."""
-    cos_sin: Tensor
+    state: StateGroup | None = None
     taps: tuple[int, ...] = ()
     tapped: dict[int, Tensor] = field(default_factory=dict)
     """The pass leaves here the residual stream after as many layers as each tap says."""
@@ -33,9 +54,9 @@ class ForwardBatch:
     """Unless zero, only the decodes need a hidden state, and they are within this many first tokens."""
     dp_has_chunks: bool = False
     """Whether some DP rank has a chunk of a prompt. Then no DP rank's pass is a graph."""
-    attend_expanded: AttendExpanded | None = None
-    """If given, it serves the spans, and `attend` only the `num_decodes` tokens before them."""
     num_decodes: int = 0
+    per_layer_inputs: list[Tensor] = field(default_factory=list)
+    """The embedding leaves them here, if the model has them."""
 
     def tap(self, num_layers: int, residual: Tensor) -> None:
         if num_layers in self.taps:
@@ -43,10 +64,11 @@ class ForwardBatch:
 
 
 class Model(Protocol):
+    @property
+    def config(self) -> ModelConfig: ...
+
     def forward(self, batch: ForwardBatch) -> Tensor | None:
         """The last layer's normed hidden state of every token that it is wanted for."""
 
     def logits(self, kernels: Kernels, hidden: Tensor, out: Tensor) -> None:
         """Over the whole vocabulary. Every rank of the TP group calls it."""
-
-    def cos_sin(self, num_positions: int) -> Tensor: ...

@@ -12,4 +12,5 @@ load_layer = llama.load_layer
 
 
 def parse(raw: Json) -> ModelConfig:
-    return replace(read_transformer(raw, "qwen3", default_head_dim=128), qk_norm=True)
+    config = read_transformer(raw, "qwen3", default_head_dim=128, layer_types=["sliding_attention"])
+    return qwen2.with_late_window(replace(config, qk_norm=True), raw)

@@ -12,8 +12,9 @@ from kvbaton.core.errors import StartupError
 from kvbaton.models.vision import Vision
 
 if TYPE_CHECKING:
+    from kvbaton.models.blocks import Blocks
     from kvbaton.models.config import ModelConfig
-    from kvbaton.models.transformer import Blocks, Layer
+    from kvbaton.models.layers import Layer
 
 
 class Entry(NamedTuple):
@@ -22,12 +23,34 @@ class Entry(NamedTuple):
     has_vision: bool = False
 
 
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""Models of which only the language model is served, with its type if their `text_config` names none."""
+INHERITED = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+"""What a language model takes from the top of `config.json`."""
+
+
 FAMILIES = {
     "llama": Entry("LlamaForCausalLM", "kvbaton.models.llama"),
     "qwen2": Entry("Qwen2ForCausalLM", "kvbaton.models.qwen2"),
     "qwen3": Entry("Qwen3ForCausalLM", "kvbaton.models.qwen3"),
     "qwen3_moe": Entry("Qwen3MoeForCausalLM", "kvbaton.models.qwen3_moe"),
     "deepseek_v3": Entry("DeepseekV3ForCausalLM", "kvbaton.models.deepseek_v3"),
+    "glm4_moe": Entry("Glm4MoeForCausalLM", "kvbaton.models.glm4_moe"),
+    "mistral": Entry("MistralForCausalLM", "kvbaton.models.mistral"),
+    "ministral": Entry("MinistralForCausalLM", "kvbaton.models.mistral"),
+    "mixtral": Entry("MixtralForCausalLM", "kvbaton.models.mixtral"),
+    "gpt_oss": Entry("GptOssForCausalLM", "kvbaton.models.gpt_oss"),
+    "gemma3_text": Entry("Gemma3ForCausalLM", "kvbaton.models.gemma3"),
+    "gemma4_text": Entry("Gemma4ForCausalLM", "kvbaton.models.gemma4"),
+    "qwen3_next": Entry("Qwen3NextForCausalLM", "kvbaton.models.qwen3_next"),
+    "qwen3_5_text": Entry("Qwen3_5ForCausalLM", "kvbaton.models.qwen3_5"),
+    "qwen3_5_moe_text": Entry("Qwen3_5MoeForCausalLM", "kvbaton.models.qwen3_5"),
     "idefics3": Entry("Idefics3ForConditionalGeneration", "kvbaton.models.smolvlm", has_vision=True),
 }
 """By the `model_type` of `config.json`."""
@@ -51,6 +74,14 @@ def find_family(name: str) -> TextFamily:
             return importlib.import_module(entry.module)
     known = ", ".join(entry.architecture for entry in FAMILIES.values())
     raise StartupError(f"config.json: unknown architecture {name!r}; kvbaton has {known}")
+
+
+def language_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """A whole `config.json`, or its language model's part."""
+    if not (model_type := WRAPPERS.get(str(raw.get("model_type")))) or "text_config" not in raw:
+        return raw
+    inherited = {key: raw[key] for key in INHERITED if raw.get(key) is not None}
+    return {"model_type": model_type} | raw["text_config"] | inherited | {"architectures": None}
 
 
 def find_vision(read_json: Callable[[str], dict[str, Any]]) -> Vision | None:

@@ -11,7 +11,10 @@ def cos_sin(rope: dict[str, Any], head_dim: int, num_positions: int) -> Tensor:
     """[position, cosines then sines], in float32."""
     frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
     kind = rope["rope_type"]
-    if kind != "default":
+    if kind == "proportional":  # The slowest pairs do not turn at all.
+        frequency[int(rope.get("partial_rotary_factor", 1) * head_dim // 2) :] = 0
+        frequency /= rope.get("factor", 1)
+    elif kind != "default":
         # Each scaling keeps a share of a frequency as it is, and slows the rest by the factor.
         kept: Tensor | float = 0.0
         if kind != "linear":

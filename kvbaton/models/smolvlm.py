@@ -9,6 +9,7 @@ from PIL.Image import Image, Resampling
 from kvbaton.core.errors import StartupError
 from kvbaton.models.config_json import read_count
 from kvbaton.models.config_keys import unread_keys, words
+from kvbaton.models.registry import INHERITED
 from kvbaton.models.scaling import scale
 from kvbaton.models.vision import Encoder
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from kvbaton.models.weights import Weights
 
 AROUND, IMAGE = "<fake_token_around_image>", "<image>"
-INHERITED = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-"""What the language model takes from the top of `config.json`."""
 USUAL = {
     **dict.fromkeys(("do_image_splitting", "do_normalize", "do_rescale", "do_resize"), True),
     "resample": Resampling.LANCZOS,
@@ -40,7 +39,6 @@ UNUSED_TEXT_KEYS = words("perceiver_config pixel_shuffle_factor")
 
 
 class Family:
-    text_prefix = "model.text_model."
     placeholder = IMAGE
 
     def __init__(self, read_json: Callable[[str], dict[str, Any]]) -> None:

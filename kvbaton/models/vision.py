@@ -28,8 +28,6 @@ class Vision(Protocol):
     text_config: dict[str, Any]
     unread_keys: list[str]
     """Those of `config.json` outside `text_config`, as `config_keys.py` finds them."""
-    text_prefix: str
-    """What the language model's tensors have in place of `model.`."""
     placeholder: str
     """What the chat template writes for an image."""
     token_id: int

@@ -7,11 +7,14 @@ from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Piece, Shard
 from kvbaton.kernels.interface import Matrix
 from kvbaton.kernels.shapes import FP8_BLOCK
+from kvbaton.models.config import ModelConfig
 from kvbaton.models.fingerprint import Fingerprint
 from kvbaton.models.sources import SCALES, Dummies, Source
 
 OUTPUTS, INPUTS = 0, 1
 """The axes of a matrix."""
+OLD_ROOT = "language_model.model."
+ROOTS = ("model.", "model.language_model.", "model.text_model.", OLD_ROOT)
 
 
 class Weights:
@@ -37,6 +40,25 @@ class Weights:
     ) -> Tensor:
         """All of a tensor, or a piece of its first axis."""
         return self._read(name, shape, piece or self.shard.whole, 0).to(dtype or self.dtype)
+
+    def gain(self, name: str, size: int, config: ModelConfig) -> Tensor:
+        """Of a norm. One that is stored less its offset stays in float32, where adding that loses nothing."""
+        if not config.norm_offset:
+            return self.take(name, size)
+        return self.take(name, size, dtype=torch.float32) + config.norm_offset
+
+    def take_stacked(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
+        """A part of a tensor whose first axis is the experts. No other rank takes that part."""
+        slices = tuple(slice(each.start, each.stop) for each in part)
+        tensor = self._source.read(self._stored(name), shape, slices, False)
+        row, column = [*(each.start for each in part[1:]), 0][:2]
+        for expert, own in zip(part[0], () if tensor.is_meta else tensor, strict=False):
+            self.fingerprint.add(f"{name}.{expert}", own, row, column)
+        return tensor.to(self.dtype)
+
+    def kv_scales(self, prefix: str) -> Tensor | None:
+        """What an attention layer's FP8 keys and values are multiplied by, if the checkpoint says."""
+        return None
 
     def matrix(self, name: str, outputs: int, inputs: int, piece: Piece, axis: int) -> Matrix:
         """A projection, which the checkpoint may hold in FP8."""
@@ -64,7 +86,14 @@ class Weights:
         return tensor
 
     def _stored(self, name: str) -> str:
+        if name.startswith("lm_head.") and self._root == OLD_ROOT:
+            return f"language_model.{name}"
         return name.replace("model.", self._root, 1) if name.startswith("model.") else name
+
+
+def find_root(source: Source) -> str:
+    """Where a checkpoint has its language model."""
+    return next((root for root in ROOTS if f"{root}norm.weight" in source), ROOTS[0])
 
 
 def piece_slice(piece: Piece, size: int) -> slice:

@@ -12,7 +12,7 @@ def report_load(
     """For any thread. DP ranks compute side by side, so their room adds up."""
     step_tokens, token_seconds = sizer.prefill_pace
     num_seqs = sum(each.num_reserved_seqs for each in schedulers) / len(schedulers)
-    num_pages = sum(each.pool.in_use for each in schedulers) / len(schedulers)
+    kv_usage = sum(each.kv_usage for each in schedulers) / len(schedulers)
     first = schedulers[0]
     target = sizer.current_target
     num_steps = max(
@@ -23,7 +23,7 @@ def report_load(
         step_tokens=step_tokens * len(schedulers),
         token_seconds=token_seconds / len(schedulers),
         link_token_seconds=link_token_seconds,
-        fullness=max(sizer.decode_share, num_seqs / first.max_num_seqs, num_pages / first.num_pages),
+        fullness=max(sizer.decode_share, num_seqs / first.max_num_seqs, kv_usage),
         role_seconds=role_seconds,
         step_overhead=sizer.decode_seconds(Work(tokens=1)) / target,
         stream_seconds=num_steps * target if num_steps else 0.0,

@@ -59,10 +59,10 @@ class StateCollector:
         def counter(name: str, text: str, read: Callable[[Scheduler], float]) -> Metric:
             return CounterMetricFamily(f"kvbaton_{name}", text, sum(map(read, self.schedulers)))
 
-        pages = sum(each.pool.total for each in self.schedulers)
+        num_ranks = len(self.schedulers)
         yield gauge("num_requests_running", "Sequences in the batch.", lambda s: len(s.running))
         yield gauge("num_requests_waiting", "Sequences that wait for pages.", lambda s: len(s.waiting))
-        yield gauge("kv_cache_usage_perc", "Share of pages in use, 0 to 1.", lambda s: s.pool.in_use / pages)
+        yield gauge("kv_cache_usage_perc", "Share of pages in use, 0 to 1.", lambda s: s.kv_usage / num_ranks)
         yield gauge("kv_cache_pages", "Pages in the pool.", lambda s: s.pool.total)
         yield counter("num_preemptions", "Sequences that lost their pages.", lambda s: s.num_preemptions)
         yield counter(

@@ -54,7 +54,7 @@ class Node:
 
     @property
     def pages_in_use(self) -> int:
-        return sum(scheduler.pool.in_use for scheduler in self.schedulers)
+        return sum(pool.in_use for scheduler in self.schedulers for pool in scheduler.pools.values())
 
     def finish(self, sequence: Sequence) -> None:
         self.schedulers[sequence.dp_rank].finish(sequence)

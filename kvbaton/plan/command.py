@@ -95,7 +95,7 @@ def make_setup(model: ModelConfig, profile: Profile, link_gbps: float) -> Setup:
         raise StartupError(f"the profile is of {profile.shape!r}, and this model is {shape_of(model)!r}")
     if profile.kv_dtype not in ELEMENT_BYTES:
         raise StartupError(f"the profile's kv_dtype must be one of {', '.join(ELEMENT_BYTES)}")
-    token = model.page_layout(Shard(profile.gpus, 1, 0, True), 1, profile.kv_dtype)
+    token = model.page_layouts(Shard(profile.gpus, 1, 0, True), 1, profile.kv_dtype)[0]
     return Setup(profile, model.layers, token.bytes * profile.gpus, link_gbps * 1e9 / 8 * profile.gpus)
 
 

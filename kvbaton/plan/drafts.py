@@ -20,7 +20,7 @@ class SimulatedDrafts:
 
     def planner(self, max_num_seqs: int, metrics: NodeMetrics) -> DraftPlanner:
         sizes = Sizes(
-            kv_groups=[],
+            target_groups=[],
             max_model_len=0,
             vocab_size=0,
             max_num_batched_tokens=0,

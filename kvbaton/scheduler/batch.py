@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kv_messenger import KvKind
 from kvbaton.scheduler.sequence import Sequence
 
 
@@ -15,6 +16,12 @@ class Chunk(NamedTuple):
     @property
     def num_tokens(self) -> int:
         return self.end - self.start
+
+
+class PageCopy(NamedTuple):
+    kind: KvKind
+    source: int
+    target: int
 
 
 @dataclass(kw_only=True)
@@ -29,8 +36,10 @@ class Batch:
     """The decodes that need token masks."""
     late: set[Sequence] = field(default_factory=set)
     """Those whose masks were not there in time. They draw no token, and run the same position again later."""
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    """(from, to) pages, copied before the step."""
+    copies: list[PageCopy] = field(default_factory=list)
+    """Made before the step. The batch holds their sources."""
+    snapshots: dict[Chunk, list[tuple[int, int]]] = field(default_factory=dict)
+    """(position, page): where a chunk leaves a copy of its state, for the prefix cache."""
     loras: dict[int, Hashable] = field(default_factory=dict)
     """The adapters to load before the step, by slot."""
     query_len: int = 1

@@ -41,6 +41,9 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def find(self, name: Hashable) -> int | None:
+        return self._by_hash.get(name)
+
     def cache(self, page: int, name: Hashable) -> None:
         """The page is held, complete, and never written again. Of two equal pages the first stays."""
         if name not in self._by_hash and page not in self._hashes:
@@ -76,6 +79,11 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._empty.append(page)
+
+    def evict_first(self, page: int) -> None:
+        """If nobody holds it: a cached page that is unlikely to be asked for."""
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

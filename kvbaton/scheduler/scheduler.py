@@ -1,6 +1,7 @@
 """Continuous batching over paged KV: admission, prefix reuse, chunked prefill, preemption and zombies.
 
 - A sequence is admitted with pages for all of its tokens, and takes more as it decodes.
+- A window or state group has a pool of its own. A prefix hit ends where every group can go on.
 - A request starts with as many of its samples as there is room for, so it never holds up a queue by its `n`.
 - A page is cached once a committed step or a complete transfer has filled it with tokens that count.
 - Pages are reserved in `schedule` and tokens counted in `commit`, which may run a step behind.
@@ -15,14 +16,18 @@ import itertools
 import math
 from bisect import insort
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from kvbaton.scheduler.batch import Batch, Chunk
+from kv_messenger import KvKind, Layout
+from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
+from kvbaton.scheduler.bounded import BoundedGroup, resume_points
 from kvbaton.scheduler.draft_catch_up import DraftCatchUp
 from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.sequence import Sequence, Status
+from kvbaton.scheduler.states import StatePages
+from kvbaton.scheduler.windows import WindowPages
 
 PATIENCE = 4
 """A prompt can be overtaken until this many times its length has arrived, counting its own tokens."""
@@ -43,10 +48,19 @@ class Scheduler:
     draft_rests: bool = False
     """Whether a step that makes no drafts leaves a gap in the draft's KV."""
     max_loras: int = 0
+    bounded_groups: list[Layout] = field(default_factory=list)
+    """The window and state groups, each with as many pages as sequences can have."""
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode must fit in a step"
         self.pool = PagePool(self.num_pages)
+        self._groups: list[BoundedGroup] = [
+            WindowPages(each, self.max_drafts, self.max_num_batched_tokens)
+            if each.kind is KvKind.WINDOW
+            else StatePages(each)
+            for each in self.bounded_groups
+        ]
+        self.pools = {KvKind.FULL: self.pool} | {group.kind: group.pool for group in self._groups}
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []
@@ -66,6 +80,11 @@ class Scheduler:
     @property
     def has_streams(self) -> bool:
         return len(self._free_rows) < self.max_num_seqs
+
+    @property
+    def kv_usage(self) -> float:
+        """Of the fullest pool, the share that is not free for new sequences. For any thread."""
+        return max([self.pool.in_use / self.num_pages, *(group.usage for group in self._groups)])
 
     @property
     def backlog(self) -> int:
@@ -96,6 +115,10 @@ class Scheduler:
                 continue
             cached = self.match(sequence) if num_seqs else []
             missing = -(-len(sequence.tokens) // self.page_size) - len(cached)
+            fetch_end = self.fetch_end(sequence) if self._prefills_remotely(sequence, len(cached)) else None
+            num_seqs = min(
+                [num_seqs, *(each.room(sequence, len(cached), fetch_end) for each in self._groups)]
+            )
             # A page stays spare for each admitted sequence, so that newcomers do not starve those that run.
             if not num_seqs or missing + self.pool.unheld(cached) + self.num_reserved_seqs > self.pool.free:
                 victim = self._victim()
@@ -109,7 +132,8 @@ class Scheduler:
             sequence.pages = cached + self.pool.allocate(missing)
             sequence.num_reserved_seqs = num_seqs
             self.num_reserved_seqs += num_seqs
-            if self._prefills_remotely(sequence):
+            self._admit_to_groups(sequence, fetch_end)
+            if fetch_end is not None:
                 sequence.status = Status.RECEIVING
                 sequence.inflight_refs = 1
                 self.receiving.add(sequence)
@@ -121,10 +145,19 @@ class Scheduler:
         """The pages that the prefix cache has for it now."""
         if not sequence.hashes or sequence.wants_prompt_logprobs:
             return []
-        pages = self.pool.match(sequence.hashes.of_prompt(sequence.tokens))
+        hashes = sequence.hashes.of_prompt(sequence.tokens)
+        pages = self.pool.match(hashes)
         if self._catch_up and sequence.serves_peer:  # A peer would not know to fill the draft's gaps.
-            return pages[: self._catch_up.count_whole(pages)]
+            del pages[self._catch_up.count_whole(pages) :]
+        while (count := min([len(pages), *(each.reach(hashes, len(pages)) for each in self._groups)])) < len(
+            pages
+        ):
+            del pages[count:]
         return pages
+
+    def clear_cache(self) -> None:
+        for pool in self.pools.values():
+            pool.clear_cache()
 
     def fetch_end(self, sequence: Sequence) -> int:
         """Up to where its peer is asked for KV. The last token is always computed here."""
@@ -135,6 +168,9 @@ class Scheduler:
         """A transfer is over and nothing more can land. If it is not complete, the node prefills."""
         self.receiving.remove(sequence)
         if sequence.status is Status.RECEIVING:
+            complete = complete and self.fetch_end(sequence) > sequence.num_computed_tokens
+            for group in self._groups:
+                group.received(sequence, complete)
             if complete:
                 sequence.num_computed_tokens = self.fetch_end(sequence)
                 self._offer(sequence, sequence.num_computed_tokens)
@@ -165,9 +201,9 @@ class Scheduler:
         budget = self.max_num_batched_tokens - len(batch.decodes)
         for sequence in sorted(prefilling, key=_prompt_turn):
             start, last = sequence.num_computed_tokens, len(sequence.tokens) - 1
-            if not (count := min(budget, limit(batch, start)) if limit else budget):
+            count = min(budget, limit(batch, start)) if limit else budget
+            if not (chunk := self._add_chunk(batch, sequence, count)):
                 break
-            chunk = _add_chunk(batch, sequence, count)
             budget -= chunk.num_tokens
             # Siblings copy the tail page before a step, so they must wait for the next one.
             ready = chunk.end == last and budget and not sequence.siblings
@@ -191,6 +227,11 @@ class Scheduler:
         has ended, and none after a stop token."""
         for chunk in batch.chunks:
             self._offer(chunk.sequence, chunk.end)
+            for position, page in batch.snapshots.get(chunk, ()):
+                assert chunk.sequence.hashes
+                states = self.pools[KvKind.STATE]
+                states.cache(page, chunk.sequence.hashes.values[position // self.page_size - 1])
+                states.release([page])
         counts = []
         for sequence, new_tokens in zip(batch.decodes, tokens, strict=True):
             sequence.num_computed_tokens -= batch.query_len - len(new_tokens)  # Rejected drafts.
@@ -206,7 +247,8 @@ class Scheduler:
                 self._offer(sequence, len(sequence.tokens) - 1)
         for sequence in batch.sequences:
             self._unref(sequence)
-        self.pool.release([source for source, _ in batch.copies])
+        for copy in reversed(batch.copies):
+            self.pools[copy.kind].release([copy.source])
         return counts
 
     def prompts(self) -> list[Sequence]:
@@ -218,9 +260,11 @@ class Scheduler:
         of those waits for its commit, and no other step takes a sequence until `commit_lane`."""
         batch = Batch()
         for sequence in prompts:
-            if not budget or sequence.inflight_refs > sequence.lane_refs:
+            if sequence.inflight_refs > sequence.lane_refs:
                 break
-            budget -= _add_chunk(batch, sequence, budget).num_tokens
+            if not (chunk := self._add_chunk(batch, sequence, budget)):
+                break
+            budget -= chunk.num_tokens
             sequence.inflight_refs += 1
             sequence.lane_refs += 1
         return batch
@@ -230,9 +274,30 @@ class Scheduler:
             chunk.sequence.lane_refs -= 1
         self.commit(batch, tokens=[])
 
-    def _prefills_remotely(self, sequence: Sequence) -> bool:
+    def _add_chunk(self, batch: Batch, sequence: Sequence, max_tokens: int) -> Chunk | None:
+        start = sequence.num_computed_tokens
+        end = min(
+            [start + max_tokens, len(sequence.tokens) - 1, *(each.limit(sequence) for each in self._groups)]
+        )
+        if end <= start:
+            return None
+        chunk = Chunk(sequence, start, end)
+        batch.chunks.append(chunk)
+        sequence.num_computed_tokens = end
+        for group in self._groups:
+            group.add_chunk(chunk, batch)
+        return chunk
+
+    def _admit_to_groups(self, sequence: Sequence, fetch_end: int | None) -> None:
+        if self._groups and sequence.hashes:
+            num_shared = len(self.pool.match(sequence.hashes.of_prompt(sequence.tokens)))
+            sequence.resume_points = resume_points(len(sequence.tokens), num_shared, self.page_size)
+        for group in self._groups:
+            group.admit(sequence, fetch_end)
+
+    def _prefills_remotely(self, sequence: Sequence, num_cached_pages: int) -> bool:
         """A few tokens are sooner computed here, unless the vision encoder would have to run for them."""
-        start = sequence.num_cached_tokens
+        start = num_cached_pages * self.page_size
         is_long = self.fetch_end(sequence) + 1 - start >= max(2, self.min_remote_prefill)
         return sequence.has_prefiller and (is_long or bool(sequence.images_from(start)))
 
@@ -254,13 +319,14 @@ class Scheduler:
         """That many positions have their final KV, so the pages that they fill go to the prefix cache."""
         first, end = sequence.num_offered_pages, num_tokens // self.page_size
         sequence.num_offered_pages = max(first, end)
-        if not sequence.hashes:
-            return
-        hashes = sequence.hashes.extend(sequence.tokens, end)
-        for index in range(first, end):
-            self.pool.cache(sequence.pages[index], hashes[index])
-        if self._catch_up:
-            self._catch_up.offered(sequence, first, end)
+        if sequence.hashes:
+            hashes = sequence.hashes.extend(sequence.tokens, end)
+            for index in range(first, end):
+                self.pool.cache(sequence.pages[index], hashes[index])
+            if self._catch_up:
+                self._catch_up.offered(sequence, first, end)
+        for group in self._groups:
+            group.offer(sequence, first, end)
 
     def _decode(self, sequence: Sequence, batch: Batch) -> bool:
         if sequence.num_computed_tokens + 1 >= sequence.max_length:  # Steps in flight count against it.
@@ -270,8 +336,13 @@ class Scheduler:
         if sequence.siblings:
             self._fork(sequence)
         missing = self._missing_pages(sequence, batch)
+        for group in self._groups:  # Its chunks in flight may hold all that it can have.
+            if group.limit(sequence) < (len(sequence.pages) + missing) * self.page_size:
+                return False
         if (missing or sequence.row < 0) and not self._give_pages(sequence, missing, batch):
             return False
+        for group in self._groups:
+            group.add_decode(sequence, batch)
         if sequence.row < 0:
             sequence.row = self._free_rows.pop()
             sequence.tokens = list(sequence.tokens)  # Its siblings may have the same list.
@@ -301,12 +372,15 @@ class Scheduler:
             sibling.num_computed_tokens = sequence.num_computed_tokens
             sibling.num_offered_pages = sequence.num_offered_pages
             sibling.num_reserved_seqs = 1
+            sibling.resume_points = sequence.resume_points
             sibling.draft_gap = sequence.draft_gap
             self.pool.retain(sibling.pages)
             self._hold_lora(sibling)
             self._run(sibling)
-        sequence.siblings = []
         sequence.num_reserved_seqs = 1
+        for group in self._groups:
+            group.fork(sequence, sequence.siblings[:num_forks])
+        sequence.siblings = []
 
     def _give_pages(self, sequence: Sequence, count: int, batch: Batch) -> bool:
         """All or none. A sequence that starts to decode also needs a tail page that no sibling has."""
@@ -321,7 +395,7 @@ class Scheduler:
             self._preempt(victim)
         pages = self.pool.allocate(needed)
         if copies_tail:  # The batch takes over this sequence's reference to the shared page.
-            batch.copies.append((sequence.pages.pop(), pages[0]))
+            batch.copies.append(PageCopy(KvKind.FULL, sequence.pages.pop(), pages[0]))
         sequence.pages += pages
         return True
 
@@ -359,6 +433,8 @@ class Scheduler:
         self._zombies.discard(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
+        for group in self._groups:
+            group.free(sequence)
         if sequence.row >= 0:
             self._free_rows.append(sequence.row)
             sequence.row = -1
@@ -371,11 +447,3 @@ class Scheduler:
 
 def _prompt_turn(sequence: Sequence) -> tuple[int, int]:
     return sequence.priority, sequence.tokens_before + PATIENCE * sequence.num_uncomputed_tokens
-
-
-def _add_chunk(batch: Batch, sequence: Sequence, max_tokens: int) -> Chunk:
-    start = sequence.num_computed_tokens
-    chunk = Chunk(sequence, start, start + min(max_tokens, sequence.num_uncomputed_tokens))
-    batch.chunks.append(chunk)
-    sequence.num_computed_tokens = chunk.end
-    return chunk

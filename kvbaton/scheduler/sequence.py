@@ -54,6 +54,14 @@ class Sequence:
     turn: float = 0.0
     """Its place in the queue, among those of its priority."""
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    """From the first position, with -1 for those that it does not hold."""
+    states: list[int] = field(default_factory=list)
+    """The page of its recurrent state, and then those for its siblings."""
+    state_source: int = -1
+    """The page from which its next step copies its state, if that is not in its own yet."""
+    resume_points: list[int] = field(default_factory=list)
+    """The page boundaries at which a later prompt is likely to part from it."""
     row: int = -1
     """Its row in the device's tables, from its first decode on."""
     lora_slot: int = -1

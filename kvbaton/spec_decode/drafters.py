@@ -13,7 +13,7 @@ from torch import Tensor
 from kvbaton.core.sizes import Sizes
 from kvbaton.core.speculation import MAX_DRAFTS, Speculation
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows, Span
+from kvbaton.kernels.kv_interface import Rows, Span
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import ForwardBatch

@@ -2,6 +2,7 @@
 predicts the token after that. For later drafts it takes its own hidden state instead."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,18 +11,47 @@ from torch.nn import functional
 from kvbaton.core.errors import StartupError
 from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Matrix
-from kvbaton.models import deepseek_v3
+from kvbaton.models.blocks import Blocks
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.config_json import Json, read_count
 from kvbaton.models.config_keys import words
 from kvbaton.models.model import ForwardBatch
-from kvbaton.models.transformer import HEAD, Blocks, Transformer
+from kvbaton.models.registry import find_family
+from kvbaton.models.transformer import HEAD, Transformer
 from kvbaton.models.weights import OUTPUTS, Weights
 
 
+class _MtpNames(NamedTuple):
+    key: str
+    default: int
+    """These two count such layers in `config.json`."""
+    root: str
+    layer: str
+    mix: str
+    norms: tuple[str, str, str]
+    """Of the token, of the target's state, and of the output."""
+
+
+_DEEPSEEK = _MtpNames(
+    "num_nextn_predict_layers", 0, "model.layers.{}", "", "eh_proj", ("enorm", "hnorm", "shared_head.norm")
+)
+_QWEN = _MtpNames(
+    "mtp_num_hidden_layers",
+    1,
+    "mtp",
+    ".layers.0",
+    "fc",
+    ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+)
+MTP_NAMES = {
+    **dict.fromkeys(("deepseek_v3", "glm4_moe"), _DEEPSEEK),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN),
+}
+
+
 class NextTokenHead(Transformer):
-    """DeepSeek's multi-token prediction: the layer after the last, with the target's embedding and head."""
+    """Multi-token prediction: one more layer in the target's checkpoint, with its embedding and head."""
 
     reads: tuple[int, ...] = ()
     """The layers of the target whose input it needs. With none, it needs the target's final state."""
@@ -30,25 +60,32 @@ class NextTokenHead(Transformer):
     def __init__(
         self, config: ModelConfig, weights: Weights, collectives: Collectives, target: Transformer
     ) -> None:
-        self._config = config
+        self.config = config
         self._collectives = collectives
         self.embedding, self.head = target.embedding, target.head
-        blocks = Blocks(config, weights, len(target.layers))
-        self.token_norm = blocks.norm("enorm")
-        self.state_norm = blocks.norm("hnorm")
-        name = f"model.layers.{len(target.layers)}.eh_proj.weight"
-        hidden = config.hidden_size
-        self.mix = weights.matrix(name, hidden, 2 * hidden, weights.shard.whole, OUTPUTS)
-        self.layers = [deepseek_v3.load_layer(blocks)]
-        self.norm = blocks.norm("shared_head.norm")
+        index, hidden = len(target.layers), config.hidden_size
+        names = MTP_NAMES[config.family]
+        root = names.root.format(index)
+        self.token_norm, self.state_norm, self.norm = (
+            weights.gain(f"{root}.{name}.weight", hidden, config) for name in names.norms
+        )
+        self.mix = weights.matrix(
+            f"{root}.{names.mix}.weight", hidden, 2 * hidden, weights.shard.whole, OUTPUTS
+        )
+        self.layers = [
+            find_family(config.family).load_layer(Blocks(config, weights, index, root + names.layer))
+        ]
 
     @staticmethod
     def parse(raw: Json, target: ModelConfig) -> ModelConfig:
-        if not (target.family == "deepseek_v3" and target.moe and raw.get("num_nextn_predict_layers")):
+        if not (names := MTP_NAMES.get(target.family)):
             raise StartupError(
-                "mtp needs a DeepSeek-V3 checkpoint with num_nextn_predict_layers of 1 or more"
+                f"mtp needs a checkpoint of one of {', '.join(MTP_NAMES)}, not of {target.family}"
             )
-        return replace(target, layers=1, moe=replace(target.moe, layers=(target.layers,)))
+        if not raw.get(names.key, names.default):
+            raise StartupError(f"mtp needs a checkpoint with {names.key} of 1 or more")
+        moe = target.moe and replace(target.moe, layers=(target.layers,))
+        return replace(target, layers=1, moe=moe, delta_net=None)
 
     def first_states(self, target: ForwardBatch, hidden: Tensor | None) -> Tensor:
         assert hidden is not None
@@ -78,7 +115,7 @@ class EagleHead(Transformer):
     def __init__(
         self, raw: Json, config: ModelConfig, weights: Weights, collectives: Collectives, target: Transformer
     ) -> None:
-        self._config = config
+        self.config = config
         self._collectives = collectives
         self.reads = _layers_read(raw, len(target.layers))
         raw = raw | (raw.get("eagle_config") or {})

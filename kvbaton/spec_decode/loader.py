@@ -11,10 +11,10 @@ from kvbaton.models.checkpoint import Checkpoint, Folder
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.config_keys import READ, unread_keys, unread_transformer_keys
-from kvbaton.models.registry import find_family
+from kvbaton.models.registry import find_family, language_config
 from kvbaton.models.sources import Source, open_source
 from kvbaton.models.transformer import Transformer
-from kvbaton.models.weights import Weights
+from kvbaton.models.weights import Weights, find_root
 from kvbaton.spec_decode.heads import EagleHead, NextTokenHead
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class DraftLoader:
         if own:
             cache = target.download_dir
             self._folder = Folder(speculation.model, revision=speculation.revision, download_dir=cache)
-        self._raw = self._folder.read_json("config.json")
+        self._raw = language_config(self._folder.read_json("config.json"))
         try:
             self.config = self._parse(target.config, shard)
             self.config.check_split(shard)
@@ -54,7 +54,7 @@ class DraftLoader:
         """As `load_model`."""
         config = self.config
         source = open_source(self._folder, dtype, device, self._dummy) if self.is_separate else target_source
-        weights = Weights(source, collectives.shard, config.fp8, dtype, device, "model.")
+        weights = Weights(source, collectives.shard, config.fp8, dtype, device, find_root(source))
         model: Transformer
         if self._method == "mtp":
             model = NextTokenHead(config, weights, collectives, target)
@@ -80,6 +80,8 @@ class DraftLoader:
             raise StartupError(
                 f"the draft has a vocabulary of {config.vocab_size}, and the target {target.vocab_size}"
             )
+        if config.delta_net:
+            raise StartupError("a draft model cannot have recurrent state; use the method mtp or ngram")
         if config.moe and shard.dp > 1:
             raise StartupError("a draft model with experts cannot run under data parallelism")
         return config

@@ -18,10 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from kv_messenger import Layout
 from kvbaton.kernels import columns, cuda
-from kvbaton.kernels.interface import Experts, HeadNorms, LoraB, Matrix, Rows
+from kvbaton.kernels.interface import Experts, LoraB, Matrix
+from kvbaton.kernels.kv_interface import Rows
 from kvbaton.models.config import ModelConfig
+from tests.kernels.launch_kv import empty, integers, launch_attention
 from tests.support.big_models import DEEPSEEK_R1
 
 GPUS = {80: (108, 163), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
@@ -30,14 +31,6 @@ HOPPER_ONLY = {"_skinny_gemm", "_gated", "_fp8_tiles"}
 FP8_ONLY = {"_fp8_gemm", "_quantize", "_widen_pages"}
 R1 = ModelConfig.parse(DEEPSEEK_R1)
 FP8 = torch.float8_e4m3fn
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
-
-
-def integers(*shape):
-    return torch.zeros(shape, dtype=torch.int32)
 
 
 def matrix(*shape, fp8):
@@ -61,31 +54,6 @@ def launch_projections(fp8):
         inner = cuda.linear.gated_linear(x, matrix(2 * 12288, 4096, fp8=fp8), None, fp8)
         cuda.linear.linear(inner, matrix(4096, 12288, fp8=fp8))
         cuda.linear.linear(x, matrix(1024, 4096, fp8=fp8), empty(1024))
-
-
-def launch_attention(fp8):
-    dtype, table, inputs = FP8 if fp8 else torch.bfloat16, integers(5, 64), integers(256, columns.INPUT_WIDTH)
-    cos_sin = empty(9, 256, dtype=torch.float32)
-    for dim, num_heads in ((64, 32), (128, 32), (128, 96), (256, 32)):
-        kv, queries = empty(4, 8, 2, 16, dim, dtype=dtype), empty(256, num_heads, dim)
-        norms = HeadNorms(empty(dim), empty(dim), 1e-6)
-        cuda.rope.rope_store(empty(256, (num_heads + 16) * dim), norms, cos_sin, inputs, kv)
-        layout = Layout(1, 4, 8, 16, dim, "bfloat16")
-        for max_drafts in (0, 15):
-            decode = cuda.decode_attention.GqaDecode(layout, num_heads, 256, "cpu", max_drafts)
-            decode.begin(inputs, table)
-            for count in (3, 256):
-                decode.run(queries[:count], kv, table, queries)
-            decode.run(queries, kv, table, queries, padded=True, beside_chunks=True)
-        cuda.tiled_attention.TiledChunks(num_heads, "cpu").run(queries, kv, queries)
-    if fp8:
-        cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)
-    kv = empty(4, 1, 1, 16, 576, dtype=dtype)
-    queries = cuda.mla_rope.store(R1.mla, empty(3, 128, 64), empty(3, 576), empty(512), cos_sin, inputs, kv)
-    layout = Layout(1, 4, 1, 16, 576, "bfloat16", 1)
-    decode = cuda.mla_decode.MlaDecode(R1, layout, mock.Mock(), 256, torch.bfloat16, "cpu")
-    decode.begin(inputs[:3], table)
-    decode.run(queries, kv, table, empty(3, 128, 512))
 
 
 def launch_the_rest():

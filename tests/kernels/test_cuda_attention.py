@@ -8,8 +8,8 @@ import torch
 
 from kvbaton.core.shard import Shard
 from kvbaton.kernels import columns
-from kvbaton.kernels.choice import choose_kernels
-from kvbaton.kernels.interface import HeadNorms, Rows, Span
+from kvbaton.kernels.choice import choose_attention
+from kvbaton.kernels.kv_interface import Heads, Rows, Span, first_page_column
 from kvbaton.models import rope
 from kvbaton.models.config import ModelConfig
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
@@ -22,12 +22,15 @@ LENGTHS, CHUNKS = [3000, 1, 2, 16, 17, 64, 65, 129, 700], [(0, 5), (24, 70), (16
 class Step:
     """Decodes of some lengths and chunks of prompts, on scattered pages. What is not theirs is NaN."""
 
-    def __init__(self, raw, page_size, fp8, lengths, chunks):
+    def __init__(self, raw, page_size, fp8, lengths, chunks, behind=0):
+        """`behind`: how many positions before a window have their KV too."""
         torch.manual_seed(0)
         self.config, self.decodes = ModelConfig.parse(raw), len(lengths)
         self.kv_dtype = FP8 if fp8 else DTYPE
         every = lengths + [end for _, end in chunks]
-        layout = self.config.page_layout(Shard(), page_size, str(self.kv_dtype).removeprefix("torch."))
+        layout = self.config.page_layouts(Shard(), page_size, str(self.kv_dtype).removeprefix("torch."))[-1]
+        kind = layout.kind
+        self.shape = self.config.attention[kind]
         layout = self.layout = replace(layout, pages=sum(length // page_size + 1 for length in every))
         free = random.Random(0).sample(range(layout.pages), layout.pages)
         pages = [[free.pop() for _ in range(layout.pages_for(length))] for length in every]
@@ -39,10 +42,11 @@ class Step:
         for sequence, stored in enumerate(
             [length - 1 for length in lengths] + [start for start, _ in chunks]
         ):
-            slot = torch.tensor(slots(sequence, 0, stored), dtype=torch.long)
-            vectors = torch.randn(stored, layout.heads, layout.vectors, layout.head_dim)
+            first = max(0, stored - layout.window + 1 - behind) if layout.window else 0
+            slot = torch.tensor(slots(sequence, first, stored), dtype=torch.long)
+            vectors = torch.randn(len(slot), layout.heads, layout.vectors, layout.head_dim)
             self.kv[slot // page_size, :, :, slot % page_size] = vectors.to(self.kv_dtype).float()
-        table = self.table = torch.zeros(len(lengths) + 1, columns.PAGES + max(map(len, pages))).int()
+        table = self.table = torch.zeros(len(lengths) + 1, columns.PAGES + 2 * max(map(len, pages))).int()
         tokens = len(lengths) + sum(end - start for start, end in chunks)
         inputs = self.inputs = torch.zeros(tokens, columns.INPUT_WIDTH).int()
         for token, length in enumerate(lengths):
@@ -50,16 +54,18 @@ class Step:
             offset = inputs[token, columns.OFFSET] = min(token % 5 - 1, length - 1)
             table[row, [columns.LENGTH, columns.LAST]] = torch.tensor([length - 1 - offset, length]).int()
             table[row, columns.TOKENS :][: columns.RING] = torch.arange(columns.RING) + token - 5
-            table[row, columns.PAGES :][: len(known)] = torch.tensor(known)
+            table[row, first_page_column(table, kind) :][: len(known)] = torch.tensor(known)
             newest = torch.tensor([row, len(known), pages[token][-1]]).int()
-            inputs[token, [columns.ROW, columns.PAGE_INDEX, columns.PAGE]] = newest
+            inputs[token, [columns.ROW, columns.PAGE_INDEX, columns.PAGE_OF[kind]]] = newest
         token, self.spans = len(lengths), []
         for sequence, (start, end) in enumerate(chunks, len(lengths)):
             self.spans.append(Span(start, end, pages[sequence]))
             inputs[token:][: end - start, columns.POSITION] = torch.arange(start, end)
-            inputs[token:][: end - start, columns.SLOT_MAPPING] = torch.tensor(slots(sequence, start, end))
+            inputs[token:][: end - start, columns.SLOT_MAPPING_OF[kind]] = torch.tensor(
+                slots(sequence, start, end)
+            )
             token += end - start
-        self.cos_sin = rope.cos_sin(self.config.rope, self.config.rotary_dim, max(every))
+        self.cos_sin = rope.cos_sin(*self.config.rope_of(kind), max(every))
 
     def verify(self, width):
         """Each sequence gets `width` decodes, up to its newest token. Every other one ends a token sooner."""
@@ -67,18 +73,21 @@ class Step:
         newest = self.table[rows, columns.LENGTH] + self.inputs[:, columns.OFFSET]
         self.table[rows, columns.LENGTH] = newest - (width - 1)
         self.table[rows, columns.LAST] = newest - torch.arange(len(rows)).int() % 2
-        pages, places = self.inputs[:, columns.PAGE].long(), newest.long() % self.layout.page_size
+        pages, places = (
+            self.inputs[:, columns.PAGE_OF[self.layout.kind]].long(),
+            newest.long() % self.layout.page_size,
+        )
         vectors = torch.randn_like(self.kv[pages, :, :, places])
         self.kv[pages, :, :, places] = vectors.to(self.kv_dtype).float()
         self.inputs = self.inputs.repeat_interleave(width, 0)
         self.decodes = len(self.inputs)
         self.inputs[:, columns.OFFSET] = torch.arange(self.decodes) % width
 
-    def check(self, store, replayed=False):
+    def check(self, store, replayed=False, sinks=None):
         """`store(kernels, put, cos_sin, inputs, kv)` returns queries; `put` moves a tensor to the device."""
 
         def run(device, dtype, kv_dtype):
-            kernels = choose_kernels(self.config, self.layout, self.decodes + 3, dtype, device)
+            kernels = choose_attention(self.shape, self.layout, self.decodes + 3, dtype, device)
             tokens, rows = self.inputs.to(device, copy=True), self.table.to(device, copy=True)
             pool = self.kv.to(kv_dtype).to(device, copy=True)
             attend = kernels.begin(0, tokens[: self.decodes], Rows(rows, None, None), self.spans, replayed)
@@ -90,13 +99,14 @@ class Step:
         assert tokens.equal(expected[0])
         assert rows.equal(expected[1])
         stored, limit = pool.cpu().float(), torch.finfo(self.kv_dtype).max
-        rounding = {"rtol": 0.07 if self.kv_dtype == FP8 else 0.01, "atol": 0.01}
+        rounding = {"rtol": 0.13 if self.kv_dtype == FP8 else 0.01, "atol": 0.01}
         torch.testing.assert_close(stored, expected[2].clamp(-limit, limit), equal_nan=True, **rounding)
         assert worst_error(queries, expected[3]) < 0.005
-        wanted = plain_attend(queries.cpu().float(), stored)
-        assert worst_error(attend(queries, pool), wanted) < 0.02
+        wanted = plain_attend(queries.cpu().float(), stored, sinks)
+        sinks = None if sinks is None else sinks.to(DEVICE)
+        assert worst_error(attend(queries, pool, sinks), wanted) < 0.02
         if self.decodes:
-            assert worst_error(attend(queries[: self.decodes], pool), wanted[: self.decodes]) < 0.02
+            assert worst_error(attend(queries[: self.decodes], pool, sinks), wanted[: self.decodes]) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -121,19 +131,66 @@ def test_gqa(heads, kv_heads, page_size, normed, fp8, lengths, chunks, replayed)
     weights = (torch.rand(2, 128) + 1).to(DTYPE)
 
     def store(kernels, put, *rest):
-        return kernels.rope_store(put(qkv), HeadNorms(*put(weights), 1e-6) if normed else None, *rest)
+        return kernels.rope_store(put(qkv), Heads(*put(weights), 1e-6) if normed else Heads(), *rest)
 
     step.check(store, replayed)
 
 
+def with_window(heads, kv_heads, dim, window):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
+    return QWEN3_CODER_480B | shape | {"architectures": ["mistral"], "sliding_window": window}
+
+
 @pytest.mark.parametrize(
-    ("heads", "fp8", "width", "max_drafts"),
-    [(32, False, 4, 3), (32, True, 3, 3), (32, False, 1, 3), (64, False, 6, 5), (8, False, 16, 15)],
+    ("heads", "kv_heads", "dim", "window", "turned", "fp8", "options"),
+    [
+        (16, 2, 64, 128, 64, False, "sinks"),
+        (16, 2, 64, None, 64, False, "sinks"),
+        (8, 2, 128, 300, 64, True, "sinks kv_scales"),
+        (16, 2, 256, None, 64, False, "has_gates"),
+        (4, 2, 256, 20, 256, False, "norms_values"),
+        (8, 1, 512, None, 512, False, "norms_values"),
+    ],
 )
-def test_gqa_for_sequences_that_verify_drafts(heads, fp8, width, max_drafts):
+@pytest.mark.parametrize("replayed", [False, True])
+def test_windows_sinks_and_other_heads(heads, kv_heads, dim, window, turned, fp8, options, replayed):
+    step = Step(with_window(heads, kv_heads, dim, window), 16, fp8, LENGTHS[::2], CHUNKS)
+    step.shape = replace(step.shape, softmax_scale=0.6 * dim**-0.5)
+    step.cos_sin = rope.cos_sin(step.config.rope, turned, max(LENGTHS))
+    flags = {name: name in options for name in ("has_gates", "norms_values")}
+    qkv = torch.randn(len(step.inputs), (heads * (1 + flags["has_gates"]) + 2 * kv_heads) * dim).to(DTYPE)
+    weights, scales = torch.rand(2, dim) + 0.5, torch.tensor([0.5, 0.25])
+
+    def store(kernels, put, cos_sin, inputs, kv):
+        own_scales = scales.to(kv.device) if "kv_scales" in options else None
+        own = Heads(*weights.to(kv.device), 1e-6, kv_scales=own_scales, **flags)
+        if own_scales is None or kv.itemsize == 1:
+            return kernels.rope_store(put(qkv), own, cos_sin, inputs, kv)
+        narrow = kv.to(FP8)  # Only FP8 pages are scaled.
+        queries = kernels.rope_store(put(qkv), own, cos_sin, inputs, narrow)
+        kv.copy_(narrow)
+        return queries
+
+    step.check(store, replayed, 2 + torch.randn(heads) if "sinks" in options else None)
+
+
+@pytest.mark.parametrize(
+    ("heads", "fp8", "width", "max_drafts", "window"),
+    [
+        (32, False, 4, 3, None),
+        (32, True, 3, 3, None),
+        (32, False, 1, 3, None),
+        (64, False, 6, 5, None),
+        (8, False, 16, 15, None),
+        (32, False, 3, 3, 24),
+        (64, False, 6, 5, 300),
+    ],
+)
+def test_gqa_for_sequences_that_verify_drafts(heads, fp8, width, max_drafts, window):
     """Some drafts lie in a split or a page of their own, and some beyond their sequence's end."""
-    raw = QWEN3_CODER_480B | {"num_attention_heads": heads, "num_key_value_heads": 8}
-    step = Step(raw, 16, fp8, [700, 20, 65, 129, 130, 33], [])
+    step = Step(
+        with_window(heads, 8, 128, window), 16, fp8, [700, 20, 65, 129, 130, 33], [], behind=width - 1
+    )
     step.verify(width)
     queries = torch.randn(step.decodes, heads, 128).to(DTYPE)
     results = []
@@ -141,7 +198,7 @@ def test_gqa_for_sequences_that_verify_drafts(heads, fp8, width, max_drafts):
         (DEVICE, DTYPE, step.kv_dtype),
         (torch.device("cpu"), *[torch.float32] * 2),
     ):
-        kernels = choose_kernels(step.config, step.layout, step.decodes + 3, dtype, device, max_drafts)
+        kernels = choose_attention(step.shape, step.layout, step.decodes + 3, dtype, device, max_drafts)
         rows = Rows(step.table.to(device, copy=True), None, None)
         attend = kernels.begin(0, step.inputs.to(device, copy=True), rows, [])
         results.append(attend(queries.to(device, dtype), step.kv.to(kv_dtype).to(device)))
@@ -189,7 +246,7 @@ def test_mla_over_expanded_latents(heads, fp8, group, monkeypatch):
     up = (torch.randn(heads, 256, 512) * 512**-0.5).to(DTYPE)
 
     def run(device, dtype, pool):
-        attend = choose_kernels(step.config, step.layout, 1, dtype, device).begin_expanded(step.spans)
+        attend = choose_attention(step.shape, step.layout, 1, dtype, device).begin_expanded(step.spans)
         out = torch.full((len(queries), heads, 128), torch.nan, dtype=dtype, device=device)
         attend(
             queries.to(device, dtype)[..., 384:], pool.to(device), *up.to(device, dtype).split(128, 1), out

@@ -17,7 +17,7 @@ from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support import checkpoints
 
 pytestmark = pytest.mark.gpu
-PLAIN = CpuKernels(None, 1.0)
+PLAIN = CpuKernels()
 SOFTMAX = MoeConfig((), 20, 3, 0, renormalize=False)
 GROUPED = MoeConfig((), 64, 8, 0, renormalize=True, scaling_factor=2.5, num_groups=8, top_k_groups=4)
 

@@ -32,5 +32,5 @@ def test_each_token_gets_its_own_adapters_term(count, sizes, slots, rank, gated)
             own, own[:, outputs:], LoraB(b.to(device, dtype), sizes, rank), inputs.to(device), gated
         )
 
-    expected = run(CpuKernels(None, 1).lora_expand, "cpu", torch.float32)
+    expected = run(CpuKernels().lora_expand, "cpu", torch.float32)
     assert worst_error(run(lora_expand, DEVICE, DTYPE), expected) < 0.01

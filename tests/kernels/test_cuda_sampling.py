@@ -7,7 +7,7 @@ import torch
 
 from kvbaton.kernels import columns
 from kvbaton.kernels.cpu.kernels import CpuKernels
-from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.kv_interface import Rows
 from tests.kernels.gpu import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +63,7 @@ def test_sampling_draws_and_accepts_what_the_plain_sampler_does(vocab_size, filt
         kernels.accept(decodes.to(device), width, rows, out)
         return out.cpu(), rows.table.cpu(), rows.counts.cpu()
 
-    got, expected = run(sampling, DEVICE), run(CpuKernels(None, 1), "cpu")
+    got, expected = run(sampling, DEVICE), run(CpuKernels(), "cpu")
     assert got[0][:3, columns.SAMPLED].tolist() == [-1, -1, -1]
     assert not got[0][0, columns.KEPT]
     assert len(expected[0][::width, columns.KEPT].unique()) > min(width, 2)

@@ -1,14 +1,14 @@
 """Whatever a peer sends, and whenever, at worst its own links close."""
 
 from dataclasses import fields, is_dataclass
-from typing import get_args
+from typing import get_args, get_origin
 
 import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kv_messenger import Abandon, Announce, Fetched, Progress, Requested, Sent
+from kv_messenger import Abandon, Announce, Fetched, KvKind, Progress, Requested, Sent
 from kv_messenger.messages import (
     PROTOCOL,
     Challenge,
@@ -45,7 +45,9 @@ def well_typed(kind):
     if kind in KINDS or is_dataclass(kind):
         return st.builds(kind, *(well_typed(field.type) for field in fields_of(kind)))
     if get_args(kind):
-        return st.lists(well_typed(*get_args(kind)), max_size=4)
+        return st.lists(well_typed(get_args(kind)[0]), max_size=4).map(get_origin(kind))
+    if kind is KvKind:
+        return st.sampled_from(KvKind)
     return {int: integers, bytes: binaries, str: st.text(max_size=3), bool: st.booleans()}[kind]
 
 

@@ -124,7 +124,7 @@ def test_three_ranks_to_two_split_the_middle_ranks_heads():
 def test_the_big_models_give_valid_plans_on_eight_ranks(config, dtype, token_bytes, splits):
     model = ModelConfig.parse(config)
     source, target = (
-        replace(model.page_layout(Shard(tp, dp, expert_parallel=True), 1, dtype), pages=2)
+        replace(model.page_layouts(Shard(tp, dp, expert_parallel=True), 1, dtype)[0], pages=2)
         for tp, dp in splits
     )
     check(hello(source), hello(target))

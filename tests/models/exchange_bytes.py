@@ -20,7 +20,7 @@ from tests.models.ranks import ThreadCollectives
 from tests.support.big_models import DEEPSEEK_R1
 
 R1 = ModelConfig.parse(DEEPSEEK_R1)
-KERNELS = CpuKernels(None, 1.0)
+KERNELS = CpuKernels()
 
 
 @dataclass
@@ -45,7 +45,7 @@ def exchange(lengths, *, chunks, fp8, compute=None):
     def run(rank):
         collectives, x = ThreadCollectives(Shard(1, world, rank, True), barriers), tokens[rank]
         experts = Experts(R1.moe, router, torch.zeros(len(router)), rank * held, weights, weights, None)
-        batch = ForwardBatch(KERNELS, None, [], None, None, True, max(lengths), None, dp_has_chunks=chunks)
+        batch = ForwardBatch(KERNELS, None, {}, None, True, max(lengths), dp_has_chunks=chunks)
         dispatch = start_dispatch(batch, collectives, x, experts)
         y = dispatch.combine(torch.cat([x[:0], *(compute(*slab, experts) for slab in dispatch.receive())]))
         choices = KERNELS.choose_experts(x, experts)

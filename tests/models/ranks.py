@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kvbaton.core.sizes import Sizes
+from kvbaton.engine.row import allocate_rows
 from kvbaton.kernels import columns
-from kvbaton.kernels.choice import choose_kernels
-from kvbaton.kernels.interface import Rows, Span
+from kvbaton.kernels.kv_interface import Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
+from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.loader import load_model
-from kvbaton.models.model import ForwardBatch
 
 CPU = torch.device("cpu")
 PAGE_SIZE = 8
@@ -69,6 +70,22 @@ class Result:
     logprobs: torch.Tensor | None = None
 
 
+def plain_sizes(layouts, vocab_size, max_model_len, max_num_seqs):
+    """For a model that is run without an engine."""
+    return Sizes(
+        target_groups=layouts,
+        max_model_len=max_model_len,
+        vocab_size=vocab_size,
+        max_num_batched_tokens=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_decode_tokens=max_num_seqs,
+        use_graphs=False,
+        batch_sizes=[],
+        draft_lengths=[0],
+        keeps_history=False,
+    )
+
+
 def run_ranks(
     folder, shard, prompts, *, dummy=False, kv_dtype="float32", wants_hidden=True, watch=None, chunks=True
 ):
@@ -76,9 +93,14 @@ def run_ranks(
     is called for each layer that is done. Without `chunks`, tokens are exchanged as in a decode step."""
     checkpoint, barriers = Checkpoint(str(folder)), {}
     config, longest = checkpoint.config, max(len(prompt or [0]) for prompt in prompts)
-    layout = config.page_layout(shard, PAGE_SIZE, kv_dtype)
-    layout = replace(layout, pages=layout.pages_for(longest))
-    pools = [torch.full(layout.shape, torch.nan).to(getattr(torch, kv_dtype)) for _ in range(shard.world)]
+    count = -(-longest // PAGE_SIZE)
+    layouts = [replace(each, pages=count) for each in config.page_layouts(shard, PAGE_SIZE, kv_dtype)]
+    sizes = plain_sizes(layouts, config.vocab_size, longest, max_num_seqs=0)
+    groups = [
+        [torch.full(each.shape, torch.nan).to(getattr(torch, each.dtype)) for each in layouts]
+        for _ in range(shard.world)
+    ]
+    pools = [own[0] for own in groups]
 
     def run(rank):
         collectives = ThreadCollectives(replace(shard, rank=rank), barriers)
@@ -88,25 +110,23 @@ def run_ranks(
             prompt, model.embedding = [0], torch.full_like(model.embedding, torch.nan)
         inputs = torch.zeros(len(prompt), columns.INPUT_WIDTH, dtype=torch.int32)
         inputs[:, columns.TOKEN] = torch.tensor(prompt)
-        inputs[:, columns.POSITION] = inputs[:, columns.SLOT_MAPPING] = torch.arange(len(prompt))
-        kernels = choose_kernels(config, layout, 0, torch.float32, CPU)
-        rows = Rows(torch.zeros(1, columns.PAGES + 1, dtype=torch.int32), None, None)
-        attend = kernels.begin(0, inputs[:0], rows, [Span(0, len(prompt), list(range(layout.pages)))])
+        for column in (columns.POSITION, *columns.SLOT_MAPPING_OF):
+            inputs[:, column] = torch.arange(len(prompt))
         done = (lambda: watch(rank, pools)) if watch else lambda: None
-        batch = ForwardBatch(
-            kernels,
+        loaded = LoadedModel(model, list(zip(layouts, groups[rank], strict=True)), sizes, torch.float32, done)
+        batch = loaded.begin(
+            0,
             inputs,
-            list(pools[rank]),
-            attend,
-            done,
-            wants_hidden,
-            longest,
-            model.cos_sin(longest),
+            allocate_rows(sizes, config.delta_net, torch.float32, CPU),
+            [Span(0, len(prompt), list(range(count)), list(range(count)), state=0)],
+            wants_hidden=wants_hidden,
+            dp_max_tokens=longest,
             dp_has_chunks=chunks,
+            counts_layers=True,
         )
         if (hidden := model.forward(batch)) is None:
             return Result(share, pools[rank])
-        model.logits(kernels, hidden, logits := torch.empty(len(prompt), config.vocab_size))
+        model.logits(loaded.kernels, hidden, logits := torch.empty(len(prompt), config.vocab_size))
         return Result(share, pools[rank], logits.log_softmax(1))
 
     with ThreadPoolExecutor(shard.world) as pool:

@@ -165,7 +165,11 @@ def test_a_missing_or_wrong_tensor_is_named(copy, change, message):
     [
         ({"architectures": ["MambaForCausalLM"]}, "unknown architecture 'MambaForCausalLM'.* Idefics3For"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"use_sliding_window": True}, "sliding-window"),
+        ({"layer_types": ["linear_attention"] * 3}, "layers of the type 'linear_attention'"),
+        (
+            {"architectures": ["LlamaForCausalLM"], "layer_types": ["sliding_attention"] * 3},
+            "sliding_attention",
+        ),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"hidden_size": None}, "hidden_size"),

@@ -62,7 +62,6 @@ def test_published_configs_and_those_that_transformers_writes_load_without_noise
         ),
         (CODER | {"use_qk_norm": False}, "use_qk_norm"),
         (CODER | {"shared_expert_intermediate_size": 512}, "shared_expert_intermediate_size"),
-        (CODER | {"layer_types": ["linear_attention"] * 62}, "layer_types"),
         (R1 | {"sliding_window": 4096}, "sliding_window"),
         (R1 | {"use_rope": False}, "use_rope"),
     ],

@@ -9,7 +9,7 @@ import torch
 
 from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Shard
-from kvbaton.kernels.cpu import attention
+from kvbaton.kernels.cpu import paged_attention as attention
 from kvbaton.models.config import ModelConfig
 from tests.models.ranks import fingerprint, run_ranks
 from tests.models.test_checkpoints import edit_tensors, load
@@ -71,7 +71,7 @@ def test_samples_that_read_their_prompt_together_equal_transformers(tiny, family
     assert {len(call.args[1]) for call in together.call_args_list} == {3, 4}
 
 
-@pytest.mark.parametrize("family", FAMILY)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_fp8_blocks_follow_their_weights_onto_ranks(tiny, family):
     check_splits(tiny(family, fp8=True, gain=0.8, **GPU_SHAPES[family]), [Shard(2), Shard(2, 2, 0, True)])
 

@@ -42,7 +42,7 @@ def test_short_mla_steps_are_graphs_and_long_ones_expand_their_latents(tiny):
             replies += [nodes.generate(random_prompt(length, seed), remote=seed) for seed in (0, 1)]
         for node in (nodes.decoder, nodes.prefiller):
             assert node.engine.stages.chunk_graphs.num_replays >= 3
-        expanded = nodes.decoder.engine.stages.target.kernels._expanded
+        expanded = nodes.decoder.engine.stages.target._attention[0]._expanded
         with mock.patch.object(expanded, "plan", wraps=expanded.plan) as plan:
             replies += nodes.finish(replies[0], nodes.submit(random_prompt(3900), remote=False))[1:]
         assert plan.call_count == 2

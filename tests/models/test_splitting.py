@@ -9,7 +9,7 @@ import torch
 
 from kvbaton.core.errors import StartupError
 from kvbaton.core.shard import Shard
-from kvbaton.kernels.cpu.kernels import CpuKernels
+from kvbaton.kernels.cpu.attention import CpuAttention
 from kvbaton.models import dispatch
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.loader import load_model
@@ -68,7 +68,7 @@ def test_neighbouring_ranks_hold_the_same_kv_head(tiny, family):
 
 @pytest.mark.parametrize("wants_hidden", [False, True])
 def test_a_layer_is_done_only_once_the_slowest_rank_has_stored_it(tiny, monkeypatch, wants_hidden):
-    store, stored, late = CpuKernels._store, [], []
+    store, stored, late = CpuAttention._store, [], []
 
     def slow_store(kernels, *arguments):
         time.sleep(0.05 if late and arguments[2].untyped_storage().data_ptr() == late[0] else 0)
@@ -79,7 +79,7 @@ def test_a_layer_is_done_only_once_the_slowest_rank_has_stored_it(tiny, monkeypa
         if rank == 0:
             stored.append(not pools[1][len(stored)].isnan().any())
 
-    monkeypatch.setattr(CpuKernels, "_store", slow_store)
+    monkeypatch.setattr(CpuAttention, "_store", slow_store)
     run_ranks(tiny(), Shard(2), PROMPTS[:1], wants_hidden=wants_hidden, watch=watch)
     assert stored == [True] * 3
 

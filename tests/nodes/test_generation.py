@@ -177,7 +177,7 @@ def test_scores_that_are_not_finite_fail_their_own_request_only(tiny, oracle):
             nodes.submit(PROMPT, max_tokens=30),
         )
         nodes.run_until(broken.tokens)
-        nodes.decoder.engine.kv[:, nodes.decoder.node.schedulers[0].running[0].pages[0]] = torch.nan
+        nodes.decoder.engine.pools[0][:, nodes.decoder.node.schedulers[0].running[0].pages[0]] = torch.nan
         nodes.finish(broken, sound)
         assert "not finite" in str(broken.error)
         sound.check(oracle)

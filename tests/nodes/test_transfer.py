@@ -54,7 +54,7 @@ def test_layer_0_arrives_before_the_last_layer_is_computed(start, oracle):
         bump = model.layer_done
         model.layer_done = lambda: (bump(), go_on.wait(30))
         reply = nodes.submit(random_prompt(3 * P + 1))
-        source, target = nodes.prefiller.engine.kv, nodes.decoder.engine.kv
+        source, target = nodes.prefiller.engine.pools[0], nodes.decoder.engine.pools[0]
         nodes.run_until(lambda: target[0, :3].isfinite().all())
 
         assert target[0, :3].equal(source[0, :3])
@@ -106,7 +106,7 @@ def test_a_sender_that_never_drains_is_fenced_and_its_late_writes_harm_nothing(s
         nodes.prefiller.engine.port.fabric.hold_from = 2
         reply = nodes.submit(random_prompt(40), max_tokens=100)
         nodes.run_until(reply.tokens)
-        nodes.prefiller.engine.kv.fill_(1)
+        nodes.prefiller.engine.pools[0].fill_(1)
         nodes.prefiller.engine.port.fabric.release()
         nodes.finish(reply)[0].check(oracle)
 
@@ -184,7 +184,7 @@ def test_a_prefiller_without_the_cluster_secret_is_given_no_memory_key(start, or
 def test_verify_kv_notices_one_flipped_bit(start, oracle, caplog, damaged):
     with start(verify_kv=True) as nodes:
         nodes.prefiller.engine.port.fabric.hold_from = 3
-        reply, arrived = nodes.submit(random_prompt(2 * P + 1)), nodes.decoder.engine.kv[1, :2]
+        reply, arrived = nodes.submit(random_prompt(2 * P + 1)), nodes.decoder.engine.pools[0][1, :2]
         nodes.run_until(lambda: arrived.isfinite().all())
         arrived.view(torch.int32)[1, 1, 0, 5, 3] ^= int(damaged)
         nodes.prefiller.engine.port.fabric.release()

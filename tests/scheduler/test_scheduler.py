@@ -92,7 +92,7 @@ class Node:
     def commit(self, slot, batch):
         self.calls.append("commit")
         step, tokens = self.slots.pop(slot), []
-        for source, target in batch.copies:
+        for _, source, target in batch.copies:
             self.kv |= {(target, offset): self.kv.get((source, offset)) for offset in range(PAGE)}
         self.rows |= step["joins"]
         for chunk in step["chunks"]:

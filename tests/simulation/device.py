@@ -153,7 +153,7 @@ class Device:
     def _begin(self, step):
         self._tally["adapters that replaced another"] += len(step.loras.keys() & self._adapters.keys())
         self._adapters |= step.loras
-        for source, target in step.copies:
+        for _, source, target in step.copies:
             for group in filter(None, (self._target, self._draft)):
                 group.copy(source, target)
         self._rows |= step.new_rows
@@ -196,7 +196,7 @@ class Device:
         if (
             span.sequence.pages[: len(pages)] != pages
         ):  # A fork hands its tail page to the step that copies it.
-            held = {*span.sequence.pages, *(source for each in self.queue for source, _ in each.copies)}
+            held = {*span.sequence.pages, *(source for each in self.queue for _, source, _ in each.copies)}
             assert held.issuperset(pages), "a step touched a page that its sequence does not hold"
         for position in range(start, start + num_tokens):
             assert pages[position // self._size] not in self._cached, "a step wrote to a cached page"

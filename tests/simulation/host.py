@@ -107,7 +107,8 @@ class Host(Process):
     def _draw_sizes(self, rng):
         lengths = self._speculation.lengths if self._speculation else [0]
         return Sizes(
-            kv_groups=self.kv_groups,
+            target_groups=self.kv_groups[:1],
+            draft_groups=self.kv_groups[1:],
             max_model_len=(self.layout.pages - 1) * self.layout.page_size,
             vocab_size=VOCABULARY,
             max_num_batched_tokens=rng.randint(MAX_NUM_SEQS, 9),
@@ -367,7 +368,7 @@ class Host(Process):
                     for page in sequence.pages:
                         held[page] += 1
             for steps in self._executor.buffers.values():
-                for source, _ in steps[dp_rank].copies:
+                for _, source, _ in steps[dp_rank].copies:
                     held[source] += 1
             assert held == scheduler.pool._refs, "the reference counts do not add up"
             assert held.count(0) == scheduler.pool.free, "the free list and the reference counts disagree"

@@ -27,7 +27,34 @@ TINY = {
     "eos_token_id": EOS,
 }
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+WINDOW = {"sliding_window": 20}
+ALTERNATING = WINDOW | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+}
+SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
 FAMILY = {
+    "mistral": WINDOW,
+    "ministral": ALTERNATING,
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": ALTERNATING | {"num_local_experts": 8, "num_experts_per_tok": 3, "swiglu_limit": 1.5},
+    "gemma3_text": ALTERNATING | {"query_pre_attn_scalar": 24},
+    "gemma4_text": ALTERNATING
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 8, "routed_scaling_factor": 1.5},
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
     "qwen3_moe": EXPERTS | {"num_experts": 8},
     "deepseek_v3": EXPERTS
     | {
@@ -49,6 +76,20 @@ FAMILY = {
             "mscale_all_dim": 1.0,
         },
     },
+}
+GEMMA4_SMALL = {
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_EXPERTS = {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
 }
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 128}
 GPU_EXPERTS = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
@@ -80,14 +121,21 @@ def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, gain=1.3, **c
     with torch.no_grad():
         # The usual start (norms of one, biases of zero, tiny weights) would hide most mistakes.
         for name, parameter in model.named_parameters():
-            if "norm" in name:
-                parameter.uniform_(0.6, 1.6)
+            if family == "gemma4_text" and name.endswith("q_norm.weight"):  # Its scores have no other scale.
+                parameter.uniform_(0.6, 1.6).mul_(len(parameter) ** -0.5)
+            elif "norm" in name or name.endswith("scale"):
+                is_offset = not parameter.any()
+                parameter.uniform_(0.6, 1.6).sub_(float(is_offset))
+            elif name.endswith("A_log"):  # From a memory of a token or two, to one of hundreds.
+                parameter.uniform_(-6, 0)
             else:
                 parameter.normal_(0, 0.3 if parameter.dim() == 1 else gain * parameter.shape[-1] ** -0.5)
             parameter.copy_(parameter.bfloat16())
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if fp8:
         store_in_fp8(folder)

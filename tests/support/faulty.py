@@ -12,11 +12,12 @@ import time
 from pathlib import Path
 
 from kvbaton.cli.main import main
-from kvbaton.kernels import choice
+from kvbaton.kernels.cpu.attention import CpuAttention
+from kvbaton.kernels.cpu.kernels import CpuKernels
 
 
 def slow_down(folder, step_seconds):
-    choose_kernels = choice.choose_kernels
+    begin, bump = CpuAttention.begin, CpuKernels.bump
 
     def hold(name):
         if (folder / name).exists():
@@ -24,23 +25,16 @@ def slow_down(folder, step_seconds):
             while (folder / name).exists():
                 time.sleep(0.01)
 
-    def choose_slow_kernels(*arguments, **options):
-        kernels = choose_kernels(*arguments, **options)
-        begin, bump = kernels.begin, kernels.bump
+    def slow_begin(*arguments, **options):
+        hold("step")
+        time.sleep(0.1 if (folder / "crawl").exists() else step_seconds)
+        return begin(*arguments, **options)
 
-        def slow_begin(*arguments, **options):
-            hold("step")
-            time.sleep(0.1 if (folder / "crawl").exists() else step_seconds)
-            return begin(*arguments, **options)
+    def slow_bump(*arguments):
+        bump(*arguments)
+        hold("layer")
 
-        def slow_bump(*arguments, **options):
-            bump(*arguments, **options)
-            hold("layer")
-
-        kernels.begin, kernels.bump = slow_begin, slow_bump
-        return kernels
-
-    choice.choose_kernels = choose_slow_kernels
+    CpuAttention.begin, CpuKernels.bump = slow_begin, slow_bump
 
 
 if __name__ == "__main__":

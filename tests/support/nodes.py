@@ -227,20 +227,22 @@ class Nodes:
             node = NodeRuntime(config, checkpoint, registry, role)
         self._registries[node] = registry
         if self._poison:
-            poison_free_pages(node)
+            for kind, pool in node.node.schedulers[0].pools.items():
+                poison_free_pages(
+                    pool, [kv for layout, kv in node.engine.stages.pools if layout.kind is kind]
+                )
         return node
 
 
-def poison_free_pages(node):
+def poison_free_pages(pool, parts):
     """At once, and ahead of any step in flight: a page that is read after its release gives NaN."""
-    pool, kv = node.node.schedulers[0].pool, node.engine.kv
     release, evict, clear_cache = pool.release, pool._evict, pool.clear_cache
 
     def poison(pages):
         for page in pages:
-            for part in node.engine.pools:
+            for part in parts:
                 part[:, page] = torch.nan
-        if pages and kv.is_cuda:
+        if pages and parts[0].is_cuda:
             torch.cuda.current_stream().synchronize()
 
     def release_and_poison(pages):

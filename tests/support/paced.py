@@ -39,7 +39,7 @@ class PacedExecutor(executor.RankExecutor):
     def read(self, buffer):
         batch, ends_at = self._steps.pop(buffer)
         time.sleep(max(0, ends_at - time.monotonic()))
-        for _ in self.engine.kv if batch.peer_chunks else ():
+        for _ in self.engine.pools[0] if batch.peer_chunks else ():
             self.engine.counter.bump()
         return [StepOutput(finished_at=time.monotonic(), tokens=[[TOKEN] for _ in batch.decodes])]
 

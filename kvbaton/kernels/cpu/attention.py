@@ -1,150 +1,101 @@
-"""Attention over paged KV on a CPU: keys are gathered from their pages, for similar sequences at once."""
-
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+"""A full or window group in plain torch: what is stored in its pages, and which attention reads them."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kv_messenger import Layout
-from kvbaton.kernels.interface import Attend, Span
-from kvbaton.kernels.shapes import MlaConfig
-
-MAX_KEYS = 1 << 17
-"""The positions that are gathered at once, unless one sequence has more."""
-MIN_SAVED_KEYS = 8192
-"""Decodes that begin with the same pages read those once, if that saves this many positions."""
-BLOCK_SCORES = 1 << 18
-"""Of shared keys, so that they stay in the processor's cache."""
+from kvbaton.kernels import columns
+from kvbaton.kernels.cpu.paged_attention import PagedAttention
+from kvbaton.kernels.cpu.pointwise import rms_norm
+from kvbaton.kernels.kv_interface import Attend, AttendExpanded, Heads, Rows, Span, first_page_column
+from kvbaton.kernels.shapes import MLA_NORM_EPS, AttentionShape
 
 
-@dataclass(frozen=True)
-class _Bucket:
-    """Sequences whose attention is one call."""
-
-    tokens: Tensor
-    """[sequence, query]: indices into the step's tokens."""
-    keys: Tensor
-    """[sequence, KV head, position]: vectors of a layer's pages."""
-    visible: Tensor | None
-    """None: causal, from the first position."""
-    shared: Tensor | None
-    """[1, KV head, position]: the vectors that come before `keys` in all of them."""
-
-
-class PagedAttention:
-    def __init__(self, layout: Layout, softmax_scale: float, mla: MlaConfig | None) -> None:
+class CpuAttention:
+    def __init__(self, shape: AttentionShape, layout: Layout) -> None:
         self._layout = layout
-        self._scale = softmax_scale
-        self._mla = mla
-        self._gathered = [torch.empty(0), torch.empty(0)]
+        self._scale = shape.softmax_scale
+        self._mla = shape.mla
+        self._attention = PagedAttention(shape, layout)
 
-    def plan(self, positions: Tensor, page_table: Tensor, rows: Tensor, spans: list[Span]) -> Attend:
-        """For decodes at those positions and in those rows, and then the spans."""
-        of_decodes = list(self._decode_buckets(positions, page_table, rows))
-        of_spans = []
-        end = len(positions)
-        for span in spans:
-            own = torch.arange(span.start, span.end)[None]
-            of_spans.append(self._bucket(own - span.start + end, own, torch.tensor([span.pages])))
-            end += span.end - span.start
-        return lambda q, kv: self._attend(q, kv, of_decodes + of_spans if len(q) == end else of_decodes)
+    def rope_store(self, qkv: Tensor, heads: Heads, cos_sin: Tensor, inputs: Tensor, kv: Tensor) -> Tensor:
+        def turn(x: Tensor, norm: Tensor | None) -> Tensor:
+            x = x if norm is None else rms_norm(x, norm, heads.eps)
+            turned, rest = x.tensor_split([cos_sin.shape[1]], 2)
+            return torch.cat([_rotate(turned, cos_sin, inputs[: len(x)], interleaved=False), rest], 2)
 
-    def _decode_buckets(self, positions: Tensor, page_table: Tensor, rows: Tensor) -> Iterator[_Bucket]:
-        """Decodes within a factor of two in length share a call, which bounds the padding."""
-        size = self._layout.page_size
-        table = page_table.numpy()
-        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for index, (position, row) in enumerate(zip(positions.tolist(), rows.tolist(), strict=True)):
-            octave = (position // 64).bit_length()
-            landmark = table[row, (16 << octave) // size] if octave else -1  # Halfway to the shortest's end.
-            groups[octave, landmark].append(index)
+        by_head = qkv.unflatten(1, (-1, self._layout.head_dim))
+        num_kv_heads = self._layout.heads if heads.has_kv else 0
+        q, k, v = by_head.split([by_head.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], 1)
+        q = turn(q[:, ::2] if heads.has_gates else q, heads.query_norm)
+        scales = heads.kv_scales if kv.itemsize == 1 else None
+        if heads.has_kv:
+            v = rms_norm(v, v.new_ones(1), heads.eps) if heads.norms_values else v
+            vectors = torch.stack([turn(k, heads.key_norm), v], 2)
+            self._store(vectors if scales is None else vectors / scales[:, None], inputs, kv)
+        return q if scales is None else q * scales[0]
 
-        others: dict[int, list[int]] = defaultdict(list)
-        for (octave, _), indices in groups.items():
-            if (len(indices) - 1) * (64 << octave) >= MIN_SAVED_KEYS:
-                own = torch.tensor(indices)[:, None]
-                pages = page_table[rows[indices]]
-                full = pages[:, : int(positions[own].min()) // size]
-                num_shared = size * int((full == full[0]).all(0).cumprod(0).sum())
-                if (len(indices) - 1) * num_shared >= MIN_SAVED_KEYS:
-                    yield self._bucket(own, positions[own], pages, num_shared)
-                    continue
-            others[octave] += indices
-        for octave, indices in others.items():
-            for own in torch.tensor(indices)[:, None].split(max(1, MAX_KEYS // (64 << octave))):
-                yield self._bucket(own, positions[own], page_table[rows[own[:, 0]]])
+    def mla_store(
+        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
+    ) -> Tensor:
+        assert self._mla
+        rank = self._mla.kv_lora_rank
+        qk = torch.cat([q_rope, latent[:, None, rank:]], 1)
+        qk = _rotate(qk, cos_sin, inputs, self._mla.rope_interleave)
+        stored = torch.cat([rms_norm(latent[:, :rank], norm, MLA_NORM_EPS), qk[:, -1]], 1)
+        self._store(stored[:, None, None], inputs, kv)
+        return functional.pad(qk[:, :-1], (rank, 0))
 
-    def _bucket(self, tokens: Tensor, positions: Tensor, pages: Tensor, num_shared: int = 0) -> _Bucket:
-        every = torch.arange(num_shared, int(positions.max()) + 1)
-        # Padding repeats a sequence's last key: what lies beyond it may be NaN, which no mask can cancel.
-        keys = self._locate(torch.minimum(every, positions[:, -1:]), pages)
-        visible = None if tokens.shape[1] == len(every) else every <= positions[:, None, :, None]
-        shared = self._locate(torch.arange(num_shared)[None], pages[:1]) if num_shared else None
-        return _Bucket(tokens, keys, visible, shared)
+    def _store(self, vectors: Tensor, inputs: Tensor, kv: Tensor) -> None:
+        if kv.dtype != vectors.dtype:  # FP8 has no infinity: what is too large would become NaN.
+            limit = torch.finfo(kv.dtype).max
+            vectors = vectors.clamp(-limit, limit).to(kv.dtype)
+        slots = inputs[:, columns.SLOT_MAPPING_OF[self._layout.kind]]
+        kv[slots // self._layout.page_size, :, :, slots % self._layout.page_size] = vectors
 
-    def _locate(self, positions: Tensor, pages: Tensor) -> Tensor:
-        size, heads, vectors = self._layout.page_size, self._layout.heads, self._layout.vectors
-        page = pages.gather(1, positions // size).long()
-        blocks = (page[:, None] * heads + torch.arange(heads)[:, None]) * vectors
-        return blocks * size + positions[:, None] % size
+    def begin(
+        self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
+    ) -> Attend:
+        size, kind, table = self._layout.page_size, self._layout.kind, rows.table
+        pages = table[:, first_page_column(table, kind) :]
+        row = decodes[:, columns.ROW]
+        pages[row, decodes[:, columns.PAGE_INDEX]] = decodes[:, columns.PAGE_OF[kind]]
+        position = (table[row, columns.LENGTH] + decodes[:, columns.OFFSET]).clamp(min=0)
+        position = decodes[:, columns.POSITION] = position.minimum(table[row, columns.LAST])
+        for column, at in ((columns.TOKEN, position), (columns.NEXT_TOKEN, position + 1)):
+            decodes[:, column] = table[row, columns.TOKENS + at % columns.RING].clamp(min=0)
+        decodes[:, columns.SLOT_MAPPING_OF[kind]] = pages[row, position // size] * size + position % size
+        return self._attention.plan(position, pages, row, spans)
 
-    def _attend(self, q: Tensor, kv: Tensor, buckets: list[_Bucket]) -> Tensor:
-        out = q.new_empty(q.shape)
-        for bucket in buckets:
-            queries = q[bucket.tokens].transpose(1, 2)
-            # A decode's heads that share keys go as one head's queries, so that the keys are read once.
-            is_decode = queries.shape[2] == 1
-            grouped = queries.reshape(*bucket.keys.shape[:2], -1, q.shape[2]) if is_decode else queries
-            if bucket.shared is None:
-                k, v = self._gather(kv, bucket.keys, q.dtype)
-                mask = bucket.visible
-                mixed = functional.scaled_dot_product_attention(
-                    grouped, k, v, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
-                )
-            else:
-                mixed = self._attend_in_parts(grouped.float(), kv, bucket).to(q.dtype)
-            out[bucket.tokens] = mixed.reshape(queries.shape).transpose(1, 2)
-        return out[..., : self._mla.kv_lora_rank] if self._mla else out
+    def begin_expanded(self, spans: list[Span]) -> AttendExpanded | None:
+        mla = self._mla
+        if not mla or mla.kv_lora_rank < mla.qk_nope_head_dim:  # A query would not fit in a latent's place.
+            return None
+        costs = [mla.flops(span.start, span.end) for span in spans]
+        if sum(absorbed - expanded for absorbed, expanded in costs) <= 0:
+            return None
+        lengths = [span.end - span.start for span in spans]
 
-    def _attend_in_parts(self, q: Tensor, kv: Tensor, bucket: _Bucket) -> Tensor:
-        """Each sequence's own keys, and then the shared ones a block at a time, with a running softmax."""
-        assert bucket.shared is not None
-        q = q * self._scale
-        k, v = self._gather(kv, bucket.keys, q.dtype)
-        scores = q @ k.mT
-        if bucket.visible is not None:
-            scores.masked_fill_(~bucket.visible, -torch.inf)
-        # From here on it is [KV head, query], so that a block of keys meets all queries in one product.
-        top = scores.amax(-1, keepdim=True)
-        weights = scores.sub_(top).exp_()
-        together, top, total, mixed = (
-            each.transpose(0, 1).flatten(1, 2)
-            for each in (q, top, weights.sum(-1, keepdim=True), weights @ v)
-        )
-        for keys in bucket.shared.split(max(256, BLOCK_SCORES // top.numel()), 2):
-            k, v = self._gather(kv, keys, q.dtype)
-            scores = together @ k[0].mT
-            new_top = top.maximum(scores.amax(-1, keepdim=True))
-            weights, kept = scores.sub_(new_top).exp_(), (top - new_top).exp()
-            total = kept * total + weights.sum(-1, keepdim=True)
-            mixed = kept * mixed + weights @ v[0]
-            top = new_top
-        return (mixed / total).unflatten(1, (len(q), -1)).transpose(0, 1)
+        def attend(queries: Tensor, kv: Tensor, k_up: Tensor, v_up: Tensor, out: Tensor) -> None:
+            for span, q, mixed in zip(spans, queries.split(lengths), out.split(lengths), strict=True):
+                stored = kv.index_select(0, torch.tensor(span.pages)).flatten(0, -2)[: span.end].to(q.dtype)
+                latents, rotary = stored.tensor_split([k_up.shape[2]], 1)
+                visible = torch.arange(span.end) <= torch.arange(span.start, span.end)[:, None]
+                for head in range(len(k_up)):
+                    k, v = torch.cat([latents @ k_up[head].T, rotary], 1), latents @ v_up[head].T
+                    mixed[:, head] = functional.scaled_dot_product_attention(
+                        q[:, head], k, v, visible, scale=self._scale
+                    )
 
-    def _gather(self, kv: Tensor, keys: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Keys and values, into buffers that are kept: faulting in fresh memory costs more than the copy."""
-        vectors = kv.view(-1, kv.shape[-1])
-        found = []
-        for which, source in enumerate(
-            [vectors] if self._mla else [vectors, vectors[self._layout.page_size :]]
-        ):
-            if len(self._gathered[which]) < keys.numel():
-                self._gathered[which] = vectors.new_empty(2 * keys.numel(), vectors.shape[1])
-            out = self._gathered[which][: keys.numel()]
-            found.append(
-                torch.index_select(source, 0, keys.flatten(), out=out).unflatten(0, keys.shape).to(dtype)
-            )
-        return found[0], found[-1]
+        return attend
+
+    def can_replay(self, spans: list[Span]) -> bool:
+        return False
+
+
+def _rotate(x: Tensor, cos_sin: Tensor, inputs: Tensor, interleaved: bool) -> Tensor:
+    """Interleaved pairs come out as two halves too: queries and keys only have to agree."""
+    cos, sin = cos_sin[inputs[:, columns.POSITION], None].chunk(2, -1)
+    left, right = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], -1).to(x.dtype)

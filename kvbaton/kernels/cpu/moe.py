@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvbaton.kernels.cpu.pointwise import activate
 from kvbaton.kernels.interface import Activations, Choices, Experts, Quantized
 from kvbaton.kernels.shapes import FP8_BLOCK
 
@@ -11,6 +12,8 @@ from kvbaton.kernels.shapes import FP8_BLOCK
 def choose_experts(x: Tensor, experts: Experts) -> Choices:
     config = experts.config
     logits = functional.linear(x.float(), experts.router.float())
+    if experts.logit_bias is not None:
+        logits += experts.logit_bias
     if experts.bias is None:
         scores = merits = logits.softmax(1)
     else:
@@ -44,8 +47,13 @@ def moe(
     for expert in chosen.unique().tolist():
         if 0 <= expert < len(experts.down.values):
             tokens, ranks = torch.where(chosen == expert)
-            gate, up = functional.linear(x[tokens], experts.gate_up.values[expert]).chunk(2, 1)
-            y = functional.linear(functional.silu(gate) * up, experts.down.values[expert])
+            biases = [
+                None if each is None else each[expert] for each in (experts.gate_up_bias, experts.down_bias)
+            ]
+            gate_up = functional.linear(x[tokens], experts.gate_up.values[expert], biases[0])
+            y = functional.linear(
+                activate(gate_up, experts.activation), experts.down.values[expert], biases[1]
+            )
             out.index_add_(0, tokens, y * weights[tokens, ranks, None])
             experts.load[expert] += len(tokens)
     return (out if base is None else out + base).to(x.dtype)

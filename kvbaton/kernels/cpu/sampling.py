@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.kernels import columns
-from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.kv_interface import Rows
 
 
 def draw(logits: Tensor, decodes: Tensor, rows: Rows, masks: Tensor, filtered: bool, out: Tensor) -> None:
@@ -47,6 +47,7 @@ def accept(decodes: Tensor, width: int, rows: Rows, out: Tensor) -> None:
         if state[columns.PENALIZED]:
             np.add.at(counts[row], tokens, 2)
         state[columns.LENGTH] += kept
+        state[columns.PENDING] = kept
         state[_ahead(state, MAX_DRAFTS)] = -1
 
 

@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import flashinfer
@@ -12,7 +13,9 @@ from flashinfer import jit
 from torch import Tensor
 
 from kv_messenger import Layout
-from kvbaton.kernels.interface import ModelShape, Span, num_tokens
+from kvbaton.kernels.cuda import gates
+from kvbaton.kernels.kv_interface import Span, num_tokens
+from kvbaton.kernels.shapes import AttentionShape
 
 MLA_TILE = 128
 """Queries, counting each head, in a work item of FlashInfer's MLA kernel."""
@@ -24,12 +27,12 @@ MAX_REPLAYED_PAGES = 1 << 16
 
 
 class GqaChunks:
-    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+    def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
         kv_dtype = getattr(torch, layout.dtype)
         dim = layout.head_dim
         self._page_size = layout.page_size
-        self._shape = (model.num_heads // layout.tp, layout.heads, dim, layout.page_size)
-        self._dtypes = {"q_data_type": dtype, "kv_data_type": kv_dtype}
+        self._shape = (shape.num_heads // layout.tp, layout.heads, dim, layout.page_size)
+        self._settings = {"sm_scale": shape.softmax_scale, "q_data_type": dtype, "kv_data_type": kv_dtype}
         backend = _backend(workspace) if kv_dtype == dtype else "fa2"  # fa3's FP8 pages need FP8 queries.
         self.module = jit.gen_batch_prefill_module(
             backend, dtype, kv_dtype, dtype, torch.int32, dim, dim, 0, False, False, False
@@ -38,23 +41,25 @@ class GqaChunks:
 
     def plan(self, spans: list[Span]) -> None:
         tables = _tables(spans, [(span.end - 1) % self._page_size + 1 for span in spans])
-        self._wrapper.plan(*tables, *self._shape, causal=True, **self._dtypes)
+        self._wrapper.plan(*tables, *self._shape, causal=True, **self._settings)
 
-    def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
-        self._wrapper.run(queries, (kv[:, :, 0], kv[:, :, 1]), out=out)
+    def run(self, queries: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        result = self._wrapper.run(queries, (kv[:, :, 0], kv[:, :, 1]), out=out, return_lse=sinks is not None)
+        if sinks is not None:  # The keys keep their share of the softmax. FlashInfer's logarithm has base 2.
+            gates.sigmoid_gate(out, torch.add(-sinks, result[1], alpha=math.log(2))[..., None])
 
 
 class _Mla:
-    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
-        assert model.mla
+    def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+        assert shape.mla
         kv_dtype = getattr(torch, layout.dtype)
-        dims = (model.mla.kv_lora_rank, model.mla.qk_rope_head_dim)
+        dims = (shape.mla.kv_lora_rank, shape.mla.qk_rope_head_dim)
         backend = _backend(workspace)
         self._layout = layout
-        self._num_heads = model.num_heads // layout.tp
-        self._rank = model.mla.kv_lora_rank
+        self._num_heads = shape.num_heads // layout.tp
+        self._rank = shape.mla.kv_lora_rank
         self._shape = (self._num_heads, *dims, layout.page_size)
-        self._settings = {"sm_scale": model.softmax_scale, "q_data_type": dtype, "kv_data_type": kv_dtype}
+        self._settings = {"sm_scale": shape.softmax_scale, "q_data_type": dtype, "kv_data_type": kv_dtype}
         self._scales = {} if kv_dtype == dtype else {"ckv_scale": 1.0, "kpe_scale": 1.0}
         self.module = jit.gen_batch_mla_module(backend, dtype, kv_dtype, dtype, torch.int32, *dims, False)
         self._new_wrapper = lambda: flashinfer.BatchMLAPagedAttentionWrapper(workspace, backend=backend)
@@ -67,8 +72,8 @@ class _Mla:
 
 
 class MlaChunks(_Mla):
-    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
-        super().__init__(model, layout, dtype, workspace)
+    def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+        super().__init__(shape, layout, dtype, workspace)
         self._wrappers: list[flashinfer.BatchMLAPagedAttentionWrapper] = []
         self._sizes: list[int] = []
 
@@ -80,7 +85,7 @@ class MlaChunks(_Mla):
             tables = _tables(batch, [span.end for span in batch])
             wrapper.plan(*tables, *self._shape, causal=True, **self._settings)
 
-    def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         batches = zip(self._wrappers, queries.split(self._sizes), out.split(self._sizes), strict=False)
         for wrapper, q, part in batches:
             self._run(wrapper, q, kv, part)
@@ -105,8 +110,8 @@ class MlaChunks(_Mla):
 class ReplayedMlaChunks(_Mla):
     """One wrapper, whose tables stay at their addresses, so that a graph of its kernel serves any plan."""
 
-    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
-        super().__init__(model, layout, dtype, workspace)
+    def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+        super().__init__(shape, layout, dtype, workspace)
         self._wrapper = self._new_wrapper()
         self._pages = workspace.new_zeros(MAX_REPLAYED_PAGES, dtype=torch.int32)
         self._staged = torch.cuda.Event()
@@ -128,7 +133,7 @@ class ReplayedMlaChunks(_Mla):
         self._wrapper.plan(*tables, *self._shape, causal=True, **self._settings)
         self._staged.record()
 
-    def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """On all tokens of the step."""
         self._run(self._wrapper, queries, kv, out)
 

@@ -17,6 +17,8 @@ from kv_messenger import Layout
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import pdl
 from kvbaton.kernels.cuda.sms import count_sms
+from kvbaton.kernels.kv_interface import first_page_column
+from kvbaton.kernels.shapes import AttentionShape
 
 TILE = 64
 PROGRAMS_PER_SM = 3
@@ -24,11 +26,16 @@ STAGES = 3
 FP8_STAGES = 7
 """Its tiles are half as large, so more must be on their way."""
 WARPS = 2
+WIDE_TILE, WIDE_WARPS = 8192, 4
+"""For heads beyond 128: the numbers in a tile of keys."""
 CROWD = 1024
 """With this many latent heads to merge, each has few splits, and small programs are faster."""
 PACK_LANES = 32
 """The most queries in a pack, counting each head of a group."""
 SPLIT_WIDTH = tl.constexpr(6)
+UNSPLIT_WINDOW = tl.constexpr(256)
+"""A window up to this long is one split, which saves the merge."""
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -46,21 +53,24 @@ def complete_inputs(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGES: tl.constexpr = columns.PAGES,
+    PAGE: tl.constexpr = columns.PAGE,
+    SLOT_MAPPING: tl.constexpr = columns.SLOT_MAPPING,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fills in one decode's inputs from its row. Returns the row, the position, and all decodes' lengths."""
     entry = decodes + tl.program_id(0) * columns.INPUT_WIDTH
     row = tl.load(entry + columns.ROW)
-    index, page = tl.load(entry + columns.PAGE_INDEX), tl.load(entry + columns.PAGE)
+    index, page = tl.load(entry + columns.PAGE_INDEX), tl.load(entry + PAGE)
     state = table + row * WIDTH
     position = _position(entry, table, WIDTH)
     ring = state + columns.TOKENS
-    known = tl.load(state + columns.PAGES + position // PAGE_SIZE)
+    known = tl.load(state + PAGES + position // PAGE_SIZE)
     written = tl.where(position // PAGE_SIZE == index, page, known)
-    tl.store(state + columns.PAGES + index, page)
+    tl.store(state + PAGES + index, page)
     tl.store(entry + columns.TOKEN, tl.maximum(tl.load(ring + position % columns.RING), 0))
     tl.store(entry + columns.NEXT_TOKEN, tl.maximum(tl.load(ring + (position + 1) % columns.RING), 0))
     tl.store(entry + columns.POSITION, position)
-    tl.store(entry + columns.SLOT_MAPPING, written * PAGE_SIZE + position % PAGE_SIZE)
+    tl.store(entry + SLOT_MAPPING, written * PAGE_SIZE + position % PAGE_SIZE)
 
     every = tl.arange(0, LANES)
     entries = decodes + tl.minimum(every, num_decodes - 1) * columns.INPUT_WIDTH
@@ -108,17 +118,29 @@ def _begin(
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PACK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGES: tl.constexpr,
+    PAGE: tl.constexpr,
+    SLOT_MAPPING: tl.constexpr,
 ) -> None:
     """One decode: completes its inputs, and gets room for a partial result from each split of its pack.
     A pack's first decode lists those splits."""
     token = tl.program_id(0)
     every = tl.arange(0, LANES)
-    row, position, lengths = complete_inputs(decodes, table, num_decodes, WIDTH, LANES, PAGE_SIZE)
+    row, position, lengths = complete_inputs(
+        decodes, table, num_decodes, WIDTH, LANES, PAGE_SIZE, PAGES, PAGE, SLOT_MAPPING
+    )
     lengths, sizes = _find_packs(decodes, table, num_decodes, lengths, WIDTH, PACK)
     length, size = tl.sum(tl.where(every == token, lengths, 0)), tl.sum(tl.where(every == token, sizes, 0))
+    first = 0
+    if WINDOW:
+        lengths = tl.minimum(lengths, WINDOW + PACK - 1)
+        first = tl.maximum(length - (WINDOW + PACK - 1), 0)
     total = tl.sum(tl.where(sizes > 0, lengths, 0))
     longest = tl.minimum(tl.cdiv(total, TARGET), tl.maximum(tl.cdiv(total, TARGET + num_decodes), long_split))
     longest = tl.cdiv(longest, TILE) * TILE
+    if WINDOW and WINDOW <= UNSPLIT_WINDOW:
+        longest = tl.maximum(longest, tl.cdiv(WINDOW + PACK - 1, TILE) * TILE)
     counts = tl.cdiv(lengths, longest)
     spans = tl.cdiv(tl.cdiv(lengths, tl.maximum(counts, 1)), TILE) * TILE
     num_own, span = tl.sum(tl.where(every == token, counts, 0)), tl.sum(tl.where(every == token, spans, 0))
@@ -128,8 +150,8 @@ def _begin(
     listed = split < tl.where(size > 0, num_own, 0)
     tl.store(item, token, listed)
     tl.store(item + 1, row, listed)
-    tl.store(item + 2, split * span, listed)
-    tl.store(item + 3, tl.minimum((split + 1) * span, length), listed)
+    tl.store(item + 2, first + split * span, listed)
+    tl.store(item + 3, tl.minimum(first + (split + 1) * span, length), listed)
     tl.store(item + 4, split, listed)
     tl.store(item + 5, size, listed)
     tl.store(num_splits, tl.sum(tl.where(sizes > 0, counts, 0)), token == 0)
@@ -163,6 +185,7 @@ def _attend(
     partial: tl.tensor,
     lse: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -171,6 +194,8 @@ def _attend(
     TILE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PACK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGES: tl.constexpr,
     BESIDE_CHUNKS: tl.constexpr,
 ) -> None:
     """One split and KV head, for all decodes of the pack and all query heads of the group."""
@@ -192,17 +217,23 @@ def _attend(
         used = member < size
         own = ((token + member) * KV_HEADS * GROUP + query_head)[:, None] * DIM + dim
         q = tl.load(queries + own, used[:, None], 0.0, cache_modifier=".cg")
-        last = tl.minimum(tl.load(positions + token + member, used, 0), end - 1)[:, None]
+        own_position = tl.load(positions + token + member, used, 0)[:, None]
+        last = tl.minimum(own_position, end - 1)
+        if WINDOW:  # What lies before the pack's first window may have been freed.
+            start = tl.maximum(start, tl.load(positions + token) - WINDOW + 1)
         if FP8:  # One instruction widens FP8 to float16, but several to bfloat16.
             q = q.to(tl.float16)
         peak = tl.full([LANES], -1e30, tl.float32)  # Finite, since a split may hold only later drafts.
         total = tl.zeros([LANES], tl.float32)
+        if sinks is not None:
+            peak = tl.where(index == 0, tl.load(sinks + query_head) * LOG2_E, peak)
+            total = tl.where(index == 0, 1.0, total)
         mixed = tl.zeros([LANES, DIM // 2 if FP8 else DIM], tl.float32)
         odd = tl.zeros_like(mixed)
         for tile in range(start, end, TILE):
             position = tile + tl.arange(0, TILE)
             valid = position < end
-            page = tl.load(table + row * WIDTH + columns.PAGES + position // PAGE_SIZE, valid, 0).to(tl.int64)
+            page = tl.load(table + row * WIDTH + PAGES + position // PAGE_SIZE, valid, 0).to(tl.int64)
             key = ((page * KV_HEADS + head) * 2 * PAGE_SIZE + position % PAGE_SIZE)[:, None]
             keys = kv + key * DIM + dim
             k = tl.load(keys, valid[:, None], 0.0).to(q.dtype)
@@ -212,6 +243,8 @@ def _attend(
             else:
                 v = tl.load(keys + PAGE_SIZE * DIM, valid[:, None], 0.0)
             visible = position[None, :] <= last if PACK > 1 else valid[None, :]
+            if WINDOW and PACK > 1:
+                visible &= position[None, :] > own_position - WINDOW
             scores = tl.where(visible, tl.dot(q, tl.trans(k)) * SCALE, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             decay, p = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
@@ -280,9 +313,16 @@ def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_decodes: int, out: T
 
 class GqaDecode:
     def __init__(
-        self, layout: Layout, num_heads: int, max_decodes: int, device: torch.device, max_drafts: int = 0
+        self,
+        shape: AttentionShape,
+        layout: Layout,
+        max_decodes: int,
+        device: torch.device,
+        max_drafts: int = 0,
     ) -> None:
-        num_sms = count_sms(device)
+        num_sms, num_heads = count_sms(device), shape.num_heads // layout.tp
+        self._scale = shape.softmax_scale * LOG2_E.value
+        self._window = shape.window
         self._layout = layout
         self._lanes = triton.next_power_of_2(max_decodes)
         self._target = max(1, PROGRAMS_PER_SM * num_sms // layout.heads)
@@ -306,7 +346,11 @@ class GqaDecode:
         # A longer split would still be running when the others have ended. Tuned on a chat trace's lengths.
         long_split = min(max(512, 8 * len(decodes)), 1536) if self._is_small(len(decodes), padded) else 1024
         shape = (table.shape[1], self._lanes, self._target, TILE, self._layout.page_size, self._pack)
-        _begin[(len(decodes),)](decodes, table, *self._plan, len(decodes), long_split, *shape)
+        kind = self._layout.kind
+        places = (first_page_column(table, kind), columns.PAGE_OF[kind], columns.SLOT_MAPPING_OF[kind])
+        _begin[(len(decodes),)](
+            decodes, table, *self._plan, len(decodes), long_split, *shape, self._window, *places
+        )
 
     def run(
         self,
@@ -314,6 +358,7 @@ class GqaDecode:
         kv: Tensor,
         table: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
         padded: bool = False,
         beside_chunks: bool = False,
     ) -> None:
@@ -321,14 +366,17 @@ class GqaDecode:
         num_decodes, _, dim = queries.shape
         num_kv_heads, small = self._layout.heads, self._is_small(num_decodes, padded)
         tile, num_warps = (TILE // 2, 1) if small else (TILE, WARPS)
-        tensors = (queries, kv, table, *self._plan, self._partial, self._lse, out)
+        if dim > 128:
+            tile, num_warps = WIDE_TILE // dim, WIDE_WARPS
+        tensors = (queries, kv, table, *self._plan, self._partial, self._lse, out, sinks)
         shape = (table.shape[1], num_kv_heads, self._group, dim, tile, self._layout.page_size, self._pack)
-        scale = math.log2(math.e) / math.sqrt(dim)
+        first_page = first_page_column(table, self._layout.kind)
         num_stages = STAGES if kv.itemsize > 1 or dim > 128 else FP8_STAGES - 2 * small
         options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": pdl.supported()}
         grid = (num_kv_heads, self._target + 2 * num_decodes)
-        _attend[grid](*tensors, scale, *shape, beside_chunks, **options)
-        merge(self._partial, self._lse, self._bounds, num_decodes, out, ours=True)
+        _attend[grid](*tensors, self._scale, *shape, self._window, first_page, beside_chunks, **options)
+        if not 0 < self._window <= UNSPLIT_WINDOW.value:
+            merge(self._partial, self._lse, self._bounds, num_decodes, out, ours=True)
 
     def _is_small(self, num_decodes: int, padded: bool) -> bool:
         """Where there are programs to spare, smaller ones keep more loads in flight. They also fit beside

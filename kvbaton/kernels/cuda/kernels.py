@@ -1,34 +1,7 @@
-"""The GPU's kernels: Triton's, cuBLAS for large GEMMs, and FlashInfer for long chunks and latents."""
-
-import torch
-from torch import Tensor
+"""The GPU's kernels apart from KV: Triton's, and cuBLAS for large GEMMs."""
 
 from fabric_lib import LayerCounter
-from kv_messenger import Layout
-from kvbaton.core.config import NUM_BUFFERS
-from kvbaton.core.errors import StartupError
-from kvbaton.kernels.cuda import (
-    compile,
-    linear,
-    lora,
-    mla_expanded,
-    mla_rope,
-    moe,
-    pointwise,
-    rope,
-    routing,
-    sampling,
-    signals,
-)
-from kvbaton.kernels.cuda.chunk_attention import MLA_TILE, GqaChunks, MlaChunks, ReplayedMlaChunks
-from kvbaton.kernels.cuda.decode_attention import GqaDecode
-from kvbaton.kernels.cuda.mla_decode import MlaDecode
-from kvbaton.kernels.cuda.sms import hopper_sms
-from kvbaton.kernels.cuda.tiled_attention import TiledChunks
-from kvbaton.kernels.cuda.widened_attention import WidenedChunks
-from kvbaton.kernels.interface import Attend, AttendExpanded, ModelShape, Rows, Span, num_tokens
-
-HEAD_DIMS = (64, 128, 256)
+from kvbaton.kernels.cuda import gates, linear, lora, moe, pointwise, routing, sampling, signals
 
 
 class CudaKernels:
@@ -40,121 +13,9 @@ class CudaKernels:
     choose_experts = staticmethod(routing.choose_experts)
     quantize = staticmethod(moe.quantize_tokens)
     moe = staticmethod(moe.moe)
-    rope_store = staticmethod(rope.rope_store)
+    sigmoid_gate = staticmethod(gates.sigmoid_gate)
     draw = staticmethod(sampling.draw)
     accept = staticmethod(sampling.accept)
 
-    def __init__(
-        self,
-        model: ModelShape,
-        layout: Layout,
-        max_decodes: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        max_drafts: int,
-    ) -> None:
-        _refuse_unsupported(model, layout, dtype, device)
-        num_heads = model.num_heads // layout.tp
-        self._mla = model.mla
-        self._max_decodes = max_decodes
-        self._value_dim = model.mla.kv_lora_rank if model.mla else layout.head_dim
-        self._device = device
-        workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
-        num_sms = hopper_sms(device)
-        widens = num_sms and layout.dtype == "float8_e4m3fn"
-        kind = MlaChunks if model.mla else WidenedChunks if widens else GqaChunks
-        self._chunks = [kind(model, layout, dtype, workspace) for _ in range(NUM_BUFFERS)]
-        module = self._chunks[0].module
-        modules = {"attention": module}
-        self._expanded = None
-        if model.mla and mla_expanded.suits(model.mla) and num_sms:
-            self._expanded = mla_expanded.MlaExpanded(
-                model.mla, num_heads, model.softmax_scale, dtype, num_sms
-            )
-            modules["long attention"] = self._expanded.module
-        elif isinstance(self._chunks[0], WidenedChunks):
-            modules["long attention"] = self._chunks[0].wide_module
-        compile.build(modules)
-        self._decode: GqaDecode | MlaDecode
-        self._replayed: TiledChunks | ReplayedMlaChunks
-        if model.mla:
-            self._decode = MlaDecode(model, layout, module.build_and_load(), max_decodes, dtype, device)
-            self._replayed = ReplayedMlaChunks(model, layout, dtype, workspace)
-        else:
-            self._replayed = TiledChunks(num_heads, device)
-            self._decode = GqaDecode(layout, num_heads, max_decodes, device, max_drafts)
-
-    def mla_store(
-        self, q_rope: Tensor, latent: Tensor, norm: Tensor, cos_sin: Tensor, inputs: Tensor, kv: Tensor
-    ) -> Tensor:
-        assert self._mla
-        return mla_rope.store(self._mla, q_rope, latent, norm, cos_sin, inputs, kv)
-
-    def begin(
-        self, buffer: int, decodes: Tensor, rows: Rows, spans: list[Span], replayed: bool = False
-    ) -> Attend:
-        num_decodes = len(decodes)
-        total = num_decodes + num_tokens(spans)
-        if replayed:
-            return self._begin_replay(total, decodes, rows.table, spans)
-        if num_decodes:
-            self._decode.begin(decodes, rows.table)
-        if spans:
-            self._chunks[buffer].plan(spans)
-
-        def attend(queries: Tensor, kv: Tensor) -> Tensor:
-            out = queries.new_empty(*queries.shape[:2], self._value_dim)
-            if num_decodes:
-                self._decode.run(queries[:num_decodes], kv, rows.table, out)
-            if spans and len(queries) == total:
-                self._chunks[buffer].run(queries[num_decodes:], kv, out[num_decodes:])
-            return out
-
-        return attend
-
-    def begin_expanded(self, spans: list[Span]) -> AttendExpanded | None:
-        return (
-            self._expanded.plan(spans, self._device)
-            if self._expanded and self._expanded.pays(spans)
-            else None
-        )
-
-    def can_replay(self, spans: list[Span]) -> bool:
-        return self._replayed.takes(spans)
-
-    def _begin_replay(self, total: int, decodes: Tensor, table: Tensor, spans: list[Span]) -> Attend:
-        self._decode.begin(decodes, table, padded=True)
-        self._replayed.plan(len(decodes), spans)
-
-        def attend(queries: Tensor, kv: Tensor) -> Tensor:
-            out = queries.new_empty(*queries.shape[:2], self._value_dim)
-            if has_chunks := len(queries) == total:
-                self._replayed.run(queries, kv, out)
-            if len(table) > 1:  # The graph of a step for a peer has only the row that pads.
-                most = self._max_decodes
-                self._decode.run(queries[:most], kv, table, out[:most], padded=True, beside_chunks=has_chunks)
-            return out
-
-        return attend
-
     def bump(self, counter: LayerCounter) -> None:
         signals.bump(counter.address)
-
-
-def _refuse_unsupported(model: ModelShape, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
-    mla = model.mla
-    fp8_pages = layout.dtype == "float8_e4m3fn"
-    capability = torch.cuda.get_device_capability(device)
-    if not mla and layout.head_dim not in HEAD_DIMS:
-        need = f"a head size in {HEAD_DIMS}, not {layout.head_dim}"
-    elif mla and (mla.kv_lora_rank, mla.qk_rope_head_dim) != (512, 64):
-        need = "kv_lora_rank 512 and qk_rope_head_dim 64"
-    elif mla and MLA_TILE % (model.num_heads // layout.tp):
-        need = f"a number of MLA heads on a rank that divides {MLA_TILE}"
-    elif (model.fp8 or fp8_pages) and capability < (8, 9):
-        need = "compute capability 8.9 or later for FP8"
-    elif mla and fp8_pages and (capability[0] != 9 or dtype != torch.bfloat16):
-        need = "Hopper and --dtype bfloat16 for MLA with FP8 pages"
-    else:
-        return
-    raise StartupError(f"a GPU needs {need}; use --device cpu")

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvbaton.kernels.cuda import fp8_hopper, gated, gemm, pointwise, quantize, skinny, skinny_plan
 from kvbaton.kernels.cuda.sms import hopper_sms
 from kvbaton.kernels.interface import Activations, Matrix, Quantized
-from kvbaton.kernels.shapes import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK, SILU, Activation
 
 CUBLAS_SCALES_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
@@ -43,7 +43,10 @@ def linear_in_float32(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def gated_linear(x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool) -> Activations:
+def gated_linear(
+    x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool, activation: Activation = SILU
+) -> Activations:
+    assert activation == SILU
     x = _as_input(x, weight)
     n = len(weight.values) // 2
     if bias is None and not n % 128:

@@ -19,7 +19,7 @@ from kv_messenger import Layout
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda.decode_attention import complete_inputs, merge
 from kvbaton.kernels.cuda.sms import count_sms
-from kvbaton.kernels.interface import ModelShape
+from kvbaton.kernels.shapes import AttentionShape
 
 TILE = 64
 """The kernel's tile, of positions and of heads."""
@@ -76,7 +76,7 @@ def _plan(
 class MlaDecode:
     def __init__(
         self,
-        model: ModelShape,
+        shape: AttentionShape,
         layout: Layout,
         module: Any,
         max_decodes: int,
@@ -84,13 +84,13 @@ class MlaDecode:
         device: torch.device,
     ) -> None:
         """`module` is FlashInfer's MLA module for these sizes and dtypes."""
-        assert model.mla
+        assert shape.mla
         self._page_size = layout.page_size
-        self._rank = model.mla.kv_lora_rank
-        self._scale = model.softmax_scale
+        self._rank = shape.mla.kv_lora_rank
+        self._scale = shape.softmax_scale
         self._run = module.run
         self._lanes = triton.next_power_of_2(max_decodes)
-        num_heads = model.num_heads // layout.tp
+        num_heads = shape.num_heads // layout.tp
         num_sms = count_sms(device)
         num_blocks = triton.cdiv(num_heads, TILE)
         self._num_workers = num_sms // num_blocks
@@ -132,10 +132,11 @@ class MlaDecode:
         kv: Tensor,
         table: Tensor,
         out: Tensor,
+        sinks: Tensor | None = None,
         padded: bool = False,
         beside_chunks: bool = False,
     ) -> None:
-        """As `GqaDecode.run`, but it always allows padding, and never runs beside the chunks."""
+        """As `GqaDecode.run`, but with no sinks, always with padding, and never beside the chunks."""
         vectors = (*queries.tensor_split([self._rank], 2), *kv[:, 0, 0].tensor_split([self._rank], 2))
         # No log-sums and no causal mask; after the sizes, log-sums in base 2 and FP8 scales of one.
         settings = (None, 0, queries.shape[1], self._page_size, self._scale, False, 1.0, 1.0, None)

@@ -9,7 +9,7 @@ import triton
 from flashinfer import jit
 from torch import Tensor
 
-from kvbaton.kernels.interface import AttendExpanded, Span
+from kvbaton.kernels.kv_interface import AttendExpanded, Span
 from kvbaton.kernels.shapes import EXPANSION_BYTES, MlaConfig
 
 QK_DIM, V_DIM = 192, 128

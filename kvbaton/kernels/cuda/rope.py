@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import pdl
-from kvbaton.kernels.interface import HeadNorms
+from kvbaton.kernels.kv_interface import Heads
 
 
 @triton.jit
@@ -20,56 +20,89 @@ def _rope_store(
     cos_sin: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    kv_scales: tl.tensor,
     EPS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    VECTORS: tl.constexpr,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    TURNED: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    SLOT_MAPPING: tl.constexpr,
     TOGETHER: tl.constexpr,
 ) -> None:
-    """One token, and some KV heads. A head's lanes: the group's queries, then the key, then the value."""
-    LANES: tl.constexpr = triton.next_power_of_2(GROUP + 2)
-    each, half = tl.arange(0, TOGETHER * LANES)[:, None], tl.arange(0, DIM // 2)[None, :]
+    """One token, and some KV heads. A head's lanes: the group's queries, then the key, then the value.
+
+    A lane's dimensions go in pairs. Those that are not turned pair up among themselves, at an angle of zero.
+    """
+    LANES: tl.constexpr = triton.next_power_of_2(GROUP + VECTORS)
+    each, pair = tl.arange(0, TOGETHER * LANES)[:, None], tl.arange(0, DIM // 2)[None, :]
     token = tl.program_id(0).to(tl.int64)
     head, lane = tl.program_id(1) * TOGETHER + each // LANES, each % LANES
-    is_query, used = lane < GROUP, lane < GROUP + 2
+    is_query, used = lane < GROUP, lane < GROUP + VECTORS
     position = tl.load(inputs + token * columns.INPUT_WIDTH + columns.POSITION)
-    slot = tl.load(inputs + token * columns.INPUT_WIDTH + columns.SLOT_MAPPING).to(tl.int64)
-    cos, sin = tl.load(cos_sin + position * DIM + half), tl.load(cos_sin + position * DIM + DIM // 2 + half)
-    if EPS is not None:
-        other = DIM // 2 + half
-        x_gain = tl.where(is_query, tl.load(query_norm + half), tl.load(key_norm + half))
-        y_gain = tl.where(is_query, tl.load(query_norm + other), tl.load(key_norm + other))
+    slot = tl.load(inputs + token * columns.INPUT_WIDTH + SLOT_MAPPING).to(tl.int64)
+    is_turned = pair < TURNED // 2
+    first, second = pair, pair + DIM // 2
+    if TURNED < DIM:
+        first += (pair >= TURNED // 2).to(tl.int32) * (TURNED // 2)
+        second -= is_turned.to(tl.int32) * ((DIM - TURNED) // 2)
+    angles = cos_sin + position * TURNED + pair
+    cos, sin = tl.load(angles, is_turned, 1.0), tl.load(angles + TURNED // 2, is_turned, 0.0)
+    if query_norm is not None:
+        x_gain = tl.where(is_query, tl.load(query_norm + first), tl.load(key_norm + first))
+        y_gain = tl.where(is_query, tl.load(query_norm + second), tl.load(key_norm + second))
     pdl.wait_for_inputs()
-    index = tl.where(is_query, head * GROUP + lane, KV_HEADS * lane + head)
-    source = qkv + (token * KV_HEADS * (GROUP + 2) + index) * DIM + half
-    left = tl.load(source, used, 0.0).to(tl.float32)
-    right = tl.load(source + DIM // 2, used, 0.0).to(tl.float32)
+    query = head * GROUP + lane
+    index = tl.where(is_query, query * QUERY_STRIDE, KV_HEADS * (lane + GROUP * (QUERY_STRIDE - 1)) + head)
+    source = qkv + token * STRIDE + index * DIM
+    left = tl.load(source + first, used, 0.0).to(tl.float32)
+    right = tl.load(source + second, used, 0.0).to(tl.float32)
     x, y = left, right
-    if EPS is not None:
+    if query_norm is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / DIM + EPS)
+        if NORMS_VALUES:
+            left, right = x * scale, y * scale
         x, y = x * scale * x_gain, y * scale * y_gain
     left = tl.where(lane <= GROUP, x * cos - y * sin, left)
     right = tl.where(lane <= GROUP, y * cos + x * sin, right)
+    if kv_scales is not None:
+        kv_scale = tl.load(kv_scales + (lane > GROUP).to(tl.int32))
+        kv_scale = tl.where(is_query, kv_scale, 1 / kv_scale)
+        left, right = left * kv_scale, right * kv_scale
 
-    query = queries + (token * KV_HEADS * GROUP + index) * DIM + half
-    tl.store(query, left, is_query)
-    tl.store(query + DIM // 2, right, is_query)
+    out = queries + (token * KV_HEADS * GROUP + query) * DIM
+    tl.store(out + first, left, is_query)
+    tl.store(out + second, right, is_query)
     block = (slot // PAGE_SIZE * KV_HEADS + head) * 2 + lane - GROUP
-    stored = kv + (block * PAGE_SIZE + slot % PAGE_SIZE) * DIM + half
-    tl.store(stored, left, used & ~is_query)
-    tl.store(stored + DIM // 2, right, used & ~is_query)
+    stored = kv + (block * PAGE_SIZE + slot % PAGE_SIZE) * DIM
+    tl.store(stored + first, left, used & ~is_query)
+    tl.store(stored + second, right, used & ~is_query)
 
 
-def rope_store(qkv: Tensor, norms: HeadNorms | None, cos_sin: Tensor, inputs: Tensor, kv: Tensor) -> Tensor:
+def rope_store(
+    qkv: Tensor,
+    heads: Heads,
+    cos_sin: Tensor,
+    inputs: Tensor,
+    kv: Tensor,
+    slot_column: int = columns.SLOT_MAPPING,
+) -> Tensor:
     _, num_kv_heads, _, page_size, dim = kv.shape
-    group = qkv.shape[1] // (num_kv_heads * dim) - 2
+    query_stride, num_vectors = 1 + heads.has_gates, 2 * heads.has_kv
+    group = (qkv.shape[1] // (num_kv_heads * dim) - num_vectors) // query_stride
     queries = qkv.new_empty(len(qkv), num_kv_heads * group, dim)
-    weights = (norms.query, norms.key, norms.eps) if norms else (None, None, None)
-    shape = (num_kv_heads, group, dim, page_size)
+    key_norm = heads.key_norm if heads.has_kv else heads.query_norm
+    weights = (heads.query_norm, key_norm, heads.kv_scales if kv.itemsize == 1 else None, heads.eps)
+    parts = (heads.norms_values, query_stride, num_vectors, qkv.stride(0))
+    shape = (num_kv_heads, group, dim, cos_sin.shape[1], page_size, slot_column)
     # With many tokens, heads share a program and its angles.
     together = 1 if len(qkv) <= 256 else math.gcd(num_kv_heads, 2)
     tensors = (qkv, queries, kv, inputs, cos_sin)
     grid = (len(qkv), num_kv_heads // together)
-    _rope_store[grid](*tensors, *weights, *shape, together, num_warps=1, launch_pdl=pdl.supported())
+    options = {"num_warps": 1 if dim <= 128 else 4, "launch_pdl": pdl.supported()}
+    _rope_store[grid](*tensors, *weights, *parts, *shape, together, **options)
     return queries

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvbaton.core.speculation import MAX_DRAFTS
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda.nucleus import GROUP, noise, redraw, setting
-from kvbaton.kernels.interface import Rows
+from kvbaton.kernels.kv_interface import Rows
 
 BLOCK = tl.constexpr(2048)
 
@@ -124,6 +124,7 @@ def _accept(
     tl.store(ahead, tokens, lane < kept)
     tl.store(state + columns.TOKENS + (length + kept + 1 + lane) % columns.RING, -1, lane < LANES - 1)
     tl.store(state + columns.LENGTH, length + kept)
+    tl.store(state + columns.PENDING, kept)
     tl.store(out + first * columns.RESULT_WIDTH + columns.KEPT, kept)
     if tl.load(state + columns.PENALIZED) != 0:
         tl.atomic_add(counts + row * VOCAB + tokens, 2, lane < kept, sem="relaxed")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kv_messenger import Layout
 from kvbaton.kernels.cuda.chunk_attention import GqaChunks
-from kvbaton.kernels.interface import ModelShape, Span
-from kvbaton.kernels.shapes import EXPANSION_BYTES
+from kvbaton.kernels.kv_interface import Span
+from kvbaton.kernels.shapes import EXPANSION_BYTES, AttentionShape
 
 MIN_QUERIES = 256
 """For each key, on average. With fewer, the copy takes longer than it saves."""
@@ -35,10 +35,10 @@ def widen_pages(kv: Tensor, pages: Tensor, dtype: torch.dtype) -> Tensor:
 class WidenedChunks:
     """As `GqaChunks`, to which it leaves the steps that the copy would not help."""
 
-    def __init__(self, model: ModelShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
+    def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
         wide = replace(layout, dtype=str(dtype).removeprefix("torch."), layers=1, pages=1)
-        self._narrow = GqaChunks(model, layout, dtype, workspace)
-        self._wide = GqaChunks(model, wide, dtype, workspace)
+        self._narrow = GqaChunks(shape, layout, dtype, workspace)
+        self._wide = GqaChunks(shape, wide, dtype, workspace)
         self._max_pages = EXPANSION_BYTES // wide.bytes
         self._device = workspace.device
         self._pages: Tensor | None = None
@@ -58,8 +58,8 @@ class WidenedChunks:
             self._pages = None
             self._narrow.plan(spans)
 
-    def run(self, queries: Tensor, kv: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         if self._pages is None:
-            self._narrow.run(queries, kv, out)
+            self._narrow.run(queries, kv, out, sinks)
         else:
-            self._wide.run(queries, widen_pages(kv, self._pages, queries.dtype), out)
+            self._wide.run(queries, widen_pages(kv, self._pages, queries.dtype), out, sinks)
