@@ -17,8 +17,7 @@ from kvbaton.router.api.schema import parse_object
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
 from kvbaton.router.media import MediaConfig
 from kvbaton.router.routing.policy import POLICIES
-from kvbaton.text.dialect import REASONING_PARSERS
-from kvbaton.text.tools import FORMATS
+from kvbaton.text.formats import FORMATS, REASONING_FORMATS
 
 GRPC_PORT = 50051
 
@@ -69,7 +68,7 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for flag, names, what in (
         ("--tool-call-parser", FORMATS, "how the model writes tool calls"),
-        ("--reasoning-parser", REASONING_PARSERS, "how the model marks its reasoning"),
+        ("--reasoning-parser", REASONING_FORMATS, "how the model marks its reasoning"),
     ):
         add(
             flag,

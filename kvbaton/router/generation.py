@@ -100,15 +100,16 @@ class Generation(AbstractContextManager["Generation"], AsyncIterator[list[Delta]
             self.tokenizer,
             at_start=inputs.starts_text[prompt],
             skip_special_tokens=inputs.skip_special_tokens,
-            keep=inputs.form.marker_ids if inputs.form else (),
+            keep=inputs.marker_ids,
         )
 
     def stop_strings(self) -> StopStrings | AnswerStopStrings | None:
         """For one sequence."""
         inputs = self.inputs
         include = inputs.include_stop_str_in_output
-        if inputs.stop and inputs.form and inputs.form.thinking != "no":
-            return AnswerStopStrings(inputs.stop, inputs.form.thinking, include=include)
+        form = inputs.form
+        if inputs.stop and form and (form.thinking != "no" or form.lead):
+            return AnswerStopStrings(inputs.stop, form.thinking, form.reasoning, include=include)
         return StopStrings(inputs.stop, include=include) if inputs.stop else None
 
     def put(self, delta: Delta) -> None:

@@ -1,6 +1,6 @@
 """A request as a client asks for it, and as it is once prepared."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
@@ -62,6 +62,8 @@ class PreparedInput:
     starts_text: Sequence[bool]
     """For each prompt: its output continues no text, and so has no leading space."""
     form: OutputForm | None
+    marker_ids: Collection[int] = ()
+    """Special tokens that keep their text."""
     echoes: Sequence[Echo]
     image_hash: int | None
     has_seed: bool = False

@@ -25,7 +25,6 @@ from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.stop import check_stop_strings
 from kvbaton.text.structural_tag import structural_grammar
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import THINK, THINK_END
 from kvbaton.wire.v1 import generation_pb2, node_pb2
 
 MAX_CHARACTERS_PER_TOKEN = 128
@@ -69,6 +68,9 @@ class Preparer:
         self.admission.fill_in(wire, inputs.given_penalties)
         self._encode_bad_words(wire)
         self._mark_thinking(wire)
+        asked_stop_ids = frozenset(wire.stop_token_ids)
+        if chat and not wire.ignore_eos:
+            wire.stop_token_ids.extend(sorted(self.dialect.stop_ids - asked_stop_ids))
         _check_batch(inputs)
         images = self._read_images(inputs.prompts[0])
         if images and inputs.truncate_prompt_tokens is not None:
@@ -93,11 +95,12 @@ class Preparer:
             encoded_prompts=[node_pb2.Submit(prompt=each.tolist()).SerializeToString() for each in prompts],
             encoded_settings=settings.SerializeToString(),
             stop=inputs.stop,
-            stop_token_ids=frozenset(wire.stop_token_ids),
+            stop_token_ids=asked_stop_ids,
             include_stop_str_in_output=inputs.include_stop_str_in_output,
             skip_special_tokens=inputs.skip_special_tokens,
             starts_text=starts_text,
             form=form,
+            marker_ids=form.marker_ids if form else self._unparsed_markers(chat),
             echoes=[self._echo(given, ids, inputs) for given, ids in echoed],
             # The first image alone, so that a chat which adds another still finds its node.
             image_hash=xxh3_64_intdigest(images[0].image.data) if images else None,
@@ -147,11 +150,17 @@ class Preparer:
     def _mark_thinking(self, wire: generation_pb2.Sampling) -> None:
         if not wire.HasField("thinking_token_budget"):
             return
-        if self.dialect.reasons or self.tokenizer.added_ids([THINK_END]):
-            wire.thinking_start.ids[:] = self.tokenizer.encode(THINK, add_special_tokens=False)
-            wire.thinking_end.ids[:] = self.tokenizer.encode(THINK_END, add_special_tokens=False)
+        reasoning = self.dialect.reasoning
+        if self.dialect.reasons or self.tokenizer.added_ids([reasoning.end]):
+            wire.thinking_start.ids[:] = self.tokenizer.encode(reasoning.start, add_special_tokens=False)
+            wire.thinking_end.ids[:] = self.tokenizer.encode(reasoning.end, add_special_tokens=False)
+            if reasoning.restart:
+                wire.bad_token_ids.add(ids=self.tokenizer.encode(reasoning.restart, add_special_tokens=False))
         else:  # A model that does not reason meets any budget.
             wire.ClearField("thinking_token_budget")
+
+    def _unparsed_markers(self, chat: Conversation | None) -> Sequence[int]:
+        return self.dialect.reasoning_ids if chat and not chat.tool_choice else ()
 
     def _read_images(self, prompt: PromptType) -> list[LoadedImage]:
         if not (isinstance(prompt, Conversation) and prompt.images):

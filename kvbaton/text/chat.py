@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
@@ -53,7 +54,6 @@ class ChatTemplate:
         for_tools = None if source else _find_source(checkpoint, "tool_use")
         self.source = source = source or _find_source(checkpoint, "default") or ""
         self._variables = {**checkpoint.special_tokens, "tools": None, "documents": None}
-        self._takes_parts = checkpoint.vision is not None
         self._knows_developer = bool(re.search("""["']developer["']""", source))
         try:
             environment = _environment()
@@ -65,6 +65,7 @@ class ChatTemplate:
             raise StartupError(
                 f"the chat template {origin} is broken at line {error.lineno}: {error.message}"
             ) from error
+        self._needs_parts = checkpoint.vision is not None and not self._shows_text()
 
     def render(self, chat: Conversation) -> str:
         uses_tools = chat.tools or any("tool_calls" in message for message in chat.messages)
@@ -79,8 +80,7 @@ class ChatTemplate:
             if chat.add_generation_prompt:
                 raise RequestError("continue_final_message and add_generation_prompt cannot both be true")
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content'] or ''}{_OPEN_END} "}
-        if self._takes_parts:
-            messages = [{**message, "content": _parts(message["content"] or "")} for message in messages]
+        messages = list(map(self._with_parts, messages))
         given: dict[str, Any] = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         if chat.tools:
             given["tools"] = chat.tools
@@ -92,6 +92,22 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template refused these messages: {error}") from error
         return _left_open(text) if chat.continue_final_message else text
+
+    def _shows_text(self) -> bool:
+        """Whether it takes content as a string, and not only as parts."""
+        messages = [{"role": "user", "content": "probe_text"}]
+        with suppress(Exception):
+            return bool(
+                self._template and "probe_text" in self._template.render(self._variables, messages=messages)
+            )
+        return False
+
+    def _with_parts(self, message: Message) -> Message:
+        """Only where they are needed: Qwen3-VL's template writes a line break after an empty part."""
+        content = message.get("content") or ""
+        if isinstance(content, str) and (self._needs_parts or IMAGE_MARK in content):
+            return {**message, "content": _parts(content)}
+        return message
 
     def _with_known_role(self, message: Message) -> Message:
         if message["role"] not in ROLES:

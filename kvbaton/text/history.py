@@ -14,8 +14,9 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from kvbaton.core.errors import RequestError
+from kvbaton.text import deepseek
 from kvbaton.text.chat import Conversation, Message
-from kvbaton.text.tools import DEEPSEEK_CALLS, DEEPSEEK_CALLS_END, FORMATS, THINK_END, ToolFormat
+from kvbaton.text.tools import DEEPSEEK_CALLS, DEEPSEEK_CALLS_END, THINK_END, ToolFormat
 
 PROBE_USER = {"role": "user", "content": "a"}
 PROBE_CALL = ("probe", {"probe_key": "x"})
@@ -50,8 +51,26 @@ class History:
         turn_end = re.search("probe_text(<[^>]*>)", answered)
         self._turn_end = turn_end[1] if turn_end else ""
 
+        call, result = _probe_round(style, ["123456789"])
+        thought = {**call, "reasoning_content": "probe_thought", "reasoning": "probe_thought"}
+        shown = {way: try_render([PROBE_USER, way(thought), result]) for way in _REASONING_WAYS}
+        ways = [
+            way for way, text in shown.items() if "probe_thought" in text and "'probe_thought'" not in text
+        ]
+        self._with_reasoning = ways[0] if ways else _as_given
+        said = try_render([PROBE_USER, {**call, "content": "probe_said"}, {**result, "content": "probe_end"}])
+        self._speaks_after_results = bool(ways) and 0 <= said.find("probe_end") < said.find("probe_said")
+        both = self._with_reasoning({**thought, "content": "a"})
+        self._speaks_or_thinks = bool(ways) and not try_render([PROBE_USER, both, result])
+        late = try_render(
+            [{**PROBE_USER, "content": "probe_said"}, {"role": "system", "content": "probe_late"}]
+        )
+        self._drops_late_system = "probe_said" in late and "probe_late" not in late
+
     def render(self, chat: Conversation, format: ToolFormat, render: Callable[[Conversation], str]) -> str:
         """`format` is for a template that cannot show calls."""
+        if self._drops_late_system:
+            chat = replace(chat, messages=_in_turns(chat.messages, ()))
         for form in _forms(chat):
             try:
                 return self._render(form, format, render)
@@ -70,7 +89,26 @@ class History:
         if self._short_ids:
             messages = list(map(_with_short_ids, messages))
         messages = [_in_style(each, *self._style) if "tool_calls" in each else each for each in messages]
-        return render(replace(chat, messages=messages))
+        return render(replace(chat, messages=self._with_thoughts(messages, chat.continue_final_message)))
+
+    def _with_thoughts(self, messages: list[Message], is_continued: bool) -> list[Message]:
+        """Words beside a call count as reasoning where the template has no place for them.
+
+        gpt-oss's refuses a call with both. Gemma 4's puts the words after the results and ends the turn,
+        although the model is to go on from there."""
+        last = max((place for place, each in enumerate(messages) if each["role"] != "tool"), default=0)
+        written = []
+        for place, message in enumerate(messages):
+            if "tool_calls" in message and message["content"]:
+                reasoning = message.get("reasoning_content")
+                is_awaited = place == last < len(messages) - 1
+                if (self._speaks_or_thinks and reasoning) or (self._speaks_after_results and is_awaited):
+                    text = "\n\n".join(filter(None, [reasoning, message["content"]]))
+                    message = {**message, "content": "", "reasoning_content": text, "reasoning": text}
+            is_open = is_continued and place == len(messages) - 1
+            has_thought = message.get("reasoning_content") and not is_open
+            written.append(self._with_reasoning(message) if has_thought else message)
+        return written
 
     def _with_deepseek_rounds(self, chat: Conversation) -> Conversation:
         """V3's and R1's templates mark only the first round. So a turn's rounds become one message's text."""
@@ -91,7 +129,7 @@ class History:
                 is_open = False
                 if turn or "tool_calls" in message:
                     turn.append(message["content"].rpartition(THINK_END)[2])
-                    turn.append(FORMATS["deepseek_v3"].write(_calls(message)) if _calls(message) else "")
+                    turn.append(deepseek.V3.write(_calls(message)) if _calls(message) else "")
                 else:
                     written.append(message)
         if turn:
@@ -101,16 +139,39 @@ class History:
         return replace(chat, messages=written)
 
 
+def _as_given(message: Message) -> Message:
+    return message
+
+
+def _as_thinking(message: Message) -> Message:
+    """As gpt-oss's template takes it."""
+    return {**message, "thinking": message["reasoning_content"]}
+
+
+def _as_part(message: Message) -> Message:
+    """As Mistral's templates take it."""
+    parts = [{"type": "thinking", "thinking": message["reasoning_content"]}]
+    parts += [{"type": "text", "text": message["content"]}] if message["content"] else []
+    return {**message, "content": parts}
+
+
+_REASONING_WAYS = (_as_given, _as_thinking, _as_part)
+
+
 def _forms(chat: Conversation) -> Iterator[Conversation]:
     """The chat as it came, and then each other form that a template which refused it may take.
 
     Many templates want one system message and then alternating turns. Agents keep to neither. Some count a
-    result as the user's turn, and only for those are the user's words put into a result."""
+    result as the user's turn, and only for those are the user's words put into a result. A few
+    know no system message at all."""
     yield chat
     for user_turns in (("user",), ("user", "tool")):
         if (messages := _in_turns(chat.messages, user_turns)) != list(chat.messages):
             chat = replace(chat, messages=messages)
             yield chat
+    if chat.messages and chat.messages[0]["role"] in ("system", "developer"):
+        first, *rest = chat.messages
+        yield replace(chat, messages=_in_turns([{**first, "role": "user"}, *rest], ("user",)))
 
 
 def _in_turns(messages: Sequence[Message], user_turns: Sequence[str]) -> list[Message]:

@@ -6,6 +6,7 @@ and stray quotes in strings, and commas, colons and brackets that are missing or
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +56,11 @@ class _Container:
         return (": null" if self.wants_value else gap if _SPACE.fullmatch(gap) else "") + self.closer
 
 
-def read_json(scanner: Scanner, sink: Sink) -> Scan[bool]:
-    """Passes on one value, and returns whether it is whole. One that is cut is left as far as it came."""
+def read_json(scanner: Scanner, sink: Sink, raw_ends: Sequence[str] = ()) -> Scan[bool]:
+    """Passes on one value, and returns whether it is whole. One that is cut is left as far as it came.
+
+    The first of `raw_ends` is a quote for strings with no escapes. The others end one that is left open.
+    """
     stack: list[_Container] = []
     whole = True
     while True:
@@ -65,7 +69,8 @@ def read_json(scanner: Scanner, sink: Sink) -> Scan[bool]:
         if not character and scanner.cut:
             sink(gap)
             return False
-        if not character or character in _MARKUP or character in "}]":
+        is_raw = raw_ends and (yield from scanner.accept(raw_ends[0]))
+        if not is_raw and (not character or character in _MARKUP or character in "}]"):
             if not stack:
                 sink("null")
                 return False
@@ -85,7 +90,9 @@ def read_json(scanner: Scanner, sink: Sink) -> Scan[bool]:
             if stack:
                 sink(stack[-1].separator(gap))
                 stack[-1].num_items += 1
-            if character in "\"'":
+            if is_raw:
+                whole = yield from _raw_string(scanner, sink, raw_ends)
+            elif character in "\"'":
                 is_member = bool(stack) and stack[-1].closer == "}"
                 whole = yield from _string(scanner, sink, is_key, is_member)
             elif character not in _CLOSERS:
@@ -142,6 +149,15 @@ def _string(scanner: Scanner, sink: Sink, is_key: bool, is_member: bool) -> Scan
         else:
             in_stray_quotes = not in_stray_quotes
             sink(quoted(quote)[1:-1])
+
+
+def _raw_string(scanner: Scanner, sink: Sink, ends: Sequence[str]) -> Scan[bool]:
+    sink('"')
+    end = yield from scanner.until(ends, lambda text: sink(quoted(text)[1:-1]))
+    if end in ends[1:]:
+        scanner.put_back()
+    sink('"' if end or not scanner.cut else "")
+    return bool(end)
 
 
 class Repair:

@@ -5,6 +5,7 @@ Whatever the new schema allows, the old one allows too. Only a `lenient` rewrite
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +18,10 @@ FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4",
 LARGEST_BOUND = 2**53 - 1
 UNREACHED_COUNT = 2**31 - 1
 """Generators write this or more for "no limit", and no output is so long."""
+NOTES = {"type", "title", "description", "default", "examples"}
+"""Keywords that let a string be anything."""
+_PLAIN_OBJECT = NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
+_OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _TYPES = {
     **dict.fromkeys(("str", "text"), "string"),
     **dict.fromkeys(("int", "long"), "integer"),
@@ -101,6 +106,28 @@ def resolve(root: Any, reference: str) -> Any:
         found = [target[each] for each in spellings if isinstance(target, dict) and each in target]
         target = found[0] if found else None
     return target
+
+
+def plain_properties(schema: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """An object's properties, if all that its schema does is to list them and to require some."""
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if schema.keys() - _PLAIN_OBJECT or not (isinstance(properties, dict) and isinstance(required, list)):
+        return None
+    return properties if all(isinstance(key, str) and key in properties for key in required) else None
+
+
+def standing_alone(part: Any, root: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A part of a schema with the root's definitions. None if a reference would then point elsewhere."""
+    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    alone = (part if isinstance(part, dict) else {"allOf": [part]}) | shared
+    return None if _OUTER_REFERENCE.search(json.dumps(alone)) else alone
+
+
+def enum_words(schema: Mapping[str, Any]) -> list[str]:
+    """Its `enum`, if that has only strings which need no quotes between two tags."""
+    words = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    return words if all(isinstance(word, str) and re.fullmatch(r"[^<\n]+", word) for word in words) else []
 
 
 def type_name(given: str) -> str:

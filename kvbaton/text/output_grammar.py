@@ -9,18 +9,13 @@ from typing import Any
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import MAX_CONSTRAINT_BYTES, Constraint
 from kvbaton.text import tools
-from kvbaton.text.json_schema import enforceable
+from kvbaton.text.json_schema import NOTES, enforceable, enum_words, plain_properties, standing_alone
 from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tools import Tool, ToolChoice, ToolFormat
 
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """Given free whitespace, a model can spend all of its tokens on it."""
 ANY = "/(?s:.*)/"
-_OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-"""It would point elsewhere once its parameter's schema stands alone."""
-_NOTES = {"type", "title", "description", "default", "examples"}
-"""Keywords that let a string be anything."""
-_PLAIN_OBJECT = _NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 
 
 def lark_string(text: str) -> str:
@@ -39,11 +34,14 @@ class LarkRules:
         self._rules: dict[tuple[str, str], str] = {}
         self._size = 0
 
+    def is_token(self, marker: str) -> bool:
+        return marker in self._tokens
+
     def _grammar(self, body: str) -> str:
         rules = [f"{name}{options}: {text}" for (text, options), name in self._rules.items()]
         return "\n".join([f"start: {body}", *rules, ""])
 
-    def _content(self, content: Constraint) -> str:
+    def content(self, content: Constraint) -> str:
         # Few requests need these, and a router starts without them.
         from llguidance import LLMatcher, grammar_from, regex_to_lark
         from llguidance.gbnf_to_lark import any_to_lark
@@ -51,36 +49,36 @@ class LarkRules:
         try:
             if content.kind in ("json_schema", "json_object"):
                 schema = json.loads(content.text or '{"type": "object"}')
-                return self._json(schema if isinstance(schema, dict) else {"allOf": [schema]}, False)
+                return self.json_value(schema if isinstance(schema, dict) else {"allOf": [schema]}, False)
             if content.kind == "choice":
-                return self._rule(" | ".join(map(lark_string, json.loads(content.text))))
+                return self.rule(" | ".join(map(lark_string, json.loads(content.text))))
             # Alone first, or an error would quote the grammar around it.
             alone = grammar_from(content.kind, content.text)  # type: ignore[arg-type]
             if problem := LLMatcher.validate_grammar(alone):
                 raise ValueError(problem)
             if content.kind == "regex":
-                return self._rule(f"/{regex_to_lark(content.text, '')}/")
-            return self._rule(f"%lark {{\n{any_to_lark(content.text)}\n}}")
+                return self.rule(f"/{regex_to_lark(content.text, '')}/")
+            return self.rule(f"%lark {{\n{any_to_lark(content.text)}\n}}")
         except Exception as error:  # Whatever a user's text does to a parser, it fails this request alone.
             raise RequestError(f"the {content.kind} is not valid: {str(error)[:1000]}") from error
 
-    def _json(self, schema: Mapping[str, Any], lenient: bool) -> str:
+    def json_value(self, schema: Mapping[str, Any], lenient: bool) -> str:
         """`lenient` passes over the keywords that cannot be enforced."""
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_STYLE | {'lenient': lenient}})}")
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': JSON_STYLE | {'lenient': lenient}})}")
 
-    def _text_up_to(self, markers: Sequence[str]) -> str:
+    def text_up_to(self, markers: Sequence[str]) -> str:
         """Text with none of them, and then the first."""
         if markers[0] in self._tokens:
-            return f"{self._text_without(markers)} {self._literal(markers[0])}"
-        return self._rule(f"{without(markers[1:])} {lark_string(markers[0])}", "[lazy]")
+            return f"{self.text_without(markers)} {self.literal(markers[0])}"
+        return self.rule(f"{without(markers[1:])} {lark_string(markers[0])}", "[lazy]")
 
-    def _text_without(self, markers: Sequence[str]) -> str:
+    def text_without(self, markers: Sequence[str]) -> str:
         return self._terminal(without(markers))
 
     def _terminal(self, text: str) -> str:
         return self._define("TEXT", text, "")
 
-    def _literal(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         pieces = filter(None, self._markers.split(text))
         return " ".join(f"<[{self._tokens[p]}]>" if p in self._tokens else self._string(p) for p in pieces)
 
@@ -88,7 +86,7 @@ class LarkRules:
         """Of a fixed text with no markers."""
         return lark_string(text)
 
-    def _rule(self, text: str, options: str = "") -> str:
+    def rule(self, text: str, options: str = "") -> str:
         return self._define("rule", text, options)
 
     def _define(self, kind: str, text: str, options: str) -> str:
@@ -104,27 +102,55 @@ class LarkRules:
 class GrammarWriter(LarkRules):
     def __init__(self, form: OutputForm, choice: ToolChoice, tokens: Mapping[str, int]) -> None:
         super().__init__(tokens)
-        self._form = form
-        self._choice = choice
+        self.form = form
+        self.choice = choice
 
     def write(self, content: Constraint | None) -> str:
-        form = self._form
-        if form.format is None:
-            assert content
-            body = self._content(content)
-        else:
-            body = self._with_calls(form.format, content)
-        if form.thinking != "no":
-            thought = f'{self._text_up_to([tools.THINK_END])} "\\n\\n"?'
-            opened = thought if form.thinking == "begun" else f"({self._literal(tools.THINK)} {thought})?"
-            body = f"{opened} ({body})"
-        return self._grammar(body)
+        return self._grammar(self.form.reasoning.grammar(self, content))
+
+    def answer(self, content: Constraint | None) -> str:
+        """What follows the reasoning."""
+        if self.form.format:
+            return self._with_calls(self.form.format, content)
+        assert content
+        return self.content(content)
+
+    def any_call(self, format: ToolFormat) -> str:
+        return self.rule(f"({' | '.join(self._call(format, tool) for tool in self.choice.tools)})")
+
+    def json_arguments(self, tool: Tool, checked: bool) -> str:
+        return self.json_value(tool.parameters if checked else {"type": "object"}, not tool.strict)
+
+    def unquoted_arguments(self, tool: Tool, opening: str, closing: str, gap: str, free: str) -> str | None:
+        """Each is `opening` with its key for %s, a value, `closing` and `gap`. Strings have no quotes.
+
+        `free` is any string and its closing. None if only JSON can hold the arguments to their schema.
+        """
+        if (properties := plain_properties(tool.parameters)) is None:
+            return None
+        end = self.literal(closing)
+        parameters = []
+        for key, schema in properties.items():
+            if not isinstance(schema, dict) or not re.fullmatch(r"[^<>\s]+", key):
+                return None
+            types = tool.types(schema)
+            keywords = {keyword for each in tool.alternatives(schema) for keyword in each}
+            if types and "string" not in types and (alone := standing_alone(schema, tool.parameters)):
+                value = f"{self.json_value(alone, not tool.strict)} {end}"
+            elif types <= {"string", "null"} and keywords <= NOTES | {"anyOf"}:
+                value = free
+            elif types == {"string"} and keywords <= NOTES | {"enum"} and (words := enum_words(schema)):
+                value = f"({' | '.join(map(self.literal, words))}) {end}"
+            else:
+                return None
+            line = f"{self.literal(opening % key)} {value} {self.literal(gap)}"
+            parameters.append(line if key in tool.parameters.get("required", []) else f"({line})?")
+        return " ".join(parameters)
 
     def _with_calls(self, format: ToolFormat, content: Constraint | None) -> str:
-        choice = self._choice
-        literal = self._literal
-        call = self._rule(f"({' | '.join(self._call(format, tool) for tool in choice.tools)})")
-        call += f" {literal(format.after)}"
+        choice = self.choice
+        literal = self.literal
+        call = f"{self.any_call(format)} {literal(format.after)}"
         if choice.parallel and format.separator is not None:
             call += f" ({literal(format.separator + format.before)} {call})*"
         opener = format.openers[0] if format.openers else ""
@@ -135,60 +161,21 @@ class GrammarWriter(LarkRules):
         if choice.required:
             return calls
         if content:
-            return f"{calls} | {self._content(content)}"
+            return f"{calls} | {self.content(content)}"
         if not opener:
             text = rf"/\s*[^{{\s](?s:.*)/ & {without([tools.PYTHON_TAG])}"
             tagged = f"({literal(tools.PYTHON_TAG)} {rest})?" if tools.PYTHON_TAG in self._tokens else ""
             return f"{calls} | {self._terminal(text)} {tagged}"
-        return f"{self._text_up_to(format.openers)} {rest} | {self._text_without(format.openers)}"
+        return f"{self.text_up_to(format.openers)} {rest} | {self.text_without(format.openers)}"
 
     def _call(self, format: ToolFormat, tool: Tool) -> str:
-        if checked := tool.strict or self._choice.required:
+        if checked := tool.strict or self.choice.required:
             self._check_size(len(json.dumps(tool.parameters)))
             what = f"the schema of the tool {tool.name!r}"
             schema = enforceable({"type": "object", **tool.parameters}, what, lenient=not tool.strict)
             tool = replace(tool, parameters=schema if isinstance(schema, dict) else {"allOf": [schema]})
-        if format.syntax == "xml" and (parameters := self._xml_parameters(tool, checked)) is not None:
-            head = self._literal(f"{tools.FUNCTION}{tool.name}>\n")
-            return f"{head} {parameters} {self._literal(tools.FUNCTION_END)}"
-        arguments = self._json(tool.parameters if checked else {"type": "object"}, not tool.strict)
-        return f"{self._literal(format.head % tool.name)} {arguments} {self._literal(format.tail)}"
-
-    def _xml_parameters(self, tool: Tool, checked: bool) -> str | None:
-        """None if only JSON can hold the arguments to their schema."""
-        end = self._literal(f"\n{tools.PARAMETER_END}")
-        free = self._rule(f"{ANY} {self._literal(tools.PARAMETER_END)}", "[lazy]")
-        if not checked:
-            return rf'(/{tools.PARAMETER}[^>\s]+>\n/ {free} "\n")*'
-        required = tool.parameters.get("required", [])
-        if tool.parameters.keys() - _PLAIN_OBJECT or not isinstance(required, list):
-            return None
-        if any(key not in list(tool.properties) for key in required):
-            return None
-        shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
-        parameters = []
-        for key, schema in tool.properties.items():
-            if not isinstance(schema, dict) or not re.fullmatch(r"[^<>\s]+", key):
-                return None
-            types = tool.types(schema)
-            keywords = {keyword for each in tool.alternatives(schema) for keyword in each}
-            if types and "string" not in types and not _OUTER_REFERENCE.search(json.dumps([schema, shared])):
-                value = f"{self._json(schema | shared, not tool.strict)} {end}"
-            elif types <= {"string", "null"} and keywords <= _NOTES | {"anyOf"}:
-                value = free
-            elif types == {"string"} and keywords <= _NOTES | {"enum"} and _are_plain(schema.get("enum")):
-                value = f"({' | '.join(map(self._literal, schema['enum']))}) {end}"
-            else:
-                return None
-            line = self._literal(f"{tools.PARAMETER}{key}>\n") + f' {value} "\\n"'
-            parameters.append(line if key in required else f"({line})?")
-        return " ".join(parameters)
+        return format.grammar(self, tool, checked)
 
 
 def without(markers: Sequence[str]) -> str:
     return f"({ANY} & ~({ANY} ({' | '.join(map(lark_string, markers))}) {ANY}))" if markers else ANY
-
-
-def _are_plain(options: Any) -> bool:
-    words = options if isinstance(options, list) else []
-    return bool(words) and all(isinstance(word, str) and re.fullmatch(r"[^<\n]+", word) for word in words)

@@ -4,7 +4,7 @@ What looks like a call is content until it has named a function that was offered
 and its arguments are passed on as the model writes them, mended where they would not be JSON.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -14,12 +14,11 @@ from typing import Literal, Self
 from kvbaton.core.errors import RequestError
 from kvbaton.text import tools
 from kvbaton.text.json_repair import loads, quoted, read_gap, read_json, read_key, repaired
+from kvbaton.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 from kvbaton.text.scanner import Scan, Scanner
 from kvbaton.text.tools import Signature, ToolChoice, ToolFormat
 from kvbaton.text.xml_arguments import read_name, read_parameters
 
-Thinking = Literal["no", "maybe", "begun"]
-"""Whether an output starts with reasoning. "begun": the prompt has opened it."""
 Kind = Literal["reasoning", "content", "name", "arguments"]
 """A name comes whole, and begins a call."""
 MAX_PARAMETERS = 32 << 10
@@ -45,6 +44,9 @@ class OutputForm:
     """The request asks for one call of one function."""
     marker_ids: Collection[int] = ()
     """The parser must see these tokens, even if they are special."""
+    reasoning: ReasoningFormat = THINK_TAGS
+    lead: str = ""
+    """What the output may start with that is no part of it."""
 
     @classmethod
     def of(
@@ -53,55 +55,61 @@ class OutputForm:
         format: ToolFormat | None,
         choice: ToolChoice,
         marker_ids: Collection[int] = (),
+        reasoning: ReasoningFormat = THINK_TAGS,
     ) -> Self:
         functions = {tool.name: tool.signature(required=choice.required) for tool in choice.tools}
         if (count := sum(len(each.types) for each in functions.values())) > MAX_PARAMETERS:
             raise RequestError(f"the tools have {count} parameters together; the limit is {MAX_PARAMETERS}")
-        return cls(thinking, format, functions, choice.parallel, choice.named, marker_ids)
+        return cls(thinking, format, functions, choice.parallel, choice.named, marker_ids, reasoning)
 
 
 class OutputParser:
+    """A client calls `feed`. The other public methods are for the formats, which read from `scanner`."""
+
     def __init__(self, form: OutputForm) -> None:
         self.num_calls = 0
         self.in_call = False
         """The last call's arguments have not come to their end."""
         self.in_reasoning = False
-        self._form = form
+        self.form = form
         self._openers = form.format.openers or (tools.PYTHON_TAG,) if form.format else ()
-        self._scanner = Scanner()
+        self.scanner = Scanner()
         self._parts: list[tuple[Kind, str]] = []
-        self._reasoning = partial(self._emit, "reasoning")
-        self._content = partial(self._emit, "content")
-        self._arguments = partial(self._emit, "arguments")
-        self._scan = self._output()
+        self._reasoning = partial(self.emit, "reasoning")
+        self._content = partial(self.emit, "content")
+        self.add_arguments = partial(self.emit, "arguments")
+        self._scan = form.reasoning.read(self)
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[tuple[Kind, str]]:
         """`cut` says of the last text that the model had more to say."""
-        self._scanner.text += text
-        self._scanner.ended = last
-        self._scanner.cut = last and cut
+        self.scanner.text += text
+        self.scanner.ended = last
+        self.scanner.cut = last and cut
         next(self._scan, None)
         parts, self._parts = self._parts, []
         return parts
 
-    def _emit(self, kind: Kind, text: str) -> None:
-        self._scanner.taken.clear()
+    def emit(self, kind: Kind, text: str) -> None:
+        self.scanner.taken.clear()
         if kind == "name":
             self.num_calls += 1
-        if self.num_calls > 1 and not self._form.parallel and kind != "content":
+        if self.num_calls > 1 and not self.form.parallel and kind != "content":
             return
         self.in_call |= kind == "name"
         if text:
             self._parts.append((kind, text))
 
-    def _end_call(self, whole: bool) -> None:
+    def end_call(self, whole: bool) -> None:
         self.in_call &= not whole
-        self._scanner.taken.clear()
+        self.scanner.taken.clear()
 
-    def _output(self) -> Scan[None]:
-        scanner = self._scanner
-        form = self._form
-        if (yield from opens_reasoning(scanner, form.thinking)):
+    def read_tagged_output(self) -> Scan[None]:
+        """Perhaps reasoning, and then content with calls in it."""
+        scanner = self.scanner
+        form = self.form
+        yield from scanner.accept(form.lead)
+        scanner.taken.clear()
+        if (yield from form.reasoning.opens(scanner, form.thinking)):
             yield from self._thoughts()
         if form.format and not form.format.openers:
             yield from self._calls("")
@@ -112,13 +120,14 @@ class OutputParser:
 
     def _thoughts(self) -> Scan[None]:
         """Up to the closing tag. If that never comes, the calls that the model made without it count."""
-        scanner = self._scanner
+        scanner = self.scanner
         self.in_reasoning = True
         yield from scanner.skip()
         scanner.taken.clear()
-        markers = [tools.THINK_END, *self._openers]
+        markers = [self.form.reasoning.end, *self._openers]
         while (marker := (yield from scanner.until(markers, self._reasoning, trim=True))) in self._openers:
-            if (yield from scanner.skip()) not in "{[<" and marker != tools.FUNCTION:
+            name_follows = marker == tools.FUNCTION or (self.form.format and self.form.format.name_follows)
+            if (yield from scanner.skip()) not in "{[<" and not name_follows:
                 self._reasoning("".join(scanner.taken))
                 continue
             yield from self._unclosed_thoughts()
@@ -129,8 +138,8 @@ class OutputParser:
 
     def _unclosed_thoughts(self) -> Scan[None]:
         """From what may be a call. Nothing is passed on until it is known whether the reasoning is closed."""
-        scanner = self._scanner
-        trial = OutputParser(replace(self._form, thinking="no"))
+        scanner = self.scanner
+        trial = OutputParser(replace(self.form, thinking="no"))
         held: list[str] = []
         parts: list[tuple[Kind, str]] = []
 
@@ -139,7 +148,7 @@ class OutputParser:
             parts.extend(trial.feed(text))
 
         hold("".join(scanner.taken))
-        closed = yield from scanner.until([tools.THINK_END], hold, trim=True)
+        closed = yield from scanner.until([self.form.reasoning.end], hold, trim=True)
         parts += trial.feed("", last=True, cut=scanner.cut)
         # With text after its call, a model that was cut short had only drafted it.
         if closed or not trial.num_calls or (scanner.cut and parts[-1][0] == "content"):
@@ -148,22 +157,17 @@ class OutputParser:
         for kind, run in groupby(parts, itemgetter(0)):
             texts = list(map(itemgetter(1), run))
             for text in texts if kind == "name" else ["".join(texts)]:
-                self._emit("reasoning" if kind == "content" and not self.num_calls else kind, text)
+                self.emit("reasoning" if kind == "content" and not self.num_calls else kind, text)
         self.in_call = trial.in_call
 
     def _calls(self, opener: str) -> Scan[None]:
         """Reads on from an opener, or from the answer's start. Whatever proves to be no call is content."""
-        assert self._form.format
-        scanner = self._scanner
+        assert self.form.format
+        scanner = self.scanner
         num_calls = self.num_calls
         if opener == tools.CALL:
             yield from scanner.next(tools.CALL)  # Small models write it twice.
-        if self._form.format.syntax == "deepseek":
-            yield from self._deepseek_calls(opener)
-        elif opener == tools.FUNCTION or (opener == tools.CALL and (yield from scanner.next(tools.FUNCTION))):
-            yield from self._xml_calls(wrapped=opener != tools.FUNCTION)
-        else:
-            yield from self._json_calls(is_announced=bool(opener))
+        yield from self.form.format.read(self, opener)
         if self.num_calls > num_calls and not "".join(scanner.taken).strip():
             while (yield from scanner.next(tools.CALL_END, tools.DEEPSEEK_CALLS_END)):
                 scanner.taken.clear()
@@ -173,9 +177,17 @@ class OutputParser:
         self._content(read.rstrip())
         scanner.text = read[len(read.rstrip()) :] + scanner.text
 
-    def _json_calls(self, *, is_announced: bool) -> Scan[None]:
+    def read_json_or_xml_calls(self, opener: str) -> Scan[None]:
+        if opener == tools.FUNCTION or (
+            opener == tools.CALL and (yield from self.scanner.next(tools.FUNCTION))
+        ):
+            yield from self._xml_calls(wrapped=opener != tools.FUNCTION)
+        else:
+            yield from self.read_json_calls(is_announced=bool(opener))
+
+    def read_json_calls(self, *, is_announced: bool) -> Scan[None]:
         """One or several, perhaps in a list or a code fence."""
-        scanner = self._scanner
+        scanner = self.scanner
         yield from scanner.next(tools.PYTHON_TAG)
         fenced = yield from scanner.next("```json", "```")
         yield from scanner.next("[")
@@ -189,7 +201,7 @@ class OutputParser:
 
         An object that no opener has announced is given up at its first strange key, so that content streams.
         """
-        scanner = self._scanner
+        scanner = self.scanner
         signature = None
         streamed = False
         members: dict[str, str] = {}
@@ -211,77 +223,61 @@ class OutputParser:
                 continue  # OpenAI's own shape.
             if signature and not streamed and _holds_arguments(key, signature) and scanner.text[:1] == "{":
                 streamed = True
-                self._end_call((yield from read_json(scanner, self._arguments)))
+                self.end_call((yield from read_json(scanner, self.add_arguments)))
                 continue
             text = yield from _json_text(scanner)
             if key in _NAME_KEYS and not signature:
-                if not (signature := self._begin_call(loads(text))):
+                if not (signature := self.begin_call(loads(text))):
                     return False
             elif key not in _LABEL_KEYS or (signature and key in signature.types):
                 members[key] = text
         if not signature:
             return False
         if not streamed and (scanner.text or not scanner.cut):
-            self._arguments(_arguments_among(members, signature))
-            self._end_call(True)
+            self.add_arguments(_arguments_among(members, signature))
+            self.end_call(True)
         scanner.taken.clear()
         return True
 
-    def _begin_call(self, name: object) -> Signature | None:
+    def begin_call(self, name: object) -> Signature | None:
         """If that function was offered."""
         if found := self._find(name):
-            self._emit("name", found)
-        return self._form.functions.get(found)
+            self.emit("name", found)
+        return self.form.functions.get(found)
 
     def _find(self, name: object) -> str:
         """Models that learned from OpenAI's put a namespace before it."""
         spellings = (name, name.removeprefix("functions.")) if isinstance(name, str) else ()
-        return next((each for each in spellings if each in self._form.functions), "")
+        return next((each for each in spellings if each in self.form.functions), "")
 
-    def _deepseek_calls(self, opener: str) -> Scan[None]:
-        """V3.1 has the name before the separator. V3 and R1 have `function` there, and a code fence."""
-        scanner = self._scanner
-        begun = opener == tools.DEEPSEEK_CALL
-        while begun or (yield from scanner.next(tools.DEEPSEEK_CALL)):
-            begun = False
-            name = yield from scanner.word(tools.DEEPSEEK_SEPARATOR)
-            if name == "function" and (yield from scanner.skip()) != "{":
-                name = yield from scanner.word("\n", "```")
-            if not self._begin_call(name):
-                return
-            yield from scanner.next("```")
-            yield from scanner.next("json", "python")
-            if (first := (yield from scanner.skip())) in ("`", "<") or not (first or scanner.cut):
-                self._arguments("{}")
-                self._end_call(True)
-            elif first == "{":
-                self._end_call((yield from read_json(scanner, self._arguments)))
-            elif (text := (yield from _json_text(scanner))) and (scanner.text or not scanner.cut):
-                self._arguments(_unquoted(text) or "{}")
-                self._end_call(True)
-            ends = (tools.DEEPSEEK_CALL_END, tools.DEEPSEEK_CALL, tools.DEEPSEEK_CALLS_END)
-            if (yield from scanner.until(ends, len)) not in ("", tools.DEEPSEEK_CALL_END):
-                scanner.put_back()
-            scanner.taken.clear()
+    def read_arguments(self, raw_ends: Sequence[str] = ()) -> Scan[None]:
+        """Of a call whose name stood before them, to its end. `raw_ends` is as for `read_json`."""
+        scanner = self.scanner
+        first = yield from scanner.skip()
+        if first in ("`", "<") or not (first or scanner.cut) or (yield from scanner.sees(*self._openers)):
+            self.add_arguments("{}")
+            self.end_call(True)
+        elif first == "{":
+            self.end_call((yield from read_json(scanner, self.add_arguments, raw_ends)))
+        elif (text := (yield from _json_text(scanner))) and (scanner.text or not scanner.cut):
+            self.add_arguments(_unquoted(text) or "{}")
+            self.end_call(True)
+        scanner.taken.clear()
 
     def _xml_calls(self, *, wrapped: bool) -> Scan[None]:
-        scanner = self._scanner
+        scanner = self.scanner
         while name := self._find((yield from read_name(scanner))):
             if not wrapped:  # Prose may well name a function.
                 yield from scanner.skip()
                 if not (yield from scanner.sees(tools.PARAMETER, tools.FUNCTION_END, '{"')):
                     return
-            self._emit("name", name)
-            signature = self._form.functions[name]
-            self._end_call((yield from read_parameters(scanner, self._arguments, signature, wrapped=wrapped)))
+            self.emit("name", name)
+            signature = self.form.functions[name]
+            self.end_call(
+                (yield from read_parameters(scanner, self.add_arguments, signature, wrapped=wrapped))
+            )
             if not (yield from scanner.next(tools.FUNCTION)):
                 return
-
-
-def opens_reasoning(scanner: Scanner, thinking: Thinking) -> Scan[bool]:
-    if thinking == "no":
-        return False
-    return bool((yield from scanner.next(tools.THINK))) or thinking == "begun"
 
 
 def _json_text(scanner: Scanner) -> Scan[str]:

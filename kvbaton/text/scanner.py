@@ -60,14 +60,18 @@ class Scanner:
                 return self.taken[-1]
             yield
 
-    def word(self, *ends: str) -> Scan[str]:
-        """What comes before one of `ends`, or "" if the line ends first or is too long."""
+    def word(self, *ends: str, leave: bool = False) -> Scan[str]:
+        """What comes before one of `ends`, or "" if the line ends first or is too long.
+
+        With `leave`, that end is not read.
+        """
         markers = [*ends, "\n"]
         while True:
             ahead = self.text[:MAX_HELD]
             if found := [(start, marker) for marker in markers if (start := ahead.find(marker)) >= 0]:
                 start, marker = min(found)
-                return self.take(start + len(marker))[:start].strip() if marker in ends else ""
+                count = start if leave else start + len(marker)
+                return self.take(count)[:start].strip() if marker in ends else ""
             if self.ended or len(ahead) == MAX_HELD:
                 return ""
             yield
@@ -105,6 +109,12 @@ class Scanner:
                 self.take(start - safe + len(marker))
                 return marker
             yield
+
+    def drop_through(self, end: str, *others: str) -> Scan[None]:
+        """Forgets all up to and with `end`, or up to one of the `others` if that comes first."""
+        if (yield from self.until((end, *others), len)) in others:
+            self.put_back()
+        self.taken.clear()
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]

@@ -4,9 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from kvbaton.core.errors import RequestError
-from kvbaton.text.output_parser import Thinking, opens_reasoning
+from kvbaton.text.reasoning import THINK_TAGS, ReasoningFormat, Thinking
 from kvbaton.text.scanner import Scan, Scanner
-from kvbaton.text.tools import THINK, THINK_END
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
@@ -65,13 +64,20 @@ class StopStrings:
 class AnswerStopStrings:
     """As `StopStrings`, but reasoning passes unchecked, except for stop strings that name its tags."""
 
-    def __init__(self, stops: Sequence[str], thinking: Thinking, *, include: bool = False) -> None:
-        tags = [stop for stop in stops if THINK in stop or THINK_END in stop]
+    def __init__(
+        self,
+        stops: Sequence[str],
+        thinking: Thinking,
+        format: ReasoningFormat = THINK_TAGS,
+        *,
+        include: bool = False,
+    ) -> None:
+        tags = [stop for stop in stops if format.start in stop or format.end in stop]
         self._anywhere = StopStrings(tags, include=include)
         self._in_answer = StopStrings([stop for stop in stops if stop not in tags], include=include)
         self._scanner = Scanner()
         self._reasoning: list[str] = []
-        self._scan: Scan[None] | None = self._pass_reasoning(thinking)
+        self._scan: Scan[None] | None = self._pass_reasoning(thinking, format)
 
     def feed(self, new: str, *, armed: bool = True, last: bool = False) -> tuple[str, str | None]:
         answer, tag = self._anywhere.feed(new, armed=armed, last=last)
@@ -87,16 +93,13 @@ class AnswerStopStrings:
         answer, matched = self._in_answer.feed(answer, armed=armed, last=last)
         return reasoning + answer, matched or tag
 
-    def _pass_reasoning(self, thinking: Thinking) -> Scan[None]:
+    def _pass_reasoning(self, thinking: Thinking, format: ReasoningFormat) -> Scan[None]:
         scanner = self._scanner
 
         def pass_on(_: str = "") -> None:
             self._reasoning += scanner.taken
             scanner.taken.clear()
 
-        if (yield from opens_reasoning(scanner, thinking)):
-            yield from scanner.until([THINK_END], pass_on)
-            yield from scanner.skip("\n")
-            pass_on()
-        scanner.put_back(len(scanner.taken))
+        yield from format.skip(scanner, thinking, pass_on)
+        pass_on()
         self._scan = None

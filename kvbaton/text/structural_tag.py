@@ -192,7 +192,7 @@ class _Writer(LarkRules):
                 return self._ways(Optional(Plus(content)), after)
             case Plus(content):
                 turn = self._ways(content, _UNKNOWN)
-                more = self._rule(f"{self._join(turn).strip() or _NOTHING}* {self._join(after)}")
+                more = self.rule(f"{self._join(turn).strip() or _NOTHING}* {self._join(after)}")
                 return [_Way(way.text, f"{way.rest} {more}") for way in turn]
             case Tag(begin, content, end):
                 ends = Or([ConstString(each) for each in ([end] if isinstance(end, str) else end)])
@@ -211,13 +211,13 @@ class _Writer(LarkRules):
 
     def _leaf(self, format: JsonSchema | Regex | Grammar) -> str:
         if isinstance(format, Regex):
-            return self._content(Constraint("regex", format.pattern))
+            return self.content(Constraint("regex", format.pattern))
         if isinstance(format, Grammar):
-            return self._content(Constraint("grammar", format.grammar))
+            return self.content(Constraint("grammar", format.grammar))
         schema = {} if format.json_schema is True else format.json_schema
         schema = with_closed_objects(schema) if self._closes_objects else schema
         schema = enforceable(schema, "a schema in the structural_tag")
-        return self._content(Constraint("json_schema", json.dumps(schema)))
+        return self.content(Constraint("json_schema", json.dumps(schema)))
 
     def _triggered(self, format: TriggeredTags, after: list[_Way]) -> list[_Way]:
         if "" in format.triggers or not format.tags:
@@ -231,17 +231,17 @@ class _Writer(LarkRules):
             # A trigger that stops inside a token of its own stands for all of that token.
             inside = (each.end() for each in self._markers.finditer(way.text) if each.start() < len(trigger))
             cut = max([len(trigger), *inside])
-            opened.append(_Way(way.text[:cut], f"{self._literal(way.text[cut:])} {way.rest}"))
+            opened.append(_Way(way.text[:cut], f"{self.literal(way.text[cut:])} {way.rest}"))
         excludes = [*format.excludes, *format.triggers]
         once = self._text(excludes, opened, [way.text for way in after if way.text])
         if format.stop_after_first:
             rest = self._join(after)
             free = f"{once} {rest} | {self._text(excludes, after)}" if not format.at_least_one else ""
         else:
-            rest = free = self._rule(f"{once}* {self._text(excludes, after)}")
+            rest = free = self.rule(f"{once}* {self._text(excludes, after)}")
         if format.at_least_one:  # The first tag then comes at once.
             return [_Way(way.text, f"{way.rest} {rest}") for way in opened]
-        return [_Way("", self._rule(free))]
+        return [_Way("", self.rule(free))]
 
     def _text(self, excludes: Sequence[str], after: list[_Way], rivals: Sequence[str] = ()) -> str:
         """Free text, and then one of `after`. `rivals` are other texts that would end it."""
@@ -256,16 +256,16 @@ class _Writer(LarkRules):
             before, *marked = self._markers.split(text, maxsplit=1)
             if marked or not text:
                 lead = self._terminal(f"{free} & ({ANY} {lark_string(before)})") if before else free
-                options.append(f"{lead} {self._literal(text[len(before) :])} {rest}")
+                options.append(f"{lead} {self.literal(text[len(before) :])} {rest}")
             else:
-                options.append(f"{self._rule(f'{free} {lark_string(text)}', '[lazy]')} {rest}")
-        return self._rule(" | ".join(options))
+                options.append(f"{self.rule(f'{free} {lark_string(text)}', '[lazy]')} {rest}")
+        return self.rule(" | ".join(options))
 
     def _join(self, ways: list[_Way]) -> str:
         if ways in (_END, _UNKNOWN):
             return ways[0].rest
-        return self._rule(
-            " | ".join(f"{self._literal(text)} {rest}".strip() or _NOTHING for text, rest in ways)
+        return self.rule(
+            " | ".join(f"{self.literal(text)} {rest}".strip() or _NOTHING for text, rest in ways)
         )
 
 

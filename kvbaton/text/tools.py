@@ -1,11 +1,17 @@
 """The functions that a request offers, and the formats in which models write calls of them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from kvbaton.text.json_schema import resolve, type_name
+from kvbaton.text.scanner import Scan
+
+if TYPE_CHECKING:
+    from kvbaton.text.output_grammar import GrammarWriter
+    from kvbaton.text.output_parser import OutputParser
 
 MAX_ALTERNATIVES = 256
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -81,10 +87,11 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `begin`, then `before`, `head`, arguments, `tail` and `after` for each, then `end`."""
+    """Calls are `begin`, then `before`, `head`, arguments, `tail` and `after` for each, then `end`.
 
-    syntax: str
-    """Which reader takes them apart."""
+    Here the arguments are JSON. A subclass may write, read and enforce a call in its own way.
+    """
+
     openers: tuple[str, ...]
     """What calls start with, usually the first. With none, they open the answer or follow `PYTHON_TAG`."""
     head: str
@@ -96,19 +103,37 @@ class ToolFormat:
     """None if the model makes one call at a time."""
     begin: str = ""
     end: str = ""
+    markers: tuple[str, ...] = ()
+    """Those that a tokenizer may have as single tokens, beside `MARKERS`."""
+    stops: tuple[str, ...] = ()
+    """Tokens that end the model's turn, even if its checkpoint does not list them."""
+    sign: str = ""
+    """What tells a template's call to be of this format, if it is not just as `write` gives it."""
+    name_follows: bool = False
+    """An opener may be followed by a word, and not only by a bracket."""
+
+    def variant(self, example: str, tokens: Collection[str]) -> "ToolFormat":
+        """For a model whose template shows a call as `example`, and whose tokenizer has these markers."""
+        return self
+
+    def new_call_id(self) -> str:
+        return f"call_{secrets.token_hex(12)}"
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        written = [self.before + self._write(name, arguments) + self.after for name, arguments in calls]
+        written = [self.before + self.write_call(name, arguments) + self.after for name, arguments in calls]
         return self.begin + ("; " if self.separator is None else self.separator).join(written) + self.end
 
-    def _write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        if self.syntax != "xml":
-            return self.head % name + json.dumps(arguments, ensure_ascii=False) + self.tail
-        lines = [f"{FUNCTION}{name}>"]
-        for key, value in arguments.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            lines += [f"{PARAMETER}{key}>", text, PARAMETER_END]
-        return "\n".join([*lines, FUNCTION_END])
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return self.head % name + json.dumps(arguments, ensure_ascii=False) + self.tail
+
+    def read(self, parser: "OutputParser", opener: str) -> Scan[None]:
+        """Reads on from an opener. What it leaves in the scanner's `taken` was no call."""
+        return parser.read_json_or_xml_calls(opener)
+
+    def grammar(self, rules: "GrammarWriter", tool: Tool, checked: bool) -> str:
+        """Of what stands between `before` and `after`. `checked` holds the arguments to their schema."""
+        arguments = rules.json_arguments(tool, checked)
+        return f"{rules.literal(self.head % tool.name)} {arguments} {rules.literal(self.tail)}"
 
 
 THINK, THINK_END = "<think>", "</think>"
@@ -123,29 +148,8 @@ MARKERS = (
 )
 """Those that a tokenizer may have as single tokens."""
 
-HERMES = ToolFormat("json", (CALL,), '{"name": "%s", "arguments": ', "}", f"{CALL}\n", f"\n{CALL_END}")
-LLAMA = ToolFormat("json", (), '{"name": "%s", "parameters": ', "}", separator=None)
-_DEEPSEEK_V31 = ToolFormat(
-    "deepseek",
-    (DEEPSEEK_CALLS, DEEPSEEK_CALL),
-    head=f"%s{DEEPSEEK_SEPARATOR}",
-    before=DEEPSEEK_CALL,
-    after=DEEPSEEK_CALL_END,
-    separator="",
-    begin=DEEPSEEK_CALLS,
-    end=DEEPSEEK_CALLS_END,
-)
-FORMATS = {
-    "hermes": HERMES,
-    "qwen3_coder": replace(HERMES, syntax="xml", openers=(CALL, FUNCTION)),
-    "deepseek_v3": replace(
-        _DEEPSEEK_V31, head=f"function{DEEPSEEK_SEPARATOR}%s\n```json\n", tail="\n```", separator="\n"
-    ),
-    "deepseek_v31": _DEEPSEEK_V31,
-    "llama3_json": LLAMA,
-}
-"""By vLLM's names."""
-FORMATS |= {"qwen3_xml": FORMATS["qwen3_coder"], "llama4_json": LLAMA}
+HERMES = ToolFormat((CALL,), '{"name": "%s", "arguments": ', "}", f"{CALL}\n", f"\n{CALL_END}")
+LLAMA = ToolFormat((), '{"name": "%s", "parameters": ', "}", separator=None)
 
 
 def json_type(value: Any) -> str:

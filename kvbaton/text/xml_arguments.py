@@ -1,10 +1,11 @@
-"""Turns the `<parameter=KEY>` tags of a Qwen3-Coder call into a JSON object, as they arrive."""
+"""Qwen3-Coder's calls. Their `<parameter=KEY>` tags are turned into a JSON object as they arrive."""
 
 import ast
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from kvbaton.text.json_repair import CONSTANTS, Repair, as_number, loads, quoted, read_json
 from kvbaton.text.scanner import Scan, Scanner, Sink
@@ -13,17 +14,52 @@ from kvbaton.text.tools import (
     CALL_END,
     FUNCTION,
     FUNCTION_END,
+    HERMES,
     PARAMETER,
     PARAMETER_END,
     Signature,
+    Tool,
+    ToolFormat,
     json_type,
 )
+
+if TYPE_CHECKING:
+    from kvbaton.text.output_grammar import GrammarWriter
 
 MAX_PYTHON_CHARACTERS = 2 << 10
 _NAMED = "<parameter name="
 """Another spelling of `PARAMETER`."""
 _ENDS = ("\n" + PARAMETER_END, PARAMETER_END)
 _NEXT_TAGS = tuple(start + tag for tag in (PARAMETER, FUNCTION_END, CALL_END) for start in ("\n", ""))
+
+
+class XmlFormat(ToolFormat):
+    """`head` and `tail` are for a call that only JSON can hold to its schema."""
+
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        lines = [f"{FUNCTION}{name}>"]
+        for key, value in arguments.items():
+            lines += [f"{PARAMETER}{key}>", unquoted(value), PARAMETER_END]
+        return "\n".join([*lines, FUNCTION_END])
+
+    def grammar(self, rules: "GrammarWriter", tool: Tool, checked: bool) -> str:
+        free = rules.text_up_to([PARAMETER_END])
+        parameters: str | None = rf'(/{PARAMETER}[^>\s]+>\n/ {free} "\n")*'
+        if checked:
+            parameters = rules.unquoted_arguments(tool, f"{PARAMETER}%s>\n", _ENDS[0], "\n", free)
+        if parameters is None:
+            return super().grammar(rules, tool, checked)
+        head = rules.literal(f"{FUNCTION}{tool.name}>\n")
+        return f"{head} {parameters} {rules.literal(FUNCTION_END)}"
+
+
+QWEN3_CODER = XmlFormat(
+    (CALL, FUNCTION), head=HERMES.head, tail=HERMES.tail, before=HERMES.before, after=HERMES.after
+)
+
+
+def unquoted(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def read_parameters(scanner: Scanner, sink: Sink, signature: Signature, *, wrapped: bool) -> Scan[bool]:
@@ -42,24 +78,27 @@ def read_parameters(scanner: Scanner, sink: Sink, signature: Signature, *, wrapp
             continue
         sink(f"{', ' if seen else ''}{quoted(key)}: ")
         seen.add(key)
-        # Values have no quotes here, so only the schema tells the string 1 from the number.
-        types = signature.types.get(key, signature.other_types)
         yield from scanner.accept("\n")
         reader = _ValueReader(scanner, signature, seen, wrapped, opener=tag, key=key)
-        if types == {"string"}:
-            sink('"')
-            ended = yield from reader.read(lambda text: sink(quoted(text)[1:-1]))
-            sink('"' if ended else "")
-        else:
-            value = _TypedValue(types)
-            if (yield from reader.read(value.add)):
-                sink(value.as_json())
+        yield from read_value(reader.read, sink, signature.types.get(key, signature.other_types))
     if not tag and scanner.cut:
         return False
     if tag not in ("", FUNCTION_END):
         scanner.put_back()
     sink("}")
     return True
+
+
+def read_value(read: Callable[[Sink], Scan[bool]], sink: Sink, types: set[str]) -> Scan[None]:
+    """Passes on as JSON the text that `read` gives. Only the schema tells the string 1 from the number."""
+    if types == {"string"}:
+        sink('"')
+        ended = yield from read(lambda text: sink(quoted(text)[1:-1]))
+        sink('"' if ended else "")
+    else:
+        value = _TypedValue(types)
+        if (yield from read(value.add)):
+            sink(value.as_json())
 
 
 def read_name(scanner: Scanner) -> Scan[str]:

@@ -14,11 +14,12 @@ from kvbaton.router.api.openai_messages import MessageWriter
 from kvbaton.router.api.openai_requests import ChatCompletionRequest
 from kvbaton.router.api.schema import parse_object
 from kvbaton.text.dialect import Dialect, DialectConfig
+from kvbaton.text.formats import FORMATS
 from kvbaton.text.json_repair import repaired
 from kvbaton.text.output_parser import OutputForm
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import FORMATS, MARKERS, Tool, ToolChoice
-from tests.text.dialects import FIRST_ROUND_ONLY, TEMPLATES, TOOLS, WEATHER, WRITTEN
+from kvbaton.text.tools import MARKERS, Tool, ToolChoice
+from tests.text.dialects import CALLS, FIRST_ROUND_ONLY, HARMONY, TEMPLATES, TOOLS, WEATHER, WRITTEN
 from tests.text.tokenizer_kinds import write_checkpoint
 
 OFFERED = [Tool("weather", WEATHER), Tool("weather_now", {})]
@@ -39,11 +40,19 @@ NOISE += ['"arguments": ', '"name": "weather"', "<function=weather>", '"function
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
-def outputs(draw, name):
+HARMONY_OUTPUT = (
+    "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary<|message|>b<|end|>"
+    + "<|start|>assistant"
+    + FORMATS["openai"].write(CALLS)
+    + "<|call|><|start|>assistant<|channel|>final<|message|>c"
+)
+
+
+def outputs(draw, name, reasoning):
     """A sound output cut at every character, and then damaged ones."""
-    text = f"<think>a</think>\nb {WRITTEN[name]} c"
+    text = HARMONY_OUTPUT if name == "openai" else f"{reasoning.start}a{reasoning.end}\nb {WRITTEN[name]} c"
     yield from (text[:end] for end in range(len(text) + 1))
-    sound = re.findall(r"<[^<>]*>|\w+|.", text, re.DOTALL)
+    sound = re.findall(r"<[^<>]*>|\[[A-Z_/]+]|\w+|.", text, re.DOTALL)
     for _ in range(300):
         words = sound[draw.choice([0, 3, 6]) :]
         for _ in range(draw.randrange(6)):
@@ -74,15 +83,18 @@ def answer(form, pieces, cut):
 
 
 @pytest.mark.parametrize(
-    ("name", "template"), [*TEMPLATES.items(), ("deepseek_v3", FIRST_ROUND_ONLY)], ids=lambda each: each[:12]
+    ("name", "template"),
+    [*TEMPLATES.items(), ("deepseek_v3", FIRST_ROUND_ONLY), ("openai", HARMONY)],
+    ids=lambda each: each[:12],
 )
 def test_any_output_comes_back(tmp_path, name, template):
     checkpoint = Checkpoint(str(write_checkpoint(tmp_path)))
     dialect = Dialect(checkpoint, Tokenizer(checkpoint), DialectConfig(template))
     draw, num_finished = random.Random(template), 0
-    for text in outputs(draw, name):
+    for text in outputs(draw, name, dialect.reasoning):
         thinking = draw.choice(["no", "maybe", "begun"])
-        form = OutputForm.of(thinking, FORMATS[name], ToolChoice(OFFERED, parallel=draw.random() < 0.8))
+        choice = ToolChoice(OFFERED, parallel=draw.random() < 0.8)
+        form = OutputForm.of(thinking, FORMATS[name], choice, reasoning=dialect.reasoning)
         cut = draw.random() < 0.5
         message, reason = answer(form, [text], cut)
         ends = sorted(draw.choices(range(len(text) + 1), k=draw.choice([1, 5, min(600, 2 * len(text) + 1)])))

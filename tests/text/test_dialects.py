@@ -7,8 +7,9 @@ from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text.chat import Conversation
 from kvbaton.text.dialect import Dialect, DialectConfig
+from kvbaton.text.formats import FORMATS
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import FORMATS, Tool, ToolChoice
+from kvbaton.text.tools import Tool, ToolChoice
 from tests.text.dialects import FIRST_ROUND_ONLY, TEMPLATES, TOOLS
 from tests.text.tokenizer_kinds import TEMPLATE, write_checkpoint
 
@@ -176,3 +177,24 @@ def test_a_users_words_join_a_result_only_if_the_template_counts_that_as_the_use
     lenient, _ = make(refusing("m.role == 'system'") + template)
     text = lenient.render(chat)
     assert "more\n\nlate" in text and "rain\n\nmore" not in text
+
+
+@pytest.mark.parametrize(("effort", "level"), [("none", "none"), ("low", "high"), ("max", "high")])
+def test_a_template_with_few_levels_gets_the_nearest(make, effort, level):
+    levels = "{{ reasoning_effort if reasoning_effort in ('none', 'high') else raise_exception('no') }}"
+    template = "{% set reasoning_effort = reasoning_effort or 'none' %}" + levels + TEMPLATES["mistral"]
+    assert make(template)[0].render(Conversation(HELLO, reasoning_effort=effort)).startswith(level)
+
+
+def test_words_that_a_template_would_put_after_the_awaited_results_count_as_reasoning(make):
+    template = TEMPLATES["gemma4"].replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    dialect, _ = make(template + "{% for m in messages if m.tool_calls %}{{ m.content }}{% endfor %}")
+    messages = [*HELLO, called("1", content="Wait."), result("1", "a")]
+    assert "thought\nWait.<channel|><|tool_call>" in dialect.render(Conversation(messages))
+    assert dialect.render(Conversation(messages + HELLO)).endswith("Wait.")
+
+
+def test_a_template_with_no_system_role_gets_its_text_from_the_user(make):
+    dialect, _ = make("{{ raise_exception('no') if messages[0].role == 'system' }}" + TEMPLATE)
+    text = dialect.render(Conversation([{"role": "system", "content": "Be brief."}, *HELLO]))
+    assert text == "<s>user: Be brief.\n\nhello</s>assistant:"

@@ -11,18 +11,22 @@ import pytest
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.text.formats import FORMATS
 from kvbaton.text.grammar import compiler_settings
 from kvbaton.text.matcher import Compiler, GrammarError
 from kvbaton.text.output_grammar import GrammarWriter
 from kvbaton.text.output_parser import OutputForm
+from kvbaton.text.reasoning import THINK_TAGS
 from kvbaton.text.tokenizer import Tokenizer
-from kvbaton.text.tools import FORMATS, MARKERS, NO_PARAMETERS, Tool, ToolChoice
-from tests.text.dialects import WEATHER, WRITTEN, write_dialect
+from kvbaton.text.tools import NO_PARAMETERS, Tool, ToolChoice
+from tests.text.dialects import ALL_MARKERS, WEATHER, WRITTEN, write_dialect
 from tests.text.test_output_parser import read
 from tests.text.tokenizer_kinds import EOS
 
 OFFERED = [Tool("weather", WEATHER, strict=True), Tool("weather_now", NO_PARAMETERS)]
-Form = namedtuple("Form", "thinking format choice", defaults=[None, ToolChoice()])
+Form = namedtuple(
+    "Form", "thinking format choice marker_ids reasoning", defaults=[None, ToolChoice(), (), THINK_TAGS]
+)
 
 
 class Model:
@@ -31,9 +35,9 @@ class Model:
         self.tokenizer, self.compiler = Tokenizer(checkpoint), Compiler(**compiler_settings(checkpoint))
 
     def matcher(self, form, content=None):
-        grammar = GrammarWriter(OutputForm.of(*form), form.choice, self.tokenizer.added_ids(MARKERS)).write(
-            content
-        )
+        grammar = GrammarWriter(
+            OutputForm.of(*form), form.choice, self.tokenizer.added_ids(ALL_MARKERS)
+        ).write(content)
         return self.compiler.compile("grammar", grammar)
 
     def allows(self, form, text, content=None):
@@ -44,11 +48,14 @@ class Model:
     def babble(self, form, draw):
         """Random tokens among those allowed, with a taste for what ends a string."""
         matcher, ids = self.matcher(form), []
-        endings = [self.tokenizer.encode(end, add_special_tokens=False) for end in ('"', "\n</parameter>")]
+        own_ends = {"</arg_value>", '<|"|>', "<|end|>"} & {*form.format.markers}
+        ends = ('"', *(own_ends or ["\n</parameter>"]))
+        endings = [self.tokenizer.encode(end, add_special_tokens=False) for end in ends]
         while True:
             mask = np.frombuffer(matcher.state.compute_bitmask(), np.uint8)
             allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
             fitting = [end for end in endings if matcher.state.validate_tokens(end) == len(end)]
+            draw.shuffle(fitting)
             for token in fitting[-1] if fitting and draw.random() < 0.3 else [draw.choice(allowed)]:
                 ids.append(token)
                 if matcher.advance(token):
@@ -57,14 +64,18 @@ class Model:
 
 @pytest.fixture(scope="module", params=["tokens", "spelled"])
 def model(request, tmp_path_factory):
-    return Model(write_dialect(tmp_path_factory.mktemp("model"), "hermes", request.param == "tokens"))
+    return Model(
+        write_dialect(
+            tmp_path_factory.mktemp("model"), "hermes", ALL_MARKERS if request.param == "tokens" else []
+        )
+    )
 
 
 def one_call(model, name):
     if name != "llama3_json":
         return WRITTEN[name]
     text = WRITTEN[name].partition("; ")[0]
-    return text if model.tokenizer.added_ids(MARKERS) else text.removeprefix("<|python_tag|>")
+    return text if model.tokenizer.added_ids(ALL_MARKERS) else text.removeprefix("<|python_tag|>")
 
 
 @pytest.mark.parametrize("name", WRITTEN)
@@ -129,6 +140,37 @@ def test_a_form_of_content_holds_after_reasoning_and_beside_tools(model, kind, t
     assert allowed == [True, True, False]
 
 
+def test_gemma_is_held_in_its_own_spelling_at_any_depth(model):
+    node = {
+        "type": "object",
+        "properties": {
+            "tags": {"type": "array", "items": {"type": ["string", "null"]}},
+            "a b": {"type": "string", "maxLength": 1},
+            "Next": {"$ref": "#/$defs/node"},
+        },
+    }
+    tool = Tool("f", node | {"required": ["tags"], "$defs": {"node": node}}, strict=True)
+    form = Form("no", FORMATS["gemma4"], ToolChoice([tool], required=True))
+    for arguments, is_right in (
+        ("{tags:[]}", True),
+        ('{"a b":"x",Next:{Next:{},tags:[<|"|>"\n<|"|>,null]},tags:[]}', True),
+        ("{Next:{}}", False),
+        ("{,tags:[]}", False),
+        ("{tags:[1]}", False),
+        ('{"a b":"xy",tags:[]}', False),
+    ):
+        assert model.allows(form, f"<|tool_call>call:f{arguments}<tool_call|>") == is_right, arguments
+
+
+@pytest.mark.parametrize("begin", ["[TOOL_CALLS][", "[TOOL_CALLS] ["])
+def test_an_older_mistral_is_held_to_a_list(model, begin):
+    call = '{"name": "weather_now", "arguments": {}'
+    form = Form("no", FORMATS["mistral"].variant(begin + call, ()), ToolChoice(OFFERED, required=True))
+    assert model.allows(form, text := f'{begin}{call}, "id": "a1B2c3D4e"}}, {call}}}]')
+    assert read(OutputForm.of(*form), text) == ("", "", [["weather_now", "{}"]] * 2, False)
+    assert not model.allows(form, WRITTEN["mistral"])
+
+
 def test_thousands_of_choices_or_optional_properties_can_be_enforced(model):
     names = [f"n{number}" for number in range(2500)]
     schema = {"properties": {name: {"type": "null"} for name in names[:600]}, "additionalProperties": False}
@@ -158,7 +200,7 @@ def test_any_schema_gives_a_grammar_or_a_clear_error(model):
             == "}"
         )
         with contextlib.suppress(RequestError, GrammarError):
-            model.matcher(form)
+            model.matcher(form._replace(format=FORMATS[draw.choice(["qwen3_coder", "glm47", "gemma4"])]))
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(model):
@@ -186,9 +228,13 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(mode
 def test_a_tool_that_is_not_strict_is_held_to_as_much_of_its_schema_as_can_be(model, name, faulty):
     schema = {"properties": {"a": faulty, "n": {"type": "integer"}}, "required": ["a", "n"]}
     form = Form("no", FORMATS[name], ToolChoice([Tool("f", schema)], required=True))
-    formats = [FORMATS[name], FORMATS["hermes"]]  # Qwen3-Coder may be held to the second.
+    format = FORMATS[name]
     for n in (1, "x"):
-        texts = [format.write([("f", {"a": "b", "n": n})]) for format in formats]
+        arguments = {"a": "b", "n": n}
+        text = format.write([("f", arguments)])
+        # Formats without JSON's quotes may be held to JSON.
+        texts = [text, FORMATS["hermes"].write([("f", arguments)]), text.replace('<|"|>', '"')]
+        texts += [f"<tool_call>f{gap}{json.dumps(arguments)}{gap}</tool_call>" for gap in ("", "\n")]
         assert any(model.allows(form, text) for text in texts) == (n == 1)
 
 

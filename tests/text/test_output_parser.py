@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from kvbaton.text.formats import FORMATS
 from kvbaton.text.output_parser import OutputForm, OutputParser
-from kvbaton.text.tools import FORMATS, Tool, ToolChoice
+from kvbaton.text.tools import Tool, ToolChoice
 from tests.text.dialects import CALLS, WEATHER, WRITTEN
 
 OFFERED = [Tool("weather", WEATHER), Tool("weather_now", {})]
@@ -38,13 +39,15 @@ def test_each_format_gives_its_calls(name):
     assert (reasoning, content, cut) == ("Hm, <b>.", said, False)
     assert [(called, json.loads(arguments)) for called, arguments in calls] == CALLS
     assert read(form(name, parallel=False), text)[2:] == (calls[:1], False)
-    assert read(form(name), FORMATS[name].write(CALLS))[2] == calls
+    rewritten = read(form(name), FORMATS[name].write(CALLS))[2]
+    assert [(called, json.loads(arguments)) for called, arguments in rewritten] == CALLS
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_arguments_come_as_they_are_written_and_a_cut_call_is_known(name):
     _, content, [(called, arguments)], cut = read(form(name), WRITTEN[name].partition("é")[0])
-    assert (content, called, arguments, cut) == ("", "weather", '{"city": " 12 \\"', True)
+    begun = '{"at":[true],"city":' if name == "gemma4" else '{"city": '
+    assert (content, called, arguments, cut) == ("", "weather", begun + '" 12 \\"', True)
     assert OutputParser(form(name)).feed(WRITTEN[name].partition("é")[0])[-1][0] == "arguments"
 
 
@@ -67,6 +70,10 @@ def test_arguments_come_as_they_are_written_and_a_cut_call_is_known(name):
         ("llama3_json", '{"answer": 42}'),
         ("llama3_json", 'Like {"name": "weather", "parameters": {}}'),
         ("deepseek_v3", "<｜tool▁calls▁begin｜> nothing"),
+        ("mistral", "Write [TOOL_CALLS] and then [ARGS]{}, or [TOOL_CALLS]foo[ARGS]{}"),
+        ("mistral", '[TOOL_CALLS] [{"name": "foo", "arguments": {}}] [1]'),
+        ("glm45", "So:\n<tool_call>foo\n<arg_key>a</arg_key>\n</tool_call> or <tool_call> weather is"),
+        ("gemma4", '<|tool_call>call:foo{a:<|"|>b<|"|>}<tool_call|> call:weather{}'),
         (None, "\n<thinking> <tool_call> "),
     ],
 )
@@ -85,6 +92,22 @@ def test_what_is_no_call_is_content_to_the_letter(name, text):
             {"a": "</tool_call>"},
         ),
         ("hermes", '<tool_call>{"name": "weather"}</tool_call>', {}),
+        ("mistral", '[TOOL_CALLS] [{"name": "weather", "arguments": {"a": 1}, "id": "abcdefghi"}]', {"a": 1}),
+        ("mistral", '[TOOL_CALLS]weather{"a": "[TOOL_CALLS]"}', {"a": "[TOOL_CALLS]"}),
+        (
+            "glm47",
+            "<tool_call>weather<arg_key>a</arg_key><arg_value></tool_call>1</arg_value></tool_call>",
+            {"a": "</tool_call>1"},
+        ),
+        ("glm47", "<tool_call>weather<arg_key>days<arg_value>1</tool_call>", {"days": 1}),
+        ("glm45", '<tool_call>weather\n{"a": 1}\n</tool_call>', {"a": 1}),
+        (
+            "gemma4",
+            '<|tool_call>call:weather{<|"|>a b<|"|>:[{c:None,"d":\'e\'}]}<tool_call|>',
+            {"a b": [{"c": None, "d": "e"}]},
+        ),
+        ("gemma4", '<|tool_call>call:weather{a:<|"|>b\\n}<tool_call|>', {"a": "b\\n"}),
+        ("gemma4", "<|tool_call>call:weather<tool_call|>", {}),
         ("hermes", '<tool_call>{"name": "weather"}, "arguments": {"a": 1}}</tool_call>', {"a": 1}),
         ("hermes", '<tool_call>\n<tool_call>\n{"name": "weather"}\n</tool_call>\n</tool_call>', {}),
         ("llama3_json", '{"type": "function", "name": "weather", "parameters": null}', {}),

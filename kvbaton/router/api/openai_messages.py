@@ -1,6 +1,5 @@
 """An assistant's reasoning, content and tool calls, as OpenAI's message or as the deltas that join to it."""
 
-import secrets
 from typing import Any
 
 from kvbaton.router.generation import Delta
@@ -20,6 +19,7 @@ class MessageWriter:
 
     def __init__(self, form: OutputForm, *, stream: bool, include_reasoning: bool) -> None:
         self._parser = OutputParser(form)
+        self._format = form.format
         self._named = form.named
         self._stream = stream
         self._include_reasoning = include_reasoning
@@ -48,7 +48,8 @@ class MessageWriter:
         for kind, pieces in self._parts:
             part = "".join(pieces)
             if kind == "name":
-                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                assert self._format
+                call = {"id": self._format.new_call_id(), "type": "function"}
                 index = {"index": self._num_calls} if self._stream else {}
                 calls.append({**index, **call, "function": {"name": part, "arguments": ""}})
                 self._num_calls += 1
