@@ -61,7 +61,11 @@ ROPE_READ = {
     "llama3": words("factor low_freq_factor high_freq_factor"),
     "yarn": words("factor beta_fast beta_slow truncate mscale mscale_all_dim attention_factor attn_factor"),
 }
-ROPE_SHARED = words("rope_type type rope_theta partial_rotary_factor original_max_position_embeddings")
+ROPE_SHARED = words("""
+    rope_type type rope_theta partial_rotary_factor original_max_position_embeddings mrope_section
+    mrope_interleaved
+""")
+"""The last two count only for images."""
 QUANTIZATION_READ = words("""
     quant_method weight_block_size activation_scheme modules_to_not_convert ignored_layers dequantize
 """)
