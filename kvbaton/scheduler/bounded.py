@@ -19,7 +19,7 @@ STRIDE_TOKENS = 4096
 def resume_points(length: int, num_shared_pages: int, page_size: int) -> list[int]:
     """Such a group cannot keep what every position would need to go on, so it keeps that for a few: near the
     prompt's end, where the prompt parts from what is cached, and at a stride."""
-    positions = [length - 1 - TEMPLATE_TAIL, *range(STRIDE_TOKENS, length, STRIDE_TOKENS)]
+    positions = [length - 1 - min(TEMPLATE_TAIL, length // 4), *range(STRIDE_TOKENS, length, STRIDE_TOKENS)]
     pages = {num_shared_pages, *(position // page_size for position in positions)}
     return sorted(count * page_size for count in pages if count > 0)
 

@@ -6,8 +6,8 @@ import torch
 
 from kv_messenger import KvKind, Layout
 from kvbaton.kernels import columns, cuda
-from kvbaton.kernels.kv_interface import Heads
-from kvbaton.kernels.shapes import AttentionShape
+from kvbaton.kernels.kv_interface import DeltaInputs, DeltaWeights, Heads, Rows, Span
+from kvbaton.kernels.shapes import AttentionShape, DeltaNetConfig
 from kvbaton.models.config import ModelConfig
 from tests.support.big_models import DEEPSEEK_R1
 
@@ -20,6 +20,18 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def integers(*shape):
     return torch.zeros(shape, dtype=torch.int32)
+
+
+def launch_delta_net():
+    config = DeltaNetConfig((0,), 16, 2, 128, 128, 4)
+    kernels = cuda.delta_net.CudaDeltaNet(config, 4, CPU)
+    rates = empty(32, dtype=torch.float32)
+    weights = DeltaWeights(empty(16, 4, config.conv_size), rates, rates, empty(128), 1e-6)
+    inputs = DeltaInputs(*empty(100, 16, 768).split([128, 128, 256, 256], 2), *empty(100, 16, 4).split(2, 2))
+    pages = empty(2, 16, config.state_size, dtype=torch.float32)
+    for spans in ([], [Span(0, 96, [], state=0)]):
+        recur = kernels.begin(0, integers(4, columns.INPUT_WIDTH), Rows(integers(5, 64), None, None), spans)
+        recur(inputs, weights, pages, empty(5, *config.recent_shape(1, 0)))
 
 
 def launch_attention(fp8):
@@ -42,6 +54,7 @@ def launch_attention(fp8):
             decode.run(queries, kv, table, queries, sinks, padded=True, beside_chunks=True)
         cuda.tiled_attention.TiledChunks(shape, layout, CPU).run(queries, kv, queries, sinks)
     cuda.gates.sigmoid_gate(queries, queries)
+    launch_delta_net()
     if fp8:
         cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)
     kv, shape = empty(4, 1, 1, 16, 576, dtype=dtype), ModelConfig.parse(DEEPSEEK_R1).attention[KvKind.FULL]

@@ -8,8 +8,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kv_messenger import KvKind, planner
 from kvbaton.scheduler.batch import StepOutput
 from kvbaton.scheduler.sequence import Sequence, Status
+from tests.simulation.bounded import StateLayer, WindowLayer
 
 VOCABULARY = 61
 GARBLED = -1
@@ -27,6 +29,10 @@ def with_lookahead(tokens):
     return bytes((token + 3 * following) % 256 for token, following in itertools.pairwise(tokens))
 
 
+def bounded_pages(sequence):
+    return sequence.window_pages + sequence.states
+
+
 class KvGroup:
     """One KV group in the pools of a dp_rank."""
 
@@ -36,7 +42,7 @@ class KvGroup:
             [
                 (
                     pool,
-                    offset + layer * layout.layer_bytes + head * layout.page_size,
+                    offset + layer * layout.layer_bytes + head * layout.page_bytes // layout.heads,
                     64 + 17 * layer + 67 * (rank // layout.replicas * layout.heads + head),
                 )
                 for rank, pool in enumerate(pools)
@@ -77,6 +83,8 @@ class Row:
     tokens: list[int]
     pages: list[int]
     max_length: int
+    bounded_pages: list[int]
+    state_length: int
     drafts: list[int] = field(default_factory=list)
 
 
@@ -88,12 +96,23 @@ class Span(NamedTuple):
     tokens: list[int]
     """With one more than it computes, if that is known."""
     num_tokens: int
+    bounded_pages: list[int]
+    snapshots: list[tuple[int, int]] = ()
 
     @classmethod
-    def of(cls, chunk):
+    def of(cls, chunk, snapshots=()):
         sequence = chunk.sequence
         tokens = sequence.tokens[chunk.start : chunk.end + 1]
-        return cls(sequence, sequence.lora_slot, sequence.pages[:], chunk.start, tokens, chunk.num_tokens)
+        return cls(
+            sequence,
+            sequence.lora_slot,
+            sequence.pages[:],
+            chunk.start,
+            tokens,
+            chunk.num_tokens,
+            bounded_pages(sequence),
+            snapshots,
+        )
 
 
 class Step:
@@ -103,13 +122,17 @@ class Step:
         self.copies, self.loras = batch.copies[:], dict(batch.loras)
         self.query_len, self.num_drafts, self.counts_layers = batch.query_len, batch.num_drafts, counts_layers
         self.new_rows = {
-            each.row: Row(each.tokens[:], each.pages[:], each.max_length) for each in batch.new_decodes
+            each.row: Row(
+                each.tokens[:], each.pages[:], each.max_length, bounded_pages(each), len(each.tokens) - 1
+            )
+            for each in batch.new_decodes
         }
         # As on a real device, a step tells a row of its last page only.
         self.decodes = [
-            (each, each.lora_slot, each.row, len(each.pages) - 1, each.pages[-1]) for each in batch.decodes
+            (each, each.lora_slot, each.row, len(each.pages) - 1, each.pages[-1], each.window_pages[-1:])
+            for each in batch.decodes
         ]
-        self.chunks = [Span.of(chunk) for chunk in batch.chunks]
+        self.chunks = [Span.of(chunk, batch.snapshots.get(chunk, ())) for chunk in batch.chunks]
         self.draft_chunks = [Span.of(chunk) for chunk in batch.draft_chunks]
         self.queries = []
         """The decodes as spans, each with its row, once the device has begun."""
@@ -119,12 +142,23 @@ class Step:
 class Device:
     """The GPUs of one dp_rank."""
 
-    def __init__(self, kv_groups, speculation, pools, layer_done, cached, tally):
-        self._layer_done, self._cached, self._tally = layer_done, cached, tally
+    def __init__(self, kv_groups, speculation, pools, layer_done, page_pools, tally):
+        self._layer_done, self._page_pools, self._tally = layer_done, page_pools, tally
+        self._cached = page_pools[KvKind.FULL]._hashes
         self._size, self._speculation = kv_groups[0].page_size, speculation
         self._has_head = bool(speculation and speculation.has_head)
-        self._target = KvGroup(kv_groups[0], 0, pools)
-        self._draft = KvGroup(kv_groups[1], kv_groups[0].bytes, pools) if kv_groups[1:] else None
+        offsets = [0, *itertools.accumulate(layout.bytes for layout in kv_groups)]
+        self._groups = [
+            KvGroup(layout, offset, pools) for layout, offset in zip(kv_groups, offsets, strict=False)
+        ]
+        self._target = self._groups[0]
+        self._draft = self._groups[-1] if kv_groups[1:] and not kv_groups[-1].kind else None
+        self.kind, self.bounded = max(page_pools), None
+        if self.kind:
+            self.bounded = (WindowLayer if self.kind is KvKind.WINDOW else StateLayer)(
+                kv_groups[1], self._groups[1]
+            )
+        self._order = planner.layer_order(kv_groups)
         self.num_layers = sum(layout.layers for layout in kv_groups)
         self._rows, self._adapters, self.queue = {}, {-1: NO_ADAPTER}, deque()
 
@@ -153,33 +187,59 @@ class Device:
     def _begin(self, step):
         self._tally["adapters that replaced another"] += len(step.loras.keys() & self._adapters.keys())
         self._adapters |= step.loras
-        for _, source, target in step.copies:
-            for group in filter(None, (self._target, self._draft)):
+        for kind, source, target in step.copies:
+            self._tally[f"copies of {kind.name.lower()} pages"] += 1
+            for group in filter(None, [self.bounded] if kind else (self._target, self._draft)):
                 group.copy(source, target)
         self._rows |= step.new_rows
         if step.counts_layers and step.decodes:
             self._tally["steps that decode and serve a peer"] += 1
-        for sequence, lora_slot, number, page_index, page in step.decodes:
+        for sequence, lora_slot, number, page_index, page, window_page in step.decodes:
             row = self._rows[number]
             assert page_index <= len(row.pages), "a row was not told of a page"
             row.pages[page_index:] = [page]
+            if window_page:
+                row.bounded_pages[page_index:] = window_page
             start = len(row.tokens) - 1
             # Drafts that were never made are zeros, and none goes beyond the sequence's last position.
             tokens = [row.tokens[-1], *row.drafts, *[0] * step.query_len]
             num_tokens = min(step.query_len, row.max_length - start)
-            step.queries.append((Span(sequence, lora_slot, row.pages, start, tokens, num_tokens), row))
+            step.queries.append(
+                (Span(sequence, lora_slot, row.pages, start, tokens, num_tokens, row.bounded_pages), row)
+            )
 
     def _forward(self, step):
-        target_layers = self._target.layers
-        if step.layer < len(target_layers):
+        group, layer = self._order[step.layer]
+        if not group:
             for span in (*step.chunks, *(span for span, _ in step.queries)):
                 self._check_writable(span, span.start, span.num_tokens)
                 values, adapter = span.tokens[: span.num_tokens], self._adapters[span.lora_slot]
-                self._target.write(target_layers[step.layer], span.pages, span.start, values, adapter)
+                self._target.write(self._target.layers[layer], span.pages, span.start, values, adapter)
+        elif self._groups[group] is not self._draft:
+            for span, row in (*((span, None) for span in step.chunks), *step.queries):
+                self._run_bounded(span, row)
         else:
-            heads = self._draft.layers[step.layer - len(target_layers)]
+            heads = self._draft.layers[layer]
             for span in (*step.chunks, *step.draft_chunks):
                 self._write_draft(heads, span, span.start, span.tokens, span.num_tokens)
+
+    def _run_bounded(self, span, row):
+        if row and span.start + 1 >= row.max_length:  # It has ended, and nobody needs this position.
+            return
+        context = (row or span.sequence).tokens[: span.start] + span.tokens[: span.num_tokens]
+        held = {*bounded_pages(span.sequence), span.sequence.state_source}
+        held |= {copy.source for each in self.queue for copy in each.copies if copy.kind}
+        used = self.bounded.pages_used(span, len(context))
+        assert held.issuperset(used) and -1 not in used, (
+            "a step touched a page that its sequence does not hold"
+        )
+        cached = self._page_pools[self.kind]._hashes.keys()
+        assert cached.isdisjoint(self.bounded.pages_written(span, len(context))), (
+            "a step wrote to a cached page"
+        )
+        self._tally["snapshots of state"] += len(span.snapshots)
+        self._tally["steps after a window has moved on"] += -1 in span.sequence.window_pages
+        self.bounded.run(span, context, self._adapters[span.lora_slot], row)
 
     def _write_draft(self, heads, span, start, tokens, num_tokens):
         values = (with_lookahead(tokens) if self._has_head else tokens)[:num_tokens]
@@ -196,7 +256,10 @@ class Device:
         if (
             span.sequence.pages[: len(pages)] != pages
         ):  # A fork hands its tail page to the step that copies it.
-            held = {*span.sequence.pages, *(source for each in self.queue for _, source, _ in each.copies)}
+            held = {
+                *span.sequence.pages,
+                *(source for each in self.queue for kind, source, _ in each.copies if not kind),
+            }
             assert held.issuperset(pages), "a step touched a page that its sequence does not hold"
         for position in range(start, start + num_tokens):
             assert pages[position // self._size] not in self._cached, "a step wrote to a cached page"

@@ -169,7 +169,9 @@ class Fabric:
             return
         sender.check_read(self.rank, flight.job, start)
         memory[goal : goal + length] = self.region.memory[start : start + length]
-        has_checksum = goal < receiver.layout.bytes  # Only the first KV group has one.
+        has_checksum = goal < sum(
+            each.bytes for each in receiver.sizes.target_groups
+        )  # A draft's KV has none.
         if network.spoil_rate and has_checksum and network.clock.rng.random() < network.spoil_rate:
             memory[goal] ^= 0x55
         if network.cut_rate and network.clock.rng.random() < network.cut_rate:

@@ -24,7 +24,7 @@ from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.sequence import Status
 from prefiller.duty import Prefiller
 from tests.simulation.clock import PACES, Channel, Process
-from tests.simulation.device import VOCABULARY, Device, Executor
+from tests.simulation.device import VOCABULARY, Device, Executor, bounded_pages
 from tests.simulation.lanes import RandomLanes
 from tests.simulation.rank import Rank
 
@@ -41,6 +41,11 @@ class Adapters:
 
     def open(self, path, digest):
         return int(digest)
+
+
+def _held(sequence, kind):
+    pages = [*bounded_pages(sequence), sequence.state_source] if kind else sequence.pages
+    return [page for page in pages if page >= 0]
 
 
 class Host(Process):
@@ -75,6 +80,7 @@ class Host(Process):
             metrics=METRICS,
         )
         lanes = RandomLanes.maybe(self, sizer) if len(self.ranks) == 1 and not speculation else None
+        self._lane_steps = lanes.steps if lanes else list
         steps = StepLoop(self.node, self.decoder, self.prefiller, drafts, sizer, lanes)
         self._loop = PipelinedLoop(steps, self._executor, depth=rng.choice((1, 2, 2)))
         self._start_messenger(rng)
@@ -100,15 +106,16 @@ class Host(Process):
             self._speculation,
             pools=[rank.pool for rank in ranks],
             layer_done=ranks[0].fabric.bump,
-            cached=self.node.schedulers[dp_rank].pool._hashes,
+            page_pools=self.node.schedulers[dp_rank].pools,
             tally=self.tally,
         )
 
     def _draw_sizes(self, rng):
         lengths = self._speculation.lengths if self._speculation else [0]
+        num_groups = 1 + any(layout.kind for layout in self.kv_groups)
         return Sizes(
-            target_groups=self.kv_groups[:1],
-            draft_groups=self.kv_groups[1:],
+            target_groups=self.kv_groups[:num_groups],
+            draft_groups=self.kv_groups[num_groups:],
             max_model_len=(self.layout.pages - 1) * self.layout.page_size,
             vocab_size=VOCABULARY,
             max_num_batched_tokens=rng.randint(MAX_NUM_SEQS, 9),
@@ -131,6 +138,7 @@ class Host(Process):
             max_drafts=self.sizes.max_drafts,
             draft_rests=bool(self._speculation and self._speculation.method == "draft_model"),
             max_loras=rng.choice((1, 2)),
+            bounded_groups=self.sizes.bounded_groups,
         )
         return [scheduler() for _ in range(self.layout.dp)]
 
@@ -265,6 +273,13 @@ class Host(Process):
             for page, name in zip(pages, hashes, strict=True):
                 scheduler.pool.cache(page, name)
             scheduler.pool.release(pages)
+            for index, name in enumerate(hashes if device.bounded else ()):
+                if self.clock.rng.random() < 0.7:
+                    pool = scheduler.pools[device.kind]
+                    [page] = pool.allocate(1)
+                    device.bounded.store(page, tokens[: (index + 1) * self.layout.page_size])
+                    pool.cache(page, name)
+                    pool.release([page])
 
     def race_with_arrival(self, rank, transfer):
         """A count is reached. If the news is slow to reach the first rank, a cancel can overtake it."""
@@ -340,38 +355,44 @@ class Host(Process):
             self.tally["peers served while waiting for KV"] += 1
 
     def check_read(self, rank, job, offset):
-        sequence = self._serving.get(job)
-        held = sequence and sequence.dp_rank == rank.dp_rank and self._page_at(offset) in sequence.pages
+        sequence, (kind, page) = self._serving.get(job), self._page_at(offset)
+        held = sequence and sequence.dp_rank == rank.dp_rank and page in _held(sequence, kind)
         assert held, "a write read a source page that its job does not hold"
 
     def check_write(self, rank, transfer, offset):
-        sequence, page = self._receiving.get(transfer), self._page_at(offset)
-        held = sequence and sequence.dp_rank == rank.dp_rank and page in sequence.pages
+        sequence, (kind, page) = self._receiving.get(transfer), self._page_at(offset)
+        held = sequence and sequence.dp_rank == rank.dp_rank and page in _held(sequence, kind)
         assert held, "a write landed in a page that its transfer does not hold"
-        assert page not in self.node.schedulers[rank.dp_rank].pool._hashes, "a write landed in a cached page"
+        assert page not in self.node.schedulers[rank.dp_rank].pools[kind]._hashes, (
+            "a write landed in a cached page"
+        )
+        self.tally[f"{kind.name.lower()} pages written"] += 1
         if self.clock.rng.random() < self._weather.cancel_rate / 6:
             self.call(self._cancel, self._client_of(sequence))
 
     def _page_at(self, offset):
         for layout in self.kv_groups:
             if offset < layout.bytes:
-                return offset // layout.page_bytes % layout.pages
+                return layout.kind, offset // layout.page_bytes % layout.pages
             offset -= layout.bytes
         raise AssertionError("a write went beyond the pool")
 
     def _check_references(self):
         """After each tick, since no other event reaches a scheduler."""
         for dp_rank, scheduler in enumerate(self.node.schedulers):
-            held = [0] * scheduler.pool.total
-            for sequence in self._sequences:
-                if sequence.dp_rank == dp_rank:
-                    for page in sequence.pages:
-                        held[page] += 1
-            for steps in self._executor.buffers.values():
-                for _, source, _ in steps[dp_rank].copies:
-                    held[source] += 1
-            assert held == scheduler.pool._refs, "the reference counts do not add up"
-            assert held.count(0) == scheduler.pool.free, "the free list and the reference counts disagree"
+            steps = [each[dp_rank] for each in self._executor.buffers.values()] + self._lane_steps()
+            for kind, pool in scheduler.pools.items():
+                pages = [
+                    page for each in self._sequences if each.dp_rank == dp_rank for page in _held(each, kind)
+                ]
+                pages += [copy.source for step in steps for copy in step.copies if copy.kind is kind]
+                if kind:
+                    pages += [page for step in steps for span in step.chunks for _, page in span.snapshots]
+                held = [0] * pool.total
+                for page in pages:
+                    held[page] += 1
+                assert held == pool._refs, "the reference counts do not add up"
+                assert held.count(0) == pool.free, "the free list and the reference counts disagree"
 
     def unsettled(self):
         """What it still holds or waits for, if anything."""
@@ -385,7 +406,7 @@ class Host(Process):
             return "a client has had no end"
         if not self.decoder.idle or any(each.status is not Status.FINISHED for each in self._sequences):
             return "a sequence has not ended"
-        if any(each.pool.in_use or each.load or each._lora_slots._holders for each in self.node.schedulers):
+        if any(each.kv_usage or each.load or each._lora_slots._holders for each in self.node.schedulers):
             return "pages, places in the batch or LoRA slots have not come back"
         if any(end.counters for rank in self.ranks for end in rank.fabric.ends.values() if end.open):
             return "a counter is still armed"

@@ -5,7 +5,7 @@ from random import Random
 
 from kvbaton.node.lanes import Lanes
 from tests.simulation.clock import Channel
-from tests.simulation.device import Executor
+from tests.simulation.device import Executor, Step
 
 
 class RandomLanes(Lanes):
@@ -25,6 +25,10 @@ class RandomLanes(Lanes):
     def maybe(cls, host, sizer):
         rng = Random(f"{host.clock.seed} {host.name}")
         return cls(host, sizer, rng) if rng.random() < 0.5 else None
+
+    def steps(self):
+        """Those that have not been committed."""
+        return [Step(batch, counts_layers=False) for batch in self._in_flight]
 
     def beat_chunks(self, prompts):
         return self._rng.random() < 0.7

@@ -33,10 +33,14 @@ class Rank(Port):
         self._woken = False
         self.driver.turn(0)
 
-    def _crc(self, pages, first_head, num_heads):
-        layout, total = self.host.layout, 0
+    def _crc(self, pages, first_head, num_heads, group=0):
+        layout, total = self.host.kv_groups[group], 0
+        offset = sum(each.bytes for each in self.host.kv_groups[:group])
+        head_bytes = layout.page_bytes // layout.heads
         for layer in range(layout.layers):
             for page in pages:
-                start = layer * layout.layer_bytes + page * layout.page_bytes + first_head * layout.page_size
-                total = zlib.crc32(self.pool[start : start + num_heads * layout.page_size], total)
+                start = (
+                    offset + layer * layout.layer_bytes + page * layout.page_bytes + first_head * head_bytes
+                )
+                total = zlib.crc32(self.pool[start : start + num_heads * head_bytes], total)
         return total

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from kv_messenger import Layout
+from kv_messenger import KvKind, Layout
 from kvbaton.core.sampling import Sampling
 from tests.simulation.client import Client
 from tests.simulation.clock import PACES, Clock
@@ -43,6 +43,8 @@ class Schedule:
     def __init__(self, seed, tally):
         self.clock, self.tally = Clock(seed), tally
         self.network, rng = Network(self.clock, tally), self.clock.rng
+        self._kind = KvKind(max(0, seed % 5 - 2))
+        """Of the model's second KV group, if it has one."""
         self._symmetric = rng.random() < 0.35
         """Whether any node asks any other, or now and then itself. Their pools are then smaller."""
         self._heads, self._page_size, self._split = rng.choice((1, 2)), rng.choice((2, 3)), rng.random() < 0.5
@@ -117,8 +119,15 @@ class Schedule:
         num_spare = rng.randint(0, 4) if self._symmetric else rng.randint(1, 5)
         pages = -(-LONGEST_PROMPT // size) + num_spare + 1  # The last one is for padding.
         kv_groups = [Layout(LAYERS, pages, heads, size, 1, "float8_e4m3fn", 1, tp, dp, replicas)]
+        draft = replace(kv_groups[0], layers=1, heads=1, replicas=tp)
+        if self._kind:  # Its layer comes between the others.
+            own = {"pages": rng.randint(3, 6)}
+            if self._kind is KvKind.WINDOW:
+                own = {"window": 3, "pages": rng.randint(pages + 1, 3 * pages)}
+            bounded = replace(kv_groups[0], kind=self._kind, layers=1, order=(1,), **own)
+            kv_groups = [replace(kv_groups[0], order=(0, 2)), bounded]
         if self._draft_method in ("draft_model", "eagle3"):
-            kv_groups.append(replace(kv_groups[0], layers=1, heads=1, replicas=tp))
+            kv_groups.append(draft)
         drafting = self._draw_speculative_config(rng)
         self.nodes[name] = Host(name, self.network, self.weather, kv_groups, drafting, self._keep_busy)
         longest = LONGEST_PROMPT if name in self._prefillers else 4

@@ -10,8 +10,11 @@ import pytest
 from kv_messenger import Receiver, Sender
 from kv_messenger.peers import Side
 from kvbaton.daemon.input_processor import InputProcessor
+from kvbaton.scheduler.batch import PageCopy
 from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.scheduler import Scheduler
+from kvbaton.scheduler.states import StatePages
+from kvbaton.scheduler.windows import WindowPages
 from prefiller.duty import Prefiller
 from tests.simulation.schedule import Violation, simulate
 
@@ -35,6 +38,12 @@ def test_no_schedule_breaks_a_rule():
     hazards += ["tokens of an adapter", "adapters that replaced another", "requests that name their own node"]
     hazards += ["steps that decode and serve a peer", "peers served while waiting for KV"]
     hazards += ["refusals by a node that waits for KV", "steps on a prefill lane"]
+    hazards += ["snapshots of state", "steps after a window has moved on"]
+    hazards += [
+        each.format(kind)
+        for each in ("copies of {} pages", "{} pages written")
+        for kind in ("window", "state")
+    ]
     assert [hazard for hazard in hazards if tally[hazard] < 20] == [], "the schedules have grown tame"
     assert tally["transfers"] > len(QUICK_SHARE)
 
@@ -206,7 +215,29 @@ def without_waiting_for_the_prefill_lane(patch):
     patch.setattr(Scheduler, "_decode", decode_at_once)
 
 
+def without_copying_a_snapshot(patch):
+    patch.setattr("kvbaton.scheduler.states.PageCopy", lambda kind, source, _: PageCopy(kind, source, source))
+
+
+def without_going_back_to_the_snapshot_after_a_failed_transfer(patch):
+    patch.setattr(StatePages, "received", lambda self, sequence, complete: self._drop_source(sequence))
+
+
+def without_keeping_a_window_until_the_commit(patch):
+    add_chunk = WindowPages.add_chunk
+
+    def free_at_once(self, chunk, batch):
+        add_chunk(self, chunk, batch)
+        end = chunk.end // self._page_size
+        self.offer(chunk.sequence, end, end)
+
+    patch.setattr(WindowPages, "add_chunk", free_at_once)
+
+
 MUTATIONS = {
+    without_copying_a_snapshot: "what a state holds",
+    without_going_back_to_the_snapshot_after_a_failed_transfer: "what a state holds",
+    without_keeping_a_window_until_the_commit: "a step touched a page that its sequence does not hold",
     without_the_drain_rule: "a write landed in a page that its transfer does not hold",
     without_generations: "a wrong token|a write found no counter|a write landed in a page|armed twice",
     without_the_zombies_reference: "a step touched a page that its sequence does not hold",

@@ -15,8 +15,10 @@ from kvbaton.kernels.kv_interface import Span, num_tokens
 from kvbaton.kernels.shapes import AttentionShape
 
 TILE = 64
-TILINGS = {128: (64, 4, 3), 256: (32, 4, 2), 512: (16, 8, 1)}
+TILINGS = {128: (64, 4, 3), 256: (32, 4, 2), 512: (16, 4, 1)}
 """By the size of a head: the keys in a tile, the warps and the stages."""
+MAX_VALUES = tl.constexpr(256)
+"""Of a head's dimensions, a program has registers for the outputs of this many."""
 MAX_SPANS = 16
 MAX_QUERIES, MAX_PAIRS = 1 << 16, 1 << 28
 """Counting each head; a pair is a query and a key. A larger pass takes longer than the host needs to launch
@@ -42,6 +44,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     """One head, and one tile: its first token, its first and its end position, and where its pages are."""
+    VALUES: tl.constexpr = DIM if DIM < MAX_VALUES else MAX_VALUES
     head = tl.program_id(0)
     tile = table + tl.program_id(1) * 4
     token, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -49,12 +52,13 @@ def _attend(
     if start < end:
         pdl.wait_before_next()  # The decodes' attention runs beside this.
         lane, dim = tl.arange(0, TILE)[:, None], tl.arange(0, DIM)[None, :]
-        at = ((token + lane).to(tl.int64) * HEADS + head) * DIM + dim
-        q = tl.load(queries + at, start + lane < end, 0.0)
+        value_dim = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
+        at = ((token + lane).to(tl.int64) * HEADS + head) * DIM
+        q = tl.load(queries + at + dim, start + lane < end, 0.0)
         if kv.dtype.element_ty.is_fp8():  # One instruction widens FP8 to float16, but several to bfloat16.
             q = q.to(tl.float16)
         peak = tl.full([TILE], -1e30, tl.float32)  # Finite, since a query's window may begin after some keys.
-        total, mixed = tl.zeros([TILE], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+        total, mixed = tl.zeros([TILE], tl.float32), tl.zeros([TILE, VALUES], tl.float32)
         if sinks is not None:
             peak = tl.maximum(peak, tl.load(sinks + head) * LOG2_E)
             total += 1.0
@@ -66,8 +70,8 @@ def _attend(
                 # What lies beyond the end may be NaN, which no mask can cancel.
                 kept = tl.minimum(position, end - 1) if CAUSAL else position
                 block = tl.load(pages + kept // PAGE_SIZE).to(tl.int64) * KV_HEADS + kv_head
-                keys = kv + (block * 2 * PAGE_SIZE + kept % PAGE_SIZE)[:, None] * DIM + dim
-                scores = tl.dot(q, tl.trans(tl.load(keys).to(q.dtype)))
+                keys = kv + (block * 2 * PAGE_SIZE + kept % PAGE_SIZE)[:, None] * DIM
+                scores = tl.dot(q, tl.trans(tl.load(keys + dim).to(q.dtype)))
                 if CAUSAL:
                     visible = position[None, :] <= start + lane
                     if WINDOW:
@@ -76,10 +80,10 @@ def _attend(
                 higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
                 decay, p = tl.exp2(peak - higher), tl.exp2(scores * SCALE - higher[:, None])
                 total = total * decay + tl.sum(p, 1)
-                values = tl.load(keys + PAGE_SIZE * DIM).to(q.dtype)
+                values = tl.load(keys + PAGE_SIZE * DIM + value_dim).to(q.dtype)
                 mixed = tl.dot(p.to(q.dtype), values, mixed * decay[:, None])
                 peak = higher
-        tl.store(out + at, mixed / total[:, None], start + lane < end)
+        tl.store(out + at + value_dim, mixed / total[:, None], start + lane < end)
 
 
 class _Tiled:
@@ -111,7 +115,9 @@ class _Tiled:
         shape = (self._shape.softmax_scale * LOG2_E.value, num_heads, kv.shape[1], dim, kv.shape[3])
         tiling = (self._shape.window, TILE, num_keys)
         options = {"num_warps": num_warps, "num_stages": num_stages, "launch_pdl": pdl.supported()}
-        _attend[num_heads, num_tiles](queries, kv, self._table, out, sinks, *shape, *tiling, **options)
+        _attend[num_heads, num_tiles, triton.cdiv(dim, MAX_VALUES.value)](
+            queries, kv, self._table, out, sinks, *shape, *tiling, **options
+        )
 
 
 class TiledChunks(_Tiled):

@@ -52,6 +52,7 @@ def place(
             placement.prefiller = prefiller
             placement.head = held = cached
     decoder.prompts[placement] = length - held
+    policy.prefills_here(decoder, prompt)
     return placement
 
 

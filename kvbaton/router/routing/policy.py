@@ -67,8 +67,10 @@ T = TypeVar("T", bound=NodeLoad)
 
 
 class Policy:
-    def __init__(self, name: str = POLICIES[0]) -> None:
+    def __init__(self, name: str = POLICIES[0], caches_fetched: bool = True) -> None:
+        """`caches_fetched` is false with recurrent state, whose snapshots stay where they are made."""
         assert name in POLICIES, name
+        self._caches_fetched = caches_fetched
         self._weighs_cache = name == "cache-aware"
         self._weighs_load = name != "round-robin"
 
@@ -86,8 +88,13 @@ class Policy:
 
         node, cached = self._choose(nodes, prompt, cost)
         node.decode_turn = max(each.decode_turn for each in nodes) + 1
-        self._remember(node, prompt)
+        if self._caches_fetched:
+            self._remember(node, prompt)
         return node, cached
+
+    def prefills_here(self, decoder: T, prompt: HashedPrompt) -> None:
+        if not self._caches_fetched:
+            self._remember(decoder, prompt)
 
     def prefiller(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T, int]:
         """The best one, and how much of the prompt it should have cached. If it is used, call `charge`."""
