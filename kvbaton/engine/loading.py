@@ -75,6 +75,9 @@ class RankWeights:
         self._draft = None
         if config.speculation and config.speculation.method != "ngram":
             self._draft = DraftLoader(config.speculation, checkpoint, collectives.shard, dummy)
+        self.configs = [checkpoint.config, self._draft.config] if self._draft else [checkpoint.config]
+        if device.type == "cuda":
+            _check_gpu(self.configs, device)
         log.info("loading %s on %s as %s", config.weights_path or config.model, device, dtype)
         try:
             files = self._open_like_served(config.weights_path) if config.weights_path else checkpoint
@@ -89,7 +92,6 @@ class RankWeights:
             raise StartupError(f"the weights do not fit in the free memory of {device}") from error
         self.encoder = parts.encoder
         self.models = [parts.model, parts.draft] if parts.draft else [parts.model]
-        self.configs = [checkpoint.config, self._draft.config] if self._draft else [checkpoint.config]
         sums = {part: self._sum_over_ranks(share) for part, share in parts.shares.items()}
         self.id = WeightsId([each.digest for each in self.configs], sums)
 
@@ -166,6 +168,11 @@ def _differences(served: ModelConfig, new: ModelConfig) -> Iterable[str]:
     """Trainers often save in float32, and that is cast as it is read."""
     names = (each.name for each in fields(ModelConfig) if each.name != "dtype")
     return (name for name in names if getattr(served, name) != getattr(new, name))
+
+
+def _check_gpu(models: list[ModelConfig], device: torch.device) -> None:
+    if any(each.fp8 for each in models) and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError("FP8 weights need a GPU of compute capability 8.9; use another checkpoint")
 
 
 def _choose_dtype(name: str, model: ModelConfig, device: torch.device) -> torch.dtype:

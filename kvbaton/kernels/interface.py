@@ -17,6 +17,16 @@ class Matrix:
     """[output, input], or a stack of those."""
     scales: Tensor | None = None
     """If the values are FP8, which is never on a CPU: what each block is multiplied by, in float32."""
+    row_scales: Tensor | None = None
+    """Beside `scales`, a further factor for each output."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,13 @@ class Experts:
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     """[expert, output]. Of the ranks that hold slices of an expert, only one has `down_bias`."""
+    has_shared: bool = False
+    """Whether one more expert follows them all, which every token takes as its last choice. Its weight is
+    the sigmoid of the router's next row, and it has no `load`."""
+
+    @property
+    def num_choices(self) -> int:
+        return self.config.top_k + self.has_shared
 
 
 class Choices(NamedTuple):
@@ -98,7 +115,9 @@ class Kernels(Protocol):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """Multiplies a contiguous [token, head, dim] in place by the sigmoid of a gate that expands to it."""
 
-    def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
+    def lora_expand(
+        self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: Activation | None
+    ) -> Tensor:
         """The first outputs of `y`, plus B times what each token's own adapter gave in `shrunk` [token,
         projection x LoRA slot x rank]. If `gated`, it ends as `gated_linear` does."""
 

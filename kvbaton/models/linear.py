@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import Activations, LoraB, Matrix
-from kvbaton.kernels.shapes import SILU, Activation
+from kvbaton.kernels.shapes import Activation
 from kvbaton.models.model import ForwardBatch
 from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join, piece_slice
 
@@ -40,18 +40,17 @@ class Linear:
 
     def __call__(self, batch: ForwardBatch, x: Activations) -> Tensor:
         y = batch.kernels.linear(x, self.weight, self.bias)
-        return self._add_lora(batch, x, y, gated=False) if self.lora_b else y
+        return self._add_lora(batch, x, y, None) if self.lora_b else y
 
     def gated(
         self, batch: ForwardBatch, x: Activations, into: "Linear", activation: Activation
     ) -> Activations:
         """The activation of its two parts, as the input of `into`."""
         if self.lora_b:
-            assert activation == SILU
-            return self._add_lora(batch, x, batch.kernels.linear(x, self.weight, self.bias), gated=True)
+            return self._add_lora(batch, x, batch.kernels.linear(x, self.weight, self.bias), activation)
         return batch.kernels.gated_linear(x, self.weight, self.bias, into.takes_fp8, activation)
 
-    def _add_lora(self, batch: ForwardBatch, x: Activations, y: Tensor, gated: bool) -> Tensor:
+    def _add_lora(self, batch: ForwardBatch, x: Activations, y: Tensor, gated: Activation | None) -> Tensor:
         assert self.lora_b
         shrunk = batch.kernels.linear(x, self.lora_a) if self.lora_a else y[:, sum(self.lora_b.sizes) :]
         return batch.kernels.lora_expand(y, shrunk, self.lora_b, batch.inputs, gated)

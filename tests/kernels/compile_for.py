@@ -10,6 +10,7 @@ import importlib
 import pkgutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,6 +22,7 @@ from triton.runtime import JITFunction
 from kvbaton.kernels import columns, cuda
 from kvbaton.kernels.interface import Experts, LoraB, Matrix
 from kvbaton.kernels.kv_interface import Rows
+from kvbaton.kernels.shapes import SILU, Activation
 from kvbaton.models.config import ModelConfig
 from tests.kernels.launch_kv import empty, integers, launch_attention
 from tests.support.big_models import DEEPSEEK_R1
@@ -45,6 +47,10 @@ def launch_experts(fp8, lengths=(8, 600, 2000, 4096)):
     experts = Experts(R1.moe, empty(256, 2048), bias, 0, *weights, load)
     for x in (empty(length, 2048) for length in lengths):
         cuda.moe.moe(x, experts, cuda.routing.choose_experts(x, experts) if len(x) == 8 else None, x)
+    if len(lengths) > 1:
+        biases = {"logit_bias": bias, "gate_up_bias": empty(4, 2048), "down_bias": empty(4, 2048)}
+        clamped = replace(experts, bias=None, activation=Activation("clamped", 7.0), **biases)
+        cuda.moe.moe(empty(8, 2048), replace(clamped, router=empty(264, 2048), has_shared=True))
 
 
 def launch_projections(fp8):
@@ -54,12 +60,16 @@ def launch_projections(fp8):
         inner = cuda.linear.gated_linear(x, matrix(2 * 12288, 4096, fp8=fp8), None, fp8)
         cuda.linear.linear(inner, matrix(4096, 12288, fp8=fp8))
         cuda.linear.linear(x, matrix(1024, 4096, fp8=fp8), empty(1024))
+        if length in (1, 4096):
+            weight = matrix(2048, 4096, fp8=fp8)
+            weight = replace(weight, row_scales=empty(2048, dtype=torch.float32)) if fp8 else weight
+            cuda.linear.gated_linear(x, weight, None, fp8, Activation("gelu_tanh"))
 
 
 def launch_the_rest():
     inputs, results = integers(4096, columns.INPUT_WIDTH), integers(4, columns.RESULT_WIDTH)
     for length in (4, 4096):
-        for width, gated in ((64, False), (64, True), (512, True)):
+        for width, gated in ((64, None), (64, SILU), (512, Activation("gelu_tanh"))):
             y = empty(length, 2 * (4096 + width))
             cuda.lora.lora_expand(y, y[:, 8192:], LoraB(empty(8192, width), [4096] * 2, 16), inputs, gated)
     rows = Rows(integers(5, 64), integers(5, 5000), empty(5, 5000, dtype=torch.float32))

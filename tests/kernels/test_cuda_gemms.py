@@ -11,7 +11,7 @@ import torch
 from kvbaton.kernels.cpu import moe as reference
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Matrix, Quantized
-from kvbaton.kernels.shapes import MoeConfig
+from kvbaton.kernels.shapes import Activation, MoeConfig
 from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support import checkpoints
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.gpu
 PLAIN = CpuKernels()
 SOFTMAX = MoeConfig((), 20, 3, 0, renormalize=False)
 GROUPED = MoeConfig((), 64, 8, 0, renormalize=True, scaling_factor=2.5, num_groups=8, top_k_groups=4)
+GELU, CLAMPED = Activation("gelu_tanh"), Activation("clamped", 1.5)
 
 
 def random_matrix(*shape, fp8):
@@ -227,6 +228,67 @@ def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, 
         again = moe(quantize_tokens(ours) if fp8 else ours, experts, choices)
         assert again[1:].equal(got[1:]) and not again[0].any()
         assert experts.load.cpu().equal(plain.load + 7)
+
+
+@pytest.mark.parametrize("activation", [GELU, CLAMPED], ids=["gelu", "clamped"])
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("tokens", [3, 700])
+def test_other_activations(tokens, fp8, activation):
+    from kvbaton.kernels.cuda import linear, quantize
+
+    torch.manual_seed(0)
+    x = torch.randn(tokens, 512).to(DEVICE, DTYPE)
+    seen = widen(quantize.quantize(x) if fp8 else x)
+    for size in (256, 384 if fp8 else 176):
+        weight, plain = random_matrix(2 * size, 512, fp8=fp8)
+        got = widen(linear.gated_linear(x, weight, None, fp8, activation))
+        expected = PLAIN.gated_linear(seen, plain, None, False, activation)
+        assert worst_error(got, expected) < (0.05 if fp8 else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "top_k", "hidden", "size", "kind"),
+    [
+        (32, 4, 320, 192, "biases"),
+        (8, 2, 256, 176, "gelu"),
+        (160, 8, 128, 64, "sigmoid"),
+        (512, 10, 128, 64, "shared"),
+    ],
+)
+def test_the_experts_of_other_families(num_experts, top_k, hidden, size, kind):
+    from kvbaton.kernels.cuda.moe import moe
+
+    torch.manual_seed(0)
+    num_held = num_experts + (kind == "shared")
+    gate_up, down = (
+        random_matrix(num_held, *shape, fp8=False) for shape in ((2 * size, hidden), (hidden, size))
+    )
+    plain = Experts(
+        config=MoeConfig((), num_experts, top_k, size, renormalize=True),
+        router=torch.randint(-64, 65, (num_experts + 8 * (kind == "shared"), hidden)) / 1024,
+        bias=torch.randn(num_experts) / 10 if kind == "sigmoid" else None,
+        first=0,
+        gate_up=gate_up[1],
+        down=down[1],
+        load=torch.zeros(num_experts, dtype=torch.int64),
+        activation={"biases": CLAMPED, "gelu": GELU}.get(kind, Activation()),
+        has_shared=kind == "shared",
+    )
+    if kind == "biases":
+        rows = {"gate_up_bias": 2 * size, "down_bias": hidden}
+        biases = {name: torch.randn(num_held, width).to(DTYPE).float() for name, width in rows.items()}
+        plain = replace(plain, logit_bias=torch.randn(num_experts), **biases)
+    moved = {
+        name: each.to(DEVICE, each.dtype if each.dim() == 1 else DTYPE, copy=True)
+        for name, each in vars(plain).items()
+        if isinstance(each, torch.Tensor)
+    }
+    experts = replace(plain, gate_up=gate_up[0], down=down[0], **moved)
+    for tokens in (2, 33, 600):
+        x = torch.randint(-128, 129, (tokens, hidden)) / 64
+        x[0] = 0
+        assert worst_error(moe(x.to(DEVICE, DTYPE), experts), reference.moe(x, plain)) < 0.01
+        assert experts.load.cpu().equal(plain.load)
 
 
 def test_tokens_of_zeros_reach_no_expert():

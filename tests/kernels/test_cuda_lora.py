@@ -6,6 +6,7 @@ import torch
 from kvbaton.kernels import columns
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import LoraB
+from kvbaton.kernels.shapes import SILU, Activation
 from tests.kernels.gpu import DEVICE, DTYPE, worst_error
 
 pytestmark = pytest.mark.gpu
@@ -13,7 +14,12 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("count", "sizes", "slots", "rank", "gated"),
-    [(1, [256], 1, 8, False), (37, [200, 72, 72], 8, 16, False), (300, [328, 328], 6, 24, True)],
+    [
+        (1, [256], 1, 8, None),
+        (37, [200, 72, 72], 8, 16, None),
+        (300, [328, 328], 6, 24, SILU),
+        (9, [64, 64], 2, 8, Activation("gelu_tanh")),
+    ],
 )
 def test_each_token_gets_its_own_adapters_term(count, sizes, slots, rank, gated):
     from kvbaton.kernels.cuda.lora import lora_expand

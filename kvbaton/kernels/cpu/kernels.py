@@ -35,12 +35,14 @@ class CpuKernels:
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate.sigmoid())
 
-    def lora_expand(self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
+    def lora_expand(
+        self, y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: Activation | None
+    ) -> Tensor:
         width = b.values.shape[1]
         own = torch.arange(width) // b.rank + 1 == inputs[: len(y), columns.ADAPTER, None]
         pairs = zip(shrunk.split(width, 1), b.values.split(b.sizes), strict=True)
         y = y[:, : len(b.values)] + torch.cat([torch.where(own, each, 0) @ up.T for each, up in pairs], 1)
-        return activate(y, SILU) if gated else y
+        return activate(y, gated) if gated else y
 
     def bump(self, counter: LayerCounter) -> None:
         counter.bump()

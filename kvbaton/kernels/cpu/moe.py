@@ -11,9 +11,11 @@ from kvbaton.kernels.shapes import FP8_BLOCK
 
 def choose_experts(x: Tensor, experts: Experts) -> Choices:
     config = experts.config
-    logits = functional.linear(x.float(), experts.router.float())
+    logits, further = functional.linear(x.float(), experts.router.float()).tensor_split(
+        [config.num_experts], 1
+    )
     if experts.logit_bias is not None:
-        logits += experts.logit_bias
+        logits = logits + experts.logit_bias
     if experts.bias is None:
         scores = merits = logits.softmax(1)
     else:
@@ -28,7 +30,11 @@ def choose_experts(x: Tensor, experts: Experts) -> Choices:
     weights = scores.gather(1, chosen)
     if config.renormalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    return Choices(chosen.int(), weights * config.scaling_factor * x.any(1, keepdim=True))
+    weights *= config.scaling_factor
+    if experts.has_shared:
+        chosen = functional.pad(chosen, (0, 1), value=config.num_experts)
+        weights = torch.cat([weights, further[:, :1].sigmoid()], 1)
+    return Choices(chosen.int(), weights * x.any(1, keepdim=True))
 
 
 def quantize(x: Tensor) -> Quantized:
@@ -55,5 +61,5 @@ def moe(
                 activate(gate_up, experts.activation), experts.down.values[expert], biases[1]
             )
             out.index_add_(0, tokens, y * weights[tokens, ranks, None])
-            experts.load[expert] += len(tokens)
+            experts.load[expert : expert + 1] += len(tokens)
     return (out if base is None else out + base).to(x.dtype)

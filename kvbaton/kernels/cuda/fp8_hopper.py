@@ -278,13 +278,13 @@ def _fp8_tiles(
 
 
 def takes(weight: Matrix) -> bool:
-    return weight.scales is not None and not weight.values.shape[-2] % (2 * FP8_BLOCK)
+    return weight.is_fp8 and weight.row_scales is None and not weight.values.shape[-2] % (2 * FP8_BLOCK)
 
 
 def gemm(
     x: Quantized, weight: Matrix, out: Activations, num_sms: int, routes: "Routes | None" = None
 ) -> None:
-    """Into a quantized `out` it is gated. With `routes`, `weight` is a stack of experts."""
+    """Into a quantized `out` it is gated, with SiLU. With `routes`, `weight` is a stack of experts."""
     n, k = weight.values.shape[-2:]
     rows = weight.values.view(-1, k)
     weights = TensorDescriptor.from_tensor(rows, [FP8_BLOCK, FP8_BLOCK], SHARED.value)

@@ -1,4 +1,4 @@
-"""silu(gate(x)) * up(x) for many tokens on Hopper, without writing the two projections to memory."""
+"""A gated projection of many tokens on Hopper, without writing its gate and up to memory."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.cuda.activation import activate, constants
+from kvbaton.kernels.shapes import Activation
 
 MIN_TOKENS = 512
 """With fewer, cuBLAS and a second kernel are faster."""
@@ -22,6 +24,8 @@ def _gated(
     m_tiles: int,
     N_TILES: tl.constexpr,
     K: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     pdl.wait_for_inputs()
     for tile in tl.range(tl.program_id(0), m_tiles * N_TILES, tl.num_programs(0), flatten=True):
@@ -34,10 +38,10 @@ def _gated(
             both = weights.load([0, output, start]).reshape(2 * BLOCK_N, BLOCK_K)
             acc = tl.dot(x.load([token, start]), both.T, acc)
         gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-        out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        out.store([token, output], activate(gate, up, KIND, LIMIT).to(out.dtype))
 
 
-def gemm(x: Tensor, weight: Tensor, out: Tensor, num_sms: int) -> None:
+def gemm(x: Tensor, weight: Tensor, out: Tensor, num_sms: int, activation: Activation) -> None:
     m_tiles, n_tiles = triton.cdiv(len(x), BLOCK_M.value), triton.cdiv(out.shape[1], BLOCK_N.value)
     descriptors = (
         TensorDescriptor.from_tensor(x, [BLOCK_M.value, BLOCK_K.value]),
@@ -45,4 +49,5 @@ def gemm(x: Tensor, weight: Tensor, out: Tensor, num_sms: int) -> None:
         TensorDescriptor.from_tensor(out, [BLOCK_M.value, BLOCK_N.value]),
     )
     grid = (min(num_sms, m_tiles * n_tiles),)
-    _gated[grid](*descriptors, m_tiles, n_tiles, x.shape[1], num_warps=8, num_stages=4, launch_pdl=True)
+    shape = (m_tiles, n_tiles, x.shape[1], *constants(activation))
+    _gated[grid](*descriptors, *shape, num_warps=8, num_stages=4, launch_pdl=True)

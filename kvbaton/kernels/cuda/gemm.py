@@ -47,6 +47,17 @@ TILES = {32: Tile(32, 64, 128, 4, 8), 256: Tile(64, 64, 128, 4, 6), 1 << 31: Til
 
 
 @triton.jit
+def find_pairs(
+    counts: tl.tensor, m_tile: tl.tensor, NUM_HELD: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert of this tile of pairs (NUM_HELD or more if none), and where among its pairs that begins."""
+    every = tl.arange(0, triton.next_power_of_2(NUM_HELD))
+    tiles = tl.cdiv(tl.load(counts + every, every < NUM_HELD, 0), BLOCK_M)
+    before = tl.cumsum(tiles, 0) <= m_tile
+    return tl.sum(before.to(tl.int32)).to(tl.int64), (m_tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M
+
+
+@triton.jit
 def gemm_tile(
     weights: tl.tensor,
     weight_scales: tl.tensor,

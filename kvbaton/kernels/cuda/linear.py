@@ -4,7 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
-from kvbaton.kernels.cuda import fp8_hopper, gated, gemm, pointwise, quantize, skinny, skinny_plan
+from kvbaton.kernels.cuda import fp8_hopper, gated, gemm, quantize, skinny, skinny_plan
+from kvbaton.kernels.cuda.activation import activate_halves
 from kvbaton.kernels.cuda.sms import hopper_sms
 from kvbaton.kernels.interface import Activations, Matrix, Quantized
 from kvbaton.kernels.shapes import FP8_BLOCK, SILU, Activation
@@ -18,7 +19,7 @@ def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tens
     if not plan and isinstance(x, Quantized) and weight.scales is not None and _suits_cublas(x, weight):
         y = torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=x.dtype)
         out = y[: len(x)] if out is None else out.copy_(y[: len(x)])
-        return out if bias is None else out.add_(bias)
+        return _finish(out, weight, bias)
     out = _empty(x, len(weight.values)) if out is None else out
     if plan and _is_dense(out):
         skinny.gemm(x, weight, bias, out, plan)
@@ -29,7 +30,7 @@ def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tens
             fp8_hopper.gemm(x, weight, out, num_sms)
         else:
             gemm.fp8_gemm(x, weight, out)
-        return out if bias is None else out.add_(bias)
+        return _finish(out, weight, bias)
     if bias is None:
         return torch.mm(x, weight.values.T, out=out)
     return torch.addmm(bias, x, weight.values.T, out=out)
@@ -46,25 +47,32 @@ def linear_in_float32(x: Tensor, weight: Tensor) -> Tensor:
 def gated_linear(
     x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool, activation: Activation = SILU
 ) -> Activations:
-    assert activation == SILU
     x = _as_input(x, weight)
     n = len(weight.values) // 2
     if bias is None and not n % 128:
         num_sms = _usable_sms(x, weight)
         if plan := _skinny_plan(x, weight, gated=True):
             out = _empty(x, n)
-            skinny.gemm(x, weight, None, out, plan)
+            skinny.gemm(x, weight, None, out, plan, activation)
             return out
         if num_sms and isinstance(x, Tensor) and len(x) >= gated.MIN_TOKENS:
             out = _empty(x, n)
-            gated.gemm(x, weight.values, out, num_sms)
+            gated.gemm(x, weight.values, out, num_sms, activation)
             return out
-        if num_sms and isinstance(x, Quantized) and fp8 and _num_tiles(x, n) > num_sms / 2:
+        suits_hopper = fp8 and activation == SILU and fp8_hopper.takes(weight)
+        if num_sms and isinstance(x, Quantized) and suits_hopper and _num_tiles(x, n) > num_sms / 2:
             quantized = quantize.empty(len(x), n, x.dtype, x.values.device)
             fp8_hopper.gemm(x, weight, quantized, num_sms)
             return quantized
     gate_up = linear(x, weight, bias)
-    return quantize.quantize(gate_up, gated=True) if fp8 else pointwise.silu_mul(gate_up)
+    return quantize.quantize(gate_up, activation) if fp8 else activate_halves(gate_up, activation)
+
+
+def _finish(y: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    """What the FP8 kernels for many tokens leave undone."""
+    if weight.row_scales is not None:
+        y.mul_(weight.row_scales)
+    return y if bias is None else y.add_(bias)
 
 
 def _as_input(x: Activations, weight: Matrix) -> Activations:

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.interface import LoraB
+from kvbaton.kernels.shapes import Activation
 
 BLOCK_N = tl.constexpr(64)
 
@@ -56,7 +58,8 @@ def _expand(
     RANK: tl.constexpr,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
     """One tile. The first part has FIRST outputs, each other OTHER. No tile spans two."""
@@ -72,19 +75,19 @@ def _expand(
     source = tl.minimum(token, m - 1).to(tl.int64)
     lora_slot = tl.load(inputs + source * columns.INPUT_WIDTH + columns.ADAPTER)
     weights = _load_b(b, output, valid, tl.arange(0, BLOCK_K), K)
-    if GATED:
+    if KIND is not None:
         up_weights = _load_b(b, output + FIRST, valid, tl.arange(0, BLOCK_K), K)
     pdl.wait_for_inputs()
     ys = y + source[:, None] * Y_STRIDE
     own = shrunk + source[:, None] * SHRUNK_STRIDE + part * K
     acc = _add(ys, own, b, weights, output, valid, lora_slot, RANK, K)
-    if GATED:
+    if KIND is not None:
         up = _add(ys, own + K, b, up_weights, output + FIRST, valid, lora_slot, RANK, K)
-        acc = acc * tl.sigmoid(acc) * up
+        acc = activate(acc, up, KIND, LIMIT)
     tl.store(out + source[:, None] * N + output[None, :], acc, (token < m)[:, None] & valid[None, :])
 
 
-def lora_expand(y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool) -> Tensor:
+def lora_expand(y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: Activation | None) -> Tensor:
     k = b.values.shape[1]
     sizes = b.sizes[:1] if gated else b.sizes
     out = y.new_empty(len(y), sum(sizes))
@@ -92,6 +95,6 @@ def lora_expand(y: Tensor, shrunk: Tensor, b: LoraB, inputs: Tensor, gated: bool
     block_k = min(128, max(16, triton.next_power_of_2(k)))
     grid = (sum(triton.cdiv(size, BLOCK_N.value) for size in sizes), triton.cdiv(len(y), block_m))
     strides = (y.stride(0), shrunk.stride(0))
-    shape = (sizes[0], sizes[-1], sum(sizes), b.rank, k, block_k, gated, block_m)
+    shape = (sizes[0], sizes[-1], sum(sizes), b.rank, k, block_k, *constants(gated), block_m)
     _expand[grid](y, shrunk, b.values, inputs, out, len(y), *strides, *shape, launch_pdl=pdl.supported())
     return out

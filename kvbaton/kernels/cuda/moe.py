@@ -10,11 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda import fp8_hopper, pdl, quantize
-from kvbaton.kernels.cuda.gemm import Tile, gemm_tile
+from kvbaton.kernels.cuda.activation import activate, constants
+from kvbaton.kernels.cuda.gemm import Tile, find_pairs, gemm_tile
 from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
 from kvbaton.kernels.cuda.routing import Routes, route
 from kvbaton.kernels.cuda.sms import hopper_sms
 from kvbaton.kernels.interface import Activations, Choices, Experts, Matrix, Quantized
+from kvbaton.kernels.shapes import SILU, Activation
 
 TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
 FP8_TILES = {
@@ -35,6 +37,8 @@ def _grouped_gemm(
     x_scales: tl.tensor,
     weights: tl.tensor,
     weight_scales: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     out: tl.tensor,
@@ -43,22 +47,20 @@ def _grouped_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A tile of one expert's pairs, and of its outputs. If GATED, those are silu(gate) * up."""
+    """A tile of one expert's pairs, and of its outputs or of their activations."""
+    GATED: tl.constexpr = KIND is not None
     n_tile, m_tile = tl.program_id(0), tl.program_id(1)
-    every = tl.arange(0, triton.next_power_of_2(NUM_HELD))
     pdl.wait_for_inputs()
-    sizes = tl.load(counts + every, every < NUM_HELD, 0)
-    tiles = tl.cdiv(sizes, BLOCK_M)
-    before = tl.cumsum(tiles, 0) <= m_tile
-    expert = tl.sum(before.to(tl.int32)).to(tl.int64)
+    expert, first = find_pairs(counts, m_tile, NUM_HELD, BLOCK_M)
     if expert < NUM_HELD:
-        index = (m_tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+        index = first + tl.arange(0, BLOCK_M)
         valid = index < tl.load(counts + expert)
         pair = tl.load(pairs + expert * num_tokens + index, valid, 0).to(tl.int64)
         source = pair // PAIRS_PER_INPUT
@@ -66,20 +68,24 @@ def _grouped_gemm(
         row = tl.minimum(output, N - 1)
         if GATED:  # Each gate's row is next to that of its up.
             row = row // 2 + row % 2 * (N // 2)
-        row_scales, token_scales = None, None
+        block_scales, token_scales = None, None
         if weight_scales is not None:
             block = n_tile * (BLOCK_N // 2 if GATED else BLOCK_N) // QUANT_BLOCK
-            row_scales = weight_scales + (expert * tl.cdiv(N, QUANT_BLOCK) + block) * (K // QUANT_BLOCK)
+            block_scales = weight_scales + (expert * tl.cdiv(N, QUANT_BLOCK) + block) * (K // QUANT_BLOCK)
             token_scales = x_scales + source * (K // QUANT_BLOCK)
         rows, tokens = weights + (expert * N + row) * K, x + source * K
         UP_AT: tl.constexpr = N // 2 // QUANT_BLOCK * (K // QUANT_BLOCK) if GATED else 0
         RAGGED: tl.constexpr = K % BLOCK_K != 0
-        y = gemm_tile(rows, row_scales, tokens, token_scales, 1, valid, K, BLOCK_K, STAGES, RAGGED, UP_AT)
+        y = gemm_tile(rows, block_scales, tokens, token_scales, 1, valid, K, BLOCK_K, STAGES, RAGGED, UP_AT)
+        if row_scales is not None:
+            y *= tl.load(row_scales + expert * N + row)[None, :]
+        if bias is not None:
+            y += tl.load(bias + expert * N + row)[None, :]
         if GATED:
             gate, up = tl.split(tl.reshape(y, BLOCK_M, BLOCK_N // 2, 2))
             inner = n_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
             inside = valid[:, None] & (inner < N // 2)
-            tl.store(out + pair[:, None] * (N // 2) + inner, gate * tl.sigmoid(gate) * up, inside)
+            tl.store(out + pair[:, None] * (N // 2) + inner, activate(gate, up, KIND, LIMIT), inside)
         else:
             inside = valid[:, None] & (output[None, :] < N)
             tl.store(out + pair[:, None] * N + output[None, :], y, inside)
@@ -124,23 +130,24 @@ def moe(
     x: Activations, experts: Experts, choices: Choices | None = None, base: Tensor | None = None
 ) -> Tensor:
     routes = route(x, experts, choices)
-    top_k, device = experts.config.top_k, experts.load.device
-    num_held, hidden, size = experts.down.values.shape
-    load = len(x) * top_k / experts.config.num_experts
+    top_k, device = experts.num_choices, experts.load.device
+    _, hidden, size = experts.down.shape
+    load = len(x) * experts.config.top_k / experts.config.num_experts
     num_sms = hopper_sms(device)
     suits_hopper = fp8_hopper.takes(experts.gate_up) and fp8_hopper.takes(experts.down)
-    if num_sms and suits_hopper and load >= MIN_HOPPER_LOAD:
+    is_plain = experts.activation == SILU and experts.gate_up_bias is None
+    if num_sms and suits_hopper and is_plain and load >= MIN_HOPPER_LOAD:
         inner = quantize.empty(len(x) * top_k, size, x.dtype, device, for_experts=True)
         y = torch.empty(len(inner), hidden, dtype=x.dtype, device=device)
         fp8_hopper.gemm(_quantized(x), experts.gate_up, inner, num_sms, routes)
         fp8_hopper.gemm(inner, experts.down, y, num_sms, routes)
     else:
-        y = _multiply(x, experts.gate_up, routes, load, gated=True)
-        y = _multiply(y, experts.down, routes, load, gated=False)
+        y = _multiply(x, experts.gate_up, experts.gate_up_bias, routes, load, experts.activation)
+        y = _multiply(y, experts.down, experts.down_bias, routes, load, None)
     out = y.new_empty(len(x), hidden)
     grid = (len(x), triton.cdiv(hidden, SUM_WIDTH.value))
     tensors = (y, routes.weights, base, routes.counts, experts.load, out)
-    _sum[grid](*tensors, hidden, top_k, num_held, num_warps=2, launch_pdl=pdl.supported())
+    _sum[grid](*tensors, hidden, top_k, len(experts.load), num_warps=2, launch_pdl=pdl.supported())
     return out
 
 
@@ -148,7 +155,9 @@ def _quantized(x: Activations) -> Quantized:
     return x if isinstance(x, Quantized) else quantize_tokens(x)
 
 
-def _multiply(x: Activations, matrix: Matrix, routes: Routes, load: float, gated: bool) -> Tensor:
+def _multiply(
+    x: Activations, matrix: Matrix, bias: Tensor | None, routes: Routes, load: float, gated: Activation | None
+) -> Tensor:
     """An output for each pair. The gated GEMM has an input for each token, the other one for each pair."""
     num_held, n, k = matrix.values.shape
     num_tokens, top_k = routes.weights.shape
@@ -162,7 +171,17 @@ def _multiply(x: Activations, matrix: Matrix, routes: Routes, load: float, gated
         quantized = _quantized(x)
         values, scales = quantized.values, quantized.scales
     max_tiles = min(len(out), len(out) // tile.m + num_held, num_held * triton.cdiv(num_tokens, tile.m))
-    tensors = (values, scales, matrix.values, matrix.scales, routes.counts, routes.pairs, out)
-    shape = (num_tokens, num_held, n, k, top_k if gated else 1, gated)
+    tensors = (
+        values,
+        scales,
+        matrix.values,
+        matrix.scales,
+        matrix.row_scales,
+        bias,
+        routes.counts,
+        routes.pairs,
+        out,
+    )
+    shape = (num_tokens, num_held, n, k, top_k if gated else 1, *constants(gated))
     _grouped_gemm[triton.cdiv(n, tile.n), max_tiles](*tensors, *shape, **tile.options())
     return out

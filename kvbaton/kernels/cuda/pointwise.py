@@ -1,4 +1,4 @@
-"""Norms and the activation. Unlike a library's, they let the next kernel start while they run."""
+"""Norms. Unlike a library's, they let the next kernel start while they run."""
 
 import triton
 import triton.language as tl
@@ -60,21 +60,3 @@ def _launch_norm(
     num_warps = min(max(triton.next_power_of_2(x.shape[1]) // 512, 1), 16)
     options = {"num_warps": num_warps, "launch_pdl": pdl.supported()}
     _norm[(len(x),)](x, residual, weight, out, scales, *strides, eps, x.shape[1], **options)
-
-
-@triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
-    BLOCKS: tl.constexpr = triton.cdiv(WIDTH, LANES)
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    column = tl.program_id(0) % BLOCKS * LANES + tl.arange(0, LANES)
-    pdl.wait_for_inputs()
-    gate = tl.load(gate_up + 2 * token * WIDTH + column, column < WIDTH).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * WIDTH + column, column < WIDTH).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, column < WIDTH)
-
-
-def silu_mul(gate_up: Tensor) -> Tensor:
-    width = gate_up.shape[1] // 2
-    out = gate_up.new_empty(len(gate_up), width)
-    _silu_mul[(len(out) * triton.cdiv(width, 1024),)](gate_up, out, width, 1024, launch_pdl=pdl.supported())
-    return out

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kvbaton.kernels.cuda import pdl
+from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.interface import Quantized
-from kvbaton.kernels.shapes import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK, Activation
 
 QUANT_BLOCK = tl.constexpr(FP8_BLOCK)
 BLOCKS_PER_PROGRAM = tl.constexpr(16)
@@ -43,7 +44,8 @@ def _quantize(
     token_stride: int,
     block_stride: int,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCKS_PER_PROGRAM + tl.arange(0, BLOCKS_PER_PROGRAM)
     token, block = index // (WIDTH // QUANT_BLOCK), index % (WIDTH // QUANT_BLOCK)
@@ -51,9 +53,10 @@ def _quantize(
     start = token.to(tl.int64)[:, None] * WIDTH
     at = start + block[:, None] * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
     pdl.wait_for_inputs()
-    if GATED:
+    if KIND is not None:
         gate = tl.load(x + start + at, valid[:, None], 0.0).to(tl.float32)
-        wide = gate * tl.sigmoid(gate) * tl.load(x + start + WIDTH + at, valid[:, None], 0.0).to(tl.float32)
+        up = tl.load(x + start + WIDTH + at, valid[:, None], 0.0).to(tl.float32)
+        wide = activate(gate, up, KIND, LIMIT)
     else:
         wide = tl.load(x + at, valid[:, None], 0.0).to(tl.float32)
     scaled, scale = scale_blocks(wide)
@@ -61,11 +64,11 @@ def _quantize(
     tl.store(scales + token * token_stride + block * block_stride, scale, valid)
 
 
-def quantize(x: Tensor, gated: bool = False, for_experts: bool = False) -> Quantized:
-    """If `gated`, what it quantizes is SiLU of the first half of `x`, times the second half."""
+def quantize(x: Tensor, gated: Activation | None = None, for_experts: bool = False) -> Quantized:
+    """If `gated`, what it quantizes is that activation of the two halves of `x`."""
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = empty(len(x), width, x.dtype, x.device, for_experts)
     grid = (triton.cdiv(len(x) * width // FP8_BLOCK, BLOCKS_PER_PROGRAM.value),)
-    shape = (len(x), *out.scales.stride(), width, gated)
+    shape = (len(x), *out.scales.stride(), width, *constants(gated))
     _quantize[grid](x.contiguous(), out.values, out.scales, *shape, launch_pdl=pdl.supported())
     return out

@@ -12,6 +12,8 @@ from kvbaton.kernels.cuda.linear import linear_in_float32
 from kvbaton.kernels.interface import Activations, Choices, Experts
 
 PAIRS_PER_PROGRAM = tl.constexpr(128)
+TAKEN = tl.constexpr(1 - 2**31)
+"""Below the key of any merit."""
 
 
 class Routes(NamedTuple):
@@ -37,6 +39,7 @@ def _enlist(
 def _route(
     x: tl.tensor,
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
     ids: tl.tensor,
     counts: tl.tensor,
@@ -51,6 +54,8 @@ def _route(
     TOP_K_GROUPS: tl.constexpr,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
+    NUM_LOGITS: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> None:
     """One token. Given `ids` it only chooses, and otherwise it enlists the token with its experts here."""
     token = tl.program_id(0)
@@ -58,8 +63,14 @@ def _route(
     member = tl.arange(0, triton.next_power_of_2(MEMBERS if MEMBERS > 32 else 32))[None, :]
     expert = group[:, None] * MEMBERS + member
     valid = (group[:, None] < GROUPS) & (member < MEMBERS)
+    lift = 0.0 if logit_bias is None else tl.load(logit_bias + expert, valid, 0.0)
     pdl.wait_for_inputs()
-    logit = tl.load(logits + token * GROUPS * MEMBERS + expert, valid, -float("inf"))
+    logit = tl.load(logits + token * NUM_LOGITS + expert, valid, -float("inf"))
+    if SHARED:
+        shared_logit = tl.load(logits + token * NUM_LOGITS + GROUPS * MEMBERS)
+    content = tl.sum((valid & (logit != 0)).to(tl.int32))
+    if logit_bias is not None:
+        logit += lift
     if bias is None:
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
@@ -77,18 +88,20 @@ def _route(
         ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
         merit = tl.where(ahead[:, None] < TOP_K_GROUPS, merit, -float("inf"))
     choice = tl.full(expert.shape, -1, tl.int32)
+    # Integers in the same order, since a warp finds the largest of those in one instruction.
+    bits = merit.to(tl.int32, bitcast=True)
+    key = tl.where(valid, bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN)
     for turn in range(TOP_K):
-        best = tl.min(tl.where(valid & (choice < 0) & (merit == tl.max(merit)), expert, GROUPS * MEMBERS))
+        best = tl.min(tl.where(key == tl.max(key), expert, GROUPS * MEMBERS))
         choice = tl.where(valid & (expert == best), turn, choice)
-        merit = tl.where(choice < 0, merit, -float("inf"))
+        key = tl.where(choice < 0, key, TAKEN)
 
     chosen = choice >= 0
     local = expert - first
-    pair = token * TOP_K + choice
+    pair = token * (TOP_K + SHARED) + choice
     if RENORMALIZE:
         score /= tl.sum(tl.where(chosen, score, 0.0)) + 1e-20
     # Zeros pad a DP rank to the longest. Experts make nothing of them, and all would crowd the same few.
-    content = tl.sum((valid & (logit != 0)).to(tl.int32))
     if content == 0:
         for start in range(0, HIDDEN, 1024):
             column = start + tl.arange(0, 1024)
@@ -101,6 +114,11 @@ def _route(
         here = chosen & (local >= 0) & (local < NUM_HELD) & (content > 0)
         tl.store(weights + pair, tl.where(here, score * SCALING_FACTOR, 0.0), chosen)
         _enlist(counts, pairs, local, pair, here, tl.num_programs(0))
+    if SHARED:  # No token travels then, so all experts are here.
+        tl.static_assert(ids is None)
+        last = token * (TOP_K + 1) + TOP_K
+        tl.store(weights + last, tl.where(content > 0, tl.sigmoid(shared_logit), 0.0))
+        _enlist(counts, pairs, NUM_HELD - 1, last, content > 0, tl.num_programs(0))
 
 
 @triton.jit(do_not_specialize=["first", "num_tokens"])
@@ -141,7 +159,7 @@ def choose_experts(x: Tensor, experts: Experts) -> Choices:
 
 
 def route(x: Activations, experts: Experts, choices: Choices | None = None) -> Routes:
-    num_held, top_k = len(experts.down.values), experts.config.top_k
+    num_held, top_k = len(experts.down.values), experts.num_choices
     routes = Routes(
         counts=experts.load.new_empty(num_held, dtype=torch.int32),
         pairs=experts.load.new_empty(num_held, len(x), dtype=torch.int32),
@@ -163,5 +181,14 @@ def _choose(x: Tensor, experts: Experts, *outputs: Tensor | None) -> None:
     logits = linear_in_float32(x, experts.router)
     rule = (config.top_k, config.renormalize, config.scaling_factor, config.top_k_groups)
     groups = (config.num_groups, config.num_experts // config.num_groups)
-    shape = (experts.first, x.shape[1], len(experts.down.values), *rule, *groups)
-    _route[(len(x),)](x, logits, experts.bias, *outputs, *shape, num_warps=1, launch_pdl=pdl.supported())
+    shape = (
+        experts.first,
+        x.shape[1],
+        len(experts.down.values),
+        *rule,
+        *groups,
+        len(experts.router),
+        int(experts.has_shared),
+    )
+    tensors = (x, logits, experts.logit_bias, experts.bias, *outputs)
+    _route[(len(x),)](*tensors, *shape, num_warps=1, launch_pdl=pdl.supported())

@@ -19,9 +19,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvbaton.kernels.cuda import skinny_plan
+from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.cuda.skinny_plan import Plan
 from kvbaton.kernels.interface import Activations, Matrix
-from kvbaton.kernels.shapes import FP8_BLOCK
+from kvbaton.kernels.shapes import FP8_BLOCK, Activation
 
 BLOCK_N, QUANT_BLOCK = gl.constexpr(skinny_plan.BLOCK_N), gl.constexpr(FP8_BLOCK)
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
@@ -67,6 +68,7 @@ def _skinny_gemm(
     weights: tma.tensor_descriptor,
     x_scales: gl.tensor,
     weight_scales: gl.tensor,
+    row_scales: gl.tensor,
     bias: gl.tensor,
     out: gl.tensor,
     partial: gl.tensor,
@@ -79,8 +81,10 @@ def _skinny_gemm(
     FOLD: gl.constexpr,
     SPLIT: gl.constexpr,
     STAGES: gl.constexpr,
-    GATED: gl.constexpr,
+    KIND: gl.constexpr,
+    LIMIT: gl.constexpr,
 ) -> None:
+    GATED: gl.constexpr = KIND is not None
     BLOCK_M: gl.constexpr = x.block_shape[0]
     BLOCK_K: gl.constexpr = x.block_shape[1]
     OUTPUTS: gl.constexpr = BLOCK_N // FOLD
@@ -144,10 +148,15 @@ def _skinny_gemm(
     at = token * n + output
     valid = (token < m) & (output < n)
     y = _unfold(acc, FOLD, PLAIN)
+    if row_scales is not None:
+        y *= gl.load(row_scales + output, output < n, 0.0)
     if bias is not None:
         y += gl.load(bias + output, (output < n) & (part == 0), 0.0)
     if GATED:
-        y = y / (1 + gl.exp(-y)) * _unfold(up, FOLD, PLAIN)
+        other_y = _unfold(up, FOLD, PLAIN)
+        if row_scales is not None:
+            other_y *= gl.load(row_scales + n + output, output < n, 0.0)
+        y = activate(y, other_y, KIND, LIMIT)
     if SPLIT == 1:
         gl.store(out + at, y, valid)
     else:
@@ -161,10 +170,14 @@ def _skinny_gemm(
             gl.store(arrivals + tile, 0)
 
 
-@functools.cache
-def _arrivals(device: torch.device, thread: int) -> Tensor:
+def arrivals(device: torch.device) -> Tensor:
     """A counter for each tile of a split GEMM. They end at zero. Two streams must not share them, and each
     engine of a process has its own stream and thread."""
+    return _arrivals(device, threading.get_ident())
+
+
+@functools.cache
+def _arrivals(device: torch.device, thread: int) -> Tensor:
     return torch.zeros(1024, dtype=torch.int32, device=device)
 
 
@@ -174,16 +187,23 @@ def _folded(matrix: Tensor, rows: int, plan: Plan) -> TensorDescriptor:
     return TensorDescriptor(matrix, shape, [shape[1], 1], [rows, plan.block_k], layout)
 
 
-def gemm(x: Activations, weight: Matrix, bias: Tensor | None, out: Tensor, plan: Plan) -> None:
-    """If `weight` has two rows for each output, they are the gate and the up projection, with no bias."""
+def gemm(
+    x: Activations,
+    weight: Matrix,
+    bias: Tensor | None,
+    out: Tensor,
+    plan: Plan,
+    gated: Activation | None = None,
+) -> None:
+    """If `gated`, `weight` is the gate and the up projection, with no bias."""
     m, n = out.shape
     values, scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
     partial = out.new_empty(plan.split, m, n, dtype=torch.float32) if plan.split > 1 else None
     descriptors = (_folded(values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
-    tensors = (scales, weight.scales, bias, out, partial, _arrivals(out.device, threading.get_ident()))
+    tensors = (scales, weight.scales, weight.row_scales, bias, out, partial, arrivals(out.device))
     steps = values.shape[1] // (plan.fold * plan.split * plan.block_k)
     strides = (0, 0) if scales is None else scales.stride()
-    shape = (m, n, steps, *strides, plan.fold, plan.split, plan.num_stages, len(weight.values) > n)
+    shape = (m, n, steps, *strides, plan.fold, plan.split, plan.num_stages, *constants(gated))
     _skinny_gemm[plan.split, triton.cdiv(n * plan.fold, skinny_plan.BLOCK_N)](
         *descriptors, *tensors, *shape, launch_pdl=True
     )
