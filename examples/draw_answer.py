@@ -1,7 +1,9 @@
 """Asks where things are in a photo, and draws the answer on it.
 
-kvbaton serve HuggingFaceTB/SmolVLM-256M-Instruct
-python examples/draw_answer.py photo.jpg "the cat" --shape boxes --output found.png
+kvbaton serve Qwen/Qwen3-VL-4B-Instruct
+python examples/draw_answer.py photo.jpg "the cat" --shape bbox_2d --output found.png
+
+Qwen's models are trained on the shapes point_2d and bbox_2d.
 """
 
 import argparse
@@ -15,11 +17,17 @@ from pathlib import Path
 from PIL import ImageDraw
 
 from kvbaton.vision.images import decode
-from kvbaton.vision.spatial import SCALE, SCHEMAS
+from kvbaton.vision.spatial import SCALE, SCHEMAS, read_answer, to_pixels
+
+QUESTIONS = {
+    "point_2d": "Locate {subject} with points, and report their coordinates in JSON format.",
+    "bbox_2d": "Locate {subject}, and report the bbox coordinates in JSON format.",
+}
+OTHER_QUESTION = "Find {subject}. Answer with {shape} as JSON, in coordinates from 0 to {scale}."
 
 
 def ask(url, photo, subject, shape):
-    question = f"Find {subject}. Answer with {shape} as JSON, in coordinates from 0 to {SCALE}."
+    question = QUESTIONS.get(shape, OTHER_QUESTION).format(subject=subject, shape=shape, scale=SCALE)
     image = {"url": f"data:;base64,{base64.b64encode(photo).decode()}"}
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
     body = {"messages": [{"role": "user", "content": content}], "structured_outputs": {"spatial": shape}}
@@ -33,25 +41,19 @@ def ask(url, photo, subject, shape):
         sys.exit(json.load(error)["error"]["message"])
     if choice["finish_reason"] != "stop":
         sys.exit("the answer did not fit in the model's context")
-    return json.loads(choice["message"]["content"])
+    return read_answer(choice["message"]["content"])
 
 
 def draw(image, found):
     pen, stroke = ImageDraw.Draw(image), max(2, image.width // 200)
-
-    def place(x, y):
-        return x * image.width / SCALE, y * image.height / SCALE
-
     for each in found:
-        if "point" in each:
-            points = [place(*each["point"])]
+        points = to_pixels(each, *image.size)
+        if len(points) == 1:
             pen.circle(points[0], 2 * stroke, "red")
         else:
-            left, top, right, bottom = each.get("box", [0] * 4)
-            corners = each.get("outline") or [(left, top), (right, top), (right, bottom), (left, bottom)]
-            points = [place(*corner) for corner in corners]
             pen.line([*points, points[0]], "red", stroke)
-        pen.text(points[0], each["label"], "white", stroke_width=1, stroke_fill="black", font_size=6 * stroke)
+        label = each.get("label", "")
+        pen.text(points[0], label, "white", stroke_width=1, stroke_fill="black", font_size=6 * stroke)
     return image
 
 

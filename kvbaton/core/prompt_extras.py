@@ -44,4 +44,9 @@ class PromptImage:
     digest: bytes
     file: ImageFile
     positions: np.ndarray
-    """The positions that take its embeddings, tile after tile."""
+    """The positions that take its embeddings, item after item."""
+    item_tokens: int
+    columns: int = 0
+    """With M-RoPE, the width of its grid of tokens."""
+    rope_shift: int = 0
+    """What RoPE adds to the positions after it. With M-RoPE an image counts only as its longer side."""

@@ -45,7 +45,7 @@ class Engine:
             collectives.use_symmetric_memory(dtype, device)
 
         use_graphs = gpu is not None and not config.enforce_eager
-        self.sizes = sizes = choose_sizes(config, weights, use_graphs=use_graphs)
+        self.sizes = sizes = choose_sizes(config, weights, checkpoint.vision, use_graphs=use_graphs)
         memory, self.pools = _allocate(sizes.kv_groups, device)
         pools = list(zip(sizes.kv_groups, self.pools, strict=True))
 

@@ -79,6 +79,8 @@ class RowLoad:
         state = load.state
         floats = state.view(np.float32)
         state[columns.LENGTH] = state[columns.START] = len(tokens) - 1
+        if sequence.images:
+            state[columns.ROPE_SHIFT] = sequence.images[-1].rope_shift
         if sequence.states:
             state[columns.STATE] = sequence.states[0]
         if sequence.window_pages:

@@ -47,8 +47,9 @@ class ModelRunner:
             assert self.loras
             stream.put(self.loras.arriving, words)
             stream.run(partial(self.loras.fill, slot))
-        if self.encoder_cache:
-            self.encoder_cache.add(step.tiles, stream)
+        if step.images:
+            assert self.encoder_cache
+            self.encoder_cache.run(step.images, stream)
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
         if step.prefill:

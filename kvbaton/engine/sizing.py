@@ -13,6 +13,8 @@ from kvbaton.core.sizes import Sizes, window_claim
 from kvbaton.engine.loading import RankWeights
 from kvbaton.kernels.shapes import EXPANSION_BYTES
 from kvbaton.models.config import ModelConfig
+from kvbaton.models.vision import Vision
+from kvbaton.multimodal.encoder_cache import reserved_bytes
 
 CPU_POOL_BYTES = 4 << 30
 """Pages cost memory only once they have been used."""
@@ -26,7 +28,9 @@ TYPICAL_TOKENS = 4096
 log = logging.getLogger(__name__)
 
 
-def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) -> Sizes:
+def choose_sizes(
+    config: NodeConfig, weights: RankWeights, vision: Vision | None, *, use_graphs: bool
+) -> Sizes:
     """All ranks call it at the same time, and get the pool that the poorest of them can afford."""
     model, device, collectives = weights.configs[0], weights.device, weights.collectives
     max_num_batched_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
@@ -36,7 +40,8 @@ def choose_sizes(config: NodeConfig, weights: RankWeights, *, use_graphs: bool) 
         each.page_layouts(collectives.shard, config.block_size, dtype) for each in weights.configs
     )
     draft_groups = _as_full_groups(draft[0], after=target) if draft else []
-    counts = _count_pages(config, target, draft_groups, length, device, model)
+    for_images = reserved_bytes(vision, model.hidden_size, length, max_num_batched_tokens) if vision else 0
+    counts = _count_pages(config, target, draft_groups, length, device, model, for_images)
     counts = {kind: min(collectives.poll(count, device)) for kind, count in counts.items()}
     pages = counts[KvKind.FULL]
     if length > model.max_positions:
@@ -80,6 +85,7 @@ def _count_pages(
     length: int,
     device: torch.device,
     model: ModelConfig,
+    for_images: int,
 ) -> dict[KvKind, int]:
     """Of each pool. If memory is short, a window or state group gets its share of a typical sequence."""
     max_tokens, max_num_seqs = config.batch_limits(device.type == "cuda")
@@ -92,7 +98,7 @@ def _count_pages(
         if config.num_blocks
         else CPU_POOL_BYTES
         if device.type == "cpu"
-        else _gpu_room(config, model, device)
+        else _gpu_room(config, model, device, for_images)
     )
     counts = {}
     for group in bounded:
@@ -127,7 +133,7 @@ def _graph_batch_sizes(max_num_seqs: int) -> list[int]:
     return sizes
 
 
-def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device) -> int:
+def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device, for_images: int) -> int:
     """Worked out, not measured: other nodes may be allocating on this GPU at the same time."""
     num_tokens, max_num_seqs = config.batch_limits(on_gpu=True)
     torch.cuda.empty_cache()
@@ -144,7 +150,7 @@ def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device) -> i
         max_drafts = config.speculation.lengths[-1] if config.speculation else 0
         ring = math.prod(net.recent_shape(config.tensor_parallel_size, max_drafts))
         overhead += 2 * len(net.layers) * (max_num_seqs + 1) * ring
-    room = min(share, free) - overhead
+    room = min(share, free) - overhead - for_images
     if room <= 0:
         raise StartupError(
             f"{device} lacks {-room / 2**30:.1f} GiB before any KV page ({free / 2**30:.1f} GiB are free); "

@@ -9,13 +9,14 @@ from typing import cast
 import numpy as np
 
 from kv_messenger import KvKind
+from kvbaton.core.prompt_extras import PromptImage
 from kvbaton.core.sampling import MAX_LOGPROBS, Sampling
 from kvbaton.core.sizes import Sizes
 from kvbaton.engine.row import RowLoad
 from kvbaton.kernels import columns
 from kvbaton.kernels.kv_interface import Span
 from kvbaton.lora.cache import LoraWeights
-from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
+from kvbaton.multimodal.encoder_cache import EncoderCacheIndex, EncoderWork
 from kvbaton.scheduler.batch import Batch, Chunk, PageCopy, StepOutput, TokenLogprobs
 
 
@@ -53,8 +54,7 @@ class Step:
     copies: list[PageCopy]
     loras: dict[int, np.ndarray]
     """To load first, by slot."""
-    tiles: dict[int, np.ndarray]
-    """To encode first, by their entries in the encoder cache."""
+    images: EncoderWork | None
     filtered: bool
     """Whether some decode has top-k, top-p or min-p."""
     wants_logprobs: bool
@@ -104,7 +104,9 @@ def write_steps(batches: list[Batch], sizes: Sizes, indexes: list[EncoderCacheIn
             loads=RowLoad.of_all(batch.new_decodes, sizes),
             copies=batch.copies,
             loras={slot: cast(LoraWeights, lora).words for slot, lora in batch.loras.items()},
-            tiles=indexes[dp_rank].assign(batch.chunks, inputs[first:]) if indexes else {},
+            images=indexes[dp_rank].assign(batch.chunks, inputs[first:])
+            if indexes and batch.chunks
+            else None,
             filtered=any(sequence.sampling.filtered for sequence in batch.decodes),
             wants_logprobs=not all(sampling.has_custom_logprobs for sampling in with_logprobs),
             custom_logprobs=_write_custom_logprobs(batch) if with_logprobs else {},
@@ -118,7 +120,8 @@ def read_output(batch: Batch, step: Step, results: np.ndarray, sizes: Sizes) -> 
     shape = (len(batch.decodes), batch.query_len, columns.RESULT_WIDTH)
     by_decode = results[: shape[0] * shape[1]].reshape(shape)
     tokens = by_decode[:, :, columns.SAMPLED].tolist()
-    output = StepOutput(finished_at=time.monotonic(), tokens=tokens, num_encoded_tiles=len(step.tiles))
+    num_encoded = len(step.images.pixels) if step.images else 0
+    output = StepOutput(finished_at=time.monotonic(), tokens=tokens, num_encoded_tiles=num_encoded)
     if sizes.max_drafts:
         kept = by_decode[:, 0, columns.KEPT].tolist()
         output.tokens = [own[: max(1, count)] for own, count in zip(tokens, kept, strict=True)]
@@ -222,11 +225,26 @@ def _write_chunk(inputs: np.ndarray, chunk: Chunk, batch: Batch, sizes: Sizes) -
     inputs[:, columns.TOKEN] = tokens[: len(inputs)]
     inputs[: len(tokens) - 1, columns.NEXT_TOKEN] = tokens[1:]
     inputs[:, columns.POSITION] = positions
+    _write_grids(inputs, positions, sequence.images)
     inputs[:, columns.ADAPTER] = sequence.lora_slot + 1
     for column, pages in zip(columns.SLOT_MAPPING_OF, (span.pages, span.window_pages), strict=True):
         if pages:
             inputs[:, column] = np.array(pages)[positions // size] * size + positions % size
     return span
+
+
+def _write_grids(inputs: np.ndarray, positions: np.ndarray, images: list[PromptImage]) -> None:
+    """M-RoPE's positions, for a chunk's tokens in and after the images."""
+    shift = 0
+    for image in (each for each in images if each.columns):
+        first = image.positions[0]
+        start, end = np.searchsorted(positions, [first, first + len(image.positions)])
+        inputs[start:end, columns.POSITION] = first + shift
+        row, column = np.divmod(positions[start:end] - first, image.columns)
+        inputs[start:end, columns.GRID + 1] = row
+        inputs[start:end, columns.GRID + 2] = column
+        shift = image.rope_shift
+        inputs[end:, columns.POSITION] = positions[end:] + shift
 
 
 def _read_drawn_logprobs(results: np.ndarray, sampling: Sampling) -> list[TokenLogprobs]:

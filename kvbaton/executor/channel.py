@@ -86,13 +86,14 @@ class Stop(msgspec.Struct, frozen=True):
     pass
 
 
-def _encode_array(array: np.ndarray) -> tuple[tuple[int, ...], memoryview]:
-    return array.shape, np.ascontiguousarray(array).data
+def _encode_array(array: np.ndarray) -> tuple[tuple[int, ...], bool, memoryview]:
+    """Pixels are bytes, and everything else is int32."""
+    return array.shape, array.dtype == np.uint8, np.ascontiguousarray(array).data
 
 
-def _decode_array(_: type, encoded: tuple[list[int], bytes]) -> np.ndarray:
-    shape, data = encoded
-    return np.frombuffer(bytearray(data), np.int32).reshape(shape)
+def _decode_array(_: type, encoded: tuple[list[int], bool, bytes]) -> np.ndarray:
+    shape, is_bytes, data = encoded
+    return np.frombuffer(bytearray(data), np.uint8 if is_bytes else np.int32).reshape(shape)
 
 
 # A message travels behind the name of its class, and an event of the fabric behind that of the event.

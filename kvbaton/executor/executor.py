@@ -91,7 +91,8 @@ class RankExecutor:
                 self._workers.stop(0)
             raise
         port, sizes, vision = self.engine.port, self.engine.sizes, checkpoint.vision
-        self._encoder_caches = [EncoderCacheIndex(vision, sizes) for _ in range(shard.dp)] if vision else []
+        width = checkpoint.config.hidden_size
+        self._encoder_caches = [EncoderCacheIndex(vision, width, sizes) for _ in range(shard.dp) if vision]
         self.ranks = ranks = [Opened(port.fabric.address, port.region.descriptor, port.region.path)]
         ranks += [replies.get() for replies in self._replies.values()]
         _log_paths(ranks)

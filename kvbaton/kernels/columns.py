@@ -2,7 +2,7 @@
 
 # A step's inputs: an entry for each token, decodes first. A sequence that verifies drafts has several.
 TOKEN = 0  # For a decode, the device fills in this and the next three.
-POSITION = 1
+POSITION = 1  # For RoPE alone. With M-RoPE, an image's tokens share one, and the text goes on from there.
 SLOT_MAPPING = 2  # page * page size + offset: where its KV goes.
 NEXT_TOKEN = 3
 ROW = 4
@@ -14,6 +14,7 @@ ADAPTER = 9  # One more than its LoRA slot, or 0.
 IMAGE = 10  # Where the images' table has its embedding, or 0.
 WINDOW_SLOT_MAPPING = 11  # As SLOT_MAPPING and PAGE, in a window group.
 WINDOW_PAGE = 12
+GRID = 13  # Three columns, which M-RoPE adds to POSITION: an image token's frame (always 0), row and column.
 INPUT_WIDTH = 16
 SLOT_MAPPING_OF = (SLOT_MAPPING, WINDOW_SLOT_MAPPING)  # By the kind of KV group.
 PAGE_OF = (PAGE, WINDOW_PAGE)
@@ -35,9 +36,10 @@ FREQUENCY = 12
 REPETITION = 13
 PENDING = 14  # The tokens that its last step kept. Its state has yet to take them in.
 START = 15  # Its LENGTH when it was loaded.
-TOKENS = 16  # A ring by position: the latest tokens, and after them the drafts, or -1 for none.
+ROPE_SHIFT = 16  # What a decode's POSITION has more than its position. Images with M-RoPE make it negative.
+TOKENS = 32  # A ring by position: the latest tokens, and after them the drafts, or -1 for none.
 RING = 32
-PAGES = 48  # The page table, and then any window group's, fill the rest of the row.
+PAGES = 64  # The page table, and then any window group's, fill the rest of the row.
 
 # A step's results: an entry for each token of the inputs.
 SAMPLED = 0  # -1 if no token had a finite score.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.sizes import Sizes
+from kvbaton.kernels import columns
 from kvbaton.kernels.choice import choose_attention, choose_kernels, choose_recurrence
 from kvbaton.kernels.kv_interface import Rows, Span, num_tokens
 from kvbaton.models import rope
@@ -44,6 +45,9 @@ class LoadedModel(Generic[M]):
             kind: rope.cos_sin(*config.rope_of(kind), sizes.max_model_len).to(device)
             for kind in self._attention
         }
+        self._grid_columns = None
+        if (section := config.rope.get("mrope_section")) and not config.window:
+            self._grid_columns = rope.grid_columns(section, config.rope_of(KvKind.FULL)[1]).to(device)
         self._recurrence = None
         if config.delta_net:
             self._recurrence = choose_recurrence(config.delta_net, sizes.max_decode_tokens, device)
@@ -80,6 +84,9 @@ class LoadedModel(Generic[M]):
             assert rows.recent is not None
             recur = self._recurrence.begin(buffer, decodes, rows, spans, replayed)
             state = StateGroup(recur, self._layers[KvKind.STATE], list(rows.recent))
+        if self._grid_columns is not None and len(decodes):
+            shifts = rows.table[:, columns.ROPE_SHIFT].index_select(0, decodes[:, columns.ROW])
+            decodes[:, columns.POSITION].add_(shifts)
         return ForwardBatch(
             kernels=self.kernels,
             inputs=inputs,
@@ -93,4 +100,5 @@ class LoadedModel(Generic[M]):
             taps=taps,
             states=states,
             num_hidden_tokens=num_hidden_tokens,
+            grid_columns=self._grid_columns,
         )

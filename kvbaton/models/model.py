@@ -1,12 +1,14 @@
 """What the engine asks of a model, whatever its family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from kv_messenger import KvKind
+from kvbaton.kernels import columns
 from kvbaton.kernels.interface import Kernels
 from kvbaton.kernels.kv_interface import Attend, AttendExpanded, Attention, Recur
 from kvbaton.models.config import ModelConfig
@@ -57,6 +59,27 @@ class ForwardBatch:
     num_decodes: int = 0
     per_layer_inputs: list[Tensor] = field(default_factory=list)
     """The embedding leaves them here, if the model has them."""
+    grid_columns: Tensor | None = None
+    """With M-RoPE, as `rope.grid_columns` makes them."""
+
+    @property
+    def has_spans(self) -> bool:
+        """Only they can hold images. It is true of every step that a graph of chunks serves."""
+        return self.num_decodes < len(self.inputs)
+
+    def with_grid_angles(self) -> "ForwardBatch":
+        """The kernels know one position a token. So each token gets its own angles, and points at those.
+
+        Call it before the embedding, since the kernels read these tables early.
+        """
+        if self.grid_columns is None or not self.has_spans:
+            return self
+        positions = self.inputs[:, columns.POSITION, None] + self.inputs.index_select(1, self.grid_columns)
+        group = self.groups[KvKind.FULL]
+        group = replace(group, cos_sin=group.cos_sin.gather(0, positions.long()))
+        inputs = self.inputs.clone()
+        inputs[:, columns.POSITION] = torch.arange(len(inputs), device=inputs.device)
+        return replace(self, inputs=inputs, groups={KvKind.FULL: group})
 
     def tap(self, num_layers: int, residual: Tensor) -> None:
         if num_layers in self.taps:

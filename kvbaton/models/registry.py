@@ -5,16 +5,18 @@ The router reads these files too, so they import no torch. A language model's fi
 """
 
 import importlib
-from collections.abc import Callable
+import logging
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from kvbaton.core.errors import StartupError
-from kvbaton.models.vision import Vision
+from kvbaton.models.vision import ReadJson, Vision, read_processor
 
 if TYPE_CHECKING:
     from kvbaton.models.blocks import Blocks
     from kvbaton.models.config import ModelConfig
     from kvbaton.models.layers import Layer
+
+log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -27,14 +29,16 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "mistral3": "mistral",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""Models of which only the language model is served, with its type if their `text_config` names none."""
+"""Models whose language model can be served by itself, with its type if their `text_config` names none."""
 INHERITED = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
 """What a language model takes from the top of `config.json`."""
 
-
+_QWEN_VISION = "kvbaton.models.qwen_vision"
 FAMILIES = {
     "llama": Entry("LlamaForCausalLM", "kvbaton.models.llama"),
     "qwen2": Entry("Qwen2ForCausalLM", "kvbaton.models.qwen2"),
@@ -51,6 +55,12 @@ FAMILIES = {
     "qwen3_next": Entry("Qwen3NextForCausalLM", "kvbaton.models.qwen3_next"),
     "qwen3_5_text": Entry("Qwen3_5ForCausalLM", "kvbaton.models.qwen3_5"),
     "qwen3_5_moe_text": Entry("Qwen3_5MoeForCausalLM", "kvbaton.models.qwen3_5"),
+    "qwen3_vl_text": Entry("Qwen3VLTextModel", "kvbaton.models.qwen3_vl"),
+    "qwen3_vl_moe_text": Entry("Qwen3VLMoeTextModel", "kvbaton.models.qwen3_vl"),
+    "qwen3_vl": Entry("Qwen3VLForConditionalGeneration", _QWEN_VISION, has_vision=True),
+    "qwen3_vl_moe": Entry("Qwen3VLMoeForConditionalGeneration", _QWEN_VISION, has_vision=True),
+    "qwen3_5": Entry("Qwen3_5ForConditionalGeneration", _QWEN_VISION, has_vision=True),
+    "qwen3_5_moe": Entry("Qwen3_5MoeForConditionalGeneration", _QWEN_VISION, has_vision=True),
     "idefics3": Entry("Idefics3ForConditionalGeneration", "kvbaton.models.smolvlm", has_vision=True),
 }
 """By the `model_type` of `config.json`."""
@@ -84,6 +94,16 @@ def language_config(raw: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": model_type} | raw["text_config"] | inherited | {"architectures": None}
 
 
-def find_vision(read_json: Callable[[str], dict[str, Any]]) -> Vision | None:
-    entry = FAMILIES.get(str(read_json("config.json").get("model_type")))
-    return importlib.import_module(entry.module).Family(read_json) if entry and entry.has_vision else None
+def find_vision(read_json: ReadJson) -> Vision | None:
+    """None if only text is served."""
+    raw = read_json("config.json")
+    entry = FAMILIES.get(model_type := str(raw.get("model_type")))
+    if not (entry and entry.has_vision):
+        return None
+    if model_type in WRAPPERS:
+        if raw.get("language_model_only") or not raw.get("vision_config"):
+            return None
+        if not read_processor(read_json):
+            log.warning("the checkpoint has no preprocessor_config.json, so it takes no images")
+            return None
+    return importlib.import_module(entry.module).Family(read_json)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvbaton.kernels import columns
+
 
 def cos_sin(rope: dict[str, Any], head_dim: int, num_positions: int) -> Tensor:
     """[position, cosines then sines], in float32."""
@@ -22,6 +24,15 @@ def cos_sin(rope: dict[str, Any], head_dim: int, num_positions: int) -> Tensor:
         frequency = frequency / rope["factor"] * (1 - kept) + frequency * kept
     angles = torch.arange(num_positions).float()[:, None] * frequency
     return torch.cat([angles.cos(), angles.sin()], 1) * (_yarn_gain(rope) if kind == "yarn" else 1.0)
+
+
+def grid_columns(section: list[int], head_dim: int) -> Tensor:
+    """M-RoPE: for each column of `cos_sin`, the column of the inputs that is added to its position.
+
+    The pairs take frame, row and column in turn. Once row or column has had its section, the frame stands in.
+    """
+    axes = [pair % 3 if pair // 3 < section[pair % 3] else 0 for pair in range(head_dim // 2)]
+    return columns.GRID + torch.tensor(axes * 2)
 
 
 def _llama3(rope: dict[str, Any], frequency: Tensor) -> Tensor:

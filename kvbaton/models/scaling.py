@@ -1,4 +1,4 @@
-"""Pillow's Lanczos scaling, to the same bytes, on several cores.
+"""Pillow's scaling, to the same bytes, on several cores.
 
 Pillow scales each row, and then each column of the result. So both passes can be cut into strips.
 """
@@ -15,7 +15,7 @@ SHARED_PIXELS = range(1 << 18, 1 << 24)
 _THREADS = ThreadPoolExecutor(STRIPS, "scaling")
 
 
-def scale(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+def scale(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
     if image.size == size:
         return image
     width, height = size
@@ -23,11 +23,11 @@ def scale(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     shrinks_mostly_down = image.height - height > max(0, 2 * (image.width - width))
     pixels = max(image.width * image.height, width * height)
     if STRIPS == 1 or pixels not in SHARED_PIXELS or shrinks_mostly_down:
-        return image.resize(size, Image.Resampling.LANCZOS)
-    return _in_strips(_in_strips(image, (width, image.height)), size)
+        return image.resize(size, resampling)
+    return _in_strips(_in_strips(image, (width, image.height), resampling), size, resampling)
 
 
-def _in_strips(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+def _in_strips(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
     """To a size that differs on one side at most. The strips run along that side."""
     if image.size == size:
         return image
@@ -40,7 +40,7 @@ def _in_strips(image: Image.Image, size: tuple[int, int]) -> Image.Image:
         end = min(start + step, length)
         box = (0, start, image.width, end) if by_rows else (start, 0, end, image.height)
         own_size = (size[0], end - start) if by_rows else (end - start, size[1])
-        scaled.paste(image.crop(box).resize(own_size, Image.Resampling.LANCZOS), box[:2])
+        scaled.paste(image.crop(box).resize(own_size, resampling), box[:2])
 
     list(_THREADS.map(scale_strip, range(0, length, step)))
     return scaled

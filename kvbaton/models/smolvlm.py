@@ -1,7 +1,6 @@
 """SmolVLM (Idefics3): a grid of tiles and a thumbnail, each through SigLIP, its patches merged in squares."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL.Image import Image, Resampling
@@ -11,7 +10,16 @@ from kvbaton.models.config_json import read_count
 from kvbaton.models.config_keys import unread_keys, words
 from kvbaton.models.registry import INHERITED
 from kvbaton.models.scaling import scale
-from kvbaton.models.vision import Encoder
+from kvbaton.models.vision import (
+    MAX_EDGE,
+    Encoder,
+    ImageLayout,
+    ImagePlan,
+    ReadJson,
+    SizeLimits,
+    read_processor,
+    require_usual,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,17 +47,15 @@ UNUSED_TEXT_KEYS = words("perceiver_config pixel_shuffle_factor")
 
 
 class Family:
-    placeholder = IMAGE
+    """Of a plan's two numbers, `edge` is what the longest side is scaled to, and `tiles` counts the items."""
 
-    def __init__(self, read_json: Callable[[str], dict[str, Any]]) -> None:
-        raw = read_json("config.json")
-        processor = read_json("processor_config.json").get("image_processor")
-        processor = processor or read_json("preprocessor_config.json")
+    placeholder = IMAGE
+    num_levels = 1
+
+    def __init__(self, read_json: ReadJson) -> None:
+        raw, processor = read_json("config.json"), read_processor(read_json)
         self._raw = raw.get("vision_config") or {}
-        for key, value in USUAL.items():
-            given = (processor | self._raw).get(key, value)
-            if given != value:
-                raise StartupError(f"the checkpoint has {key} = {given!r}; kvbaton supports only {value!r}")
+        require_usual(processor | self._raw, USUAL)
         inherited = {key: raw.get(key) for key in INHERITED}
         text = {
             key: value for key, value in (raw.get("text_config") or {}).items() if key not in UNUSED_TEXT_KEYS
@@ -60,31 +66,47 @@ class Family:
         self.token_id = read_count(raw, "image_token_id")
         self._merged = read_count(raw, "scale_factor", 2)
         self._patch = read_count(self._raw, "patch_size")
-        self.tile_edge = read_count(self._raw, "image_size")
-        self.tile_tokens = (self.tile_edge // self._patch // self._merged) ** 2
-        self.edge = read_count(processor.get("size") or {}, "longest_edge", 4 * self.tile_edge)
+        self._size = read_count(self._raw, "hidden_size", 1152)
+        self._inner = read_count(self._raw, "intermediate_size", 3072)
+        self._tile = self.low_detail_edge = read_count(self._raw, "image_size")
+        self._edge = read_count(processor.get("size") or {}, "longest_edge", 4 * self._tile)
+        self.token_pixels = (self._patch * self._merged) ** 2
+        self.max_item_tokens = (self._tile // self._patch // self._merged) ** 2
+        self.activation_bytes = 2 * self._merged**2 * (2 * self._inner + 6 * self._size)
 
-    def describe(self, width: int, height: int, edge: int) -> tuple[int, str]:
-        columns, rows = (side // self.tile_edge for side in self._sizes(width, height, edge)[1])
-        tile = IMAGE * self.tile_tokens
+    def limits(self, chosen: SizeLimits) -> SizeLimits:
+        if chosen.shortest_edge or (chosen.longest_edge or 0) > MAX_EDGE:
+            raise StartupError(
+                f"this model takes only size.longest_edge, a side of up to {MAX_EDGE:,} pixels"
+            )
+        return SizeLimits(longest_edge=chosen.longest_edge or self._edge)
+
+    def plan(self, width: int, height: int, limits: SizeLimits, *, low_detail: bool) -> ImagePlan:
+        edge = self._tile if low_detail else limits.longest_edge
+        assert edge
+        columns, rows = (side // self._tile for side in self._sizes(width, height, edge)[1])
+        tile = IMAGE * self.max_item_tokens
         thumbnail = f"{AROUND}<global-img>{tile}{AROUND}"
         if columns == rows == 1:
-            return 1, thumbnail
+            return ImagePlan(edge, tiles=1, text=thumbnail)
         lines = (
             "".join(f"{AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
             for row in range(rows)
         )
-        return columns * rows + 1, "\n".join([*lines, "", thumbnail])
+        return ImagePlan(edge, tiles=columns * rows + 1, text="\n".join([*lines, "", thumbnail]))
 
-    def cut(self, image: Image, edge: int) -> np.ndarray:
-        tile = self.tile_edge
+    def layout(self, edge: int, tiles: int) -> ImageLayout | None:
+        return ImageLayout(tiles, self.max_item_tokens) if tiles > 0 and 0 < edge <= MAX_EDGE else None
+
+    def cut(self, image: Image, edge: int, tiles: int) -> np.ndarray:
+        tile = self._tile
         for size in self._sizes(*image.size, edge):
-            image = scale(image, size)
+            image = scale(image, size, Resampling.LANCZOS)
         grid = np.array(image).reshape(image.height // tile, tile, -1, tile, 3)
-        tiles = grid.swapaxes(1, 2).reshape(-1, tile, tile, 3)
-        if len(tiles) == 1:
-            return tiles
-        return np.concatenate([tiles, np.asarray(scale(image, (tile, tile)))[None]])
+        items = grid.swapaxes(1, 2).reshape(-1, tile, tile, 3)
+        if len(items) == 1:
+            return items
+        return np.concatenate([items, np.asarray(scale(image, (tile, tile), Resampling.LANCZOS))[None]])
 
     def _sizes(self, width: int, height: int, edge: int) -> list[tuple[int, int]]:
         """Scaled to `edge`, and then stretched to whole tiles, rounding as the model's processor does."""
@@ -93,7 +115,7 @@ class Family:
             return int(longer / (width / height) if width >= height else longer * (width / height))
 
         def whole(side: int) -> int:
-            return max(1, -(-side // self.tile_edge)) * self.tile_edge
+            return max(1, -(-side // self._tile)) * self._tile
 
         even = max(1, shorter(edge) + shorter(edge) % 2)
         width, height = (edge, even) if width >= height else (even, edge)
@@ -106,9 +128,7 @@ class Family:
         from torch.nn import functional
 
         raw, patch, merged = self._raw, self._patch, self._merged
-        side = self.tile_edge // patch
-        size = read_count(raw, "hidden_size", 1152)
-        inner = read_count(raw, "intermediate_size", 3072)
+        side, size, inner = self._tile // patch, self._size, self._inner
         num_heads = read_count(raw, "num_attention_heads", 16)
 
         def affine(name: str, *shape: int) -> list["Tensor"]:
@@ -148,6 +168,7 @@ class Family:
                 hidden = functional.gelu(functional.linear(norm(x, *second_norm), *up), approximate="tanh")
                 x += functional.linear(hidden, *down)
             squares = norm(x, *last_norm).view(len(x), side // merged, merged, side // merged, merged * size)
-            return functional.linear(squares.transpose(2, 3).reshape(len(x), self.tile_tokens, -1), connector)
+            tokens = squares.transpose(2, 3).reshape(len(x), 1, self.max_item_tokens, -1)
+            return functional.linear(tokens, connector)
 
         return Encoder(encode, [kernel, offset, positions, layers, last_norm, connector])

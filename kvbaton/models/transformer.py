@@ -39,7 +39,7 @@ class PerLayerEmbedding:
 
 class Transformer:
     images: Tensor | None = None
-    """Embeddings that a token can take in place of its own."""
+    """[level, row, hidden]: an embedding that a token takes in place of its own, and then DeepStack's."""
 
     def __init__(self, config: ModelConfig, weights: Weights, collectives: Collectives) -> None:
         self.config = config
@@ -68,13 +68,13 @@ class Transformer:
             residual *= self.config.embedding_scale
         if self.per_layer:
             batch.per_layer_inputs[:] = self.per_layer(batch, residual)
-        if self.images is not None:
-            shown = batch.inputs[:, columns.IMAGE]
-            residual = functional.embedding(shown, self.images).where(shown[:, None] > 0, residual)
+        if (own := self._image_level(batch, 0)) is not None:
+            residual = own.where(batch.inputs[:, columns.IMAGE, None] > 0, residual)
         return self._norm(batch, residual, self.layers[0].attention_norm), residual
 
     def forward(self, batch: ForwardBatch) -> Tensor | None:
         x: Activations
+        batch = batch.with_grid_angles()
         x, residual = self.embed(batch)
         batch.tap(0, residual)
         num_storing = len(self.layers) - self.config.num_kv_shared_layers
@@ -93,6 +93,8 @@ class Transformer:
             if num_done <= num_storing:
                 batch.layer_done()
             y = layer.feed_forward(batch, self._collectives, y, residual)
+            if (own := self._image_level(batch, num_done)) is not None:
+                residual += own[: len(residual)]
             if num_done == len(self.layers):
                 hidden = batch.kernels.rms_norm(y, self.norm, self.config.norm_eps, residual)
             else:
@@ -109,6 +111,12 @@ class Transformer:
             out.copy_(pieces.unflatten(0, (tp, -1)).transpose(0, 1).flatten(1)[:, : out.shape[1]])
         if cap := self.config.logit_cap:
             out.div_(cap).tanh_().mul_(cap)
+
+    def _image_level(self, batch: ForwardBatch, level: int) -> Tensor | None:
+        """Zero for the tokens of text."""
+        if self.images is None or level >= len(self.images) or not batch.has_spans:
+            return None
+        return functional.embedding(batch.inputs[:, columns.IMAGE], self.images[level])
 
     def _norm(self, batch: ForwardBatch, x: Tensor, gain: Tensor) -> Tensor:
         return batch.kernels.rms_norm(x, gain, self.config.norm_eps)

@@ -1,1 +1,1 @@
-"""Images: decoding them, cutting them into tiles, and caching the tiles' embeddings."""
+"""Images: decoding them, scaling them for the encoder, and caching their embeddings."""

@@ -1,4 +1,4 @@
-"""A prompt's images on a node: where their embeddings go, and their tiles, which other threads cut."""
+"""A prompt's images on a node: where their embeddings go, and their items, which other threads cut."""
 
 import hashlib
 import threading
@@ -14,7 +14,7 @@ from prometheus_client import Histogram
 from kvbaton.core.errors import RequestError
 from kvbaton.core.process import count_cores
 from kvbaton.core.prompt_extras import ImageFile, PromptImage
-from kvbaton.models.vision import MAX_EDGE, Vision
+from kvbaton.models.vision import Vision
 from kvbaton.multimodal.images import count_pixels, decode
 
 LARGE_PIXELS = 16_000_000
@@ -28,13 +28,17 @@ def locate(vision: Vision | None, images: Sequence[ImageFile], tokens: list[int]
         return []
     if not vision:
         raise RequestError("this model takes text only")
-    left, found = np.flatnonzero(np.array(tokens[:-1]) == vision.token_id), []
+    left = np.flatnonzero(np.array(tokens[:-1]) == vision.token_id)
+    found, rope_shift = [], 0
     for image in images:
-        count = image.tiles * vision.tile_tokens
-        if not (0 < count <= len(left) and 0 < image.edge <= MAX_EDGE):
+        layout = vision.layout(image.edge, image.tiles)
+        count = layout.num_items * layout.item_tokens if layout else 0
+        if not layout or count > len(left) or (layout.columns and left[count - 1] - left[0] >= count):
             raise RequestError("the prompt's image tokens do not fit its images")
+        if layout.columns:
+            rope_shift += max(layout.columns, count // layout.columns) - count
         digest = hashlib.sha256(f"{image.edge} {image.tiles} ".encode() + image.data).digest()
-        found.append(PromptImage(digest, image, left[:count]))
+        found.append(PromptImage(digest, image, left[:count], layout.item_tokens, layout.columns, rope_shift))
         left = left[count:]
     return found
 
@@ -87,7 +91,7 @@ class ImageProcessor:
 
     def _cut(self, image: PromptImage) -> np.ndarray:
         with self._timer.time():
-            tiles = self._vision.cut(decode(image.file.data), image.file.edge)
-        if len(tiles) != image.file.tiles:
-            raise RequestError(f"an image has {len(tiles)} tiles, and its prompt {image.file.tiles}")
-        return tiles
+            items = self._vision.cut(decode(image.file.data), image.file.edge, image.file.tiles)
+        if len(items) != (expected := len(image.positions) // image.item_tokens):
+            raise RequestError(f"an image has {len(items)} tiles, and its prompt {expected}")
+        return items

@@ -11,7 +11,7 @@ import aiohttp
 from yarl import URL
 
 from kvbaton.core.errors import RequestError
-from kvbaton.models.vision import Vision
+from kvbaton.models.vision import SizeLimits, Vision
 from kvbaton.multimodal.images import measure
 from kvbaton.router.limits import MAX_REQUEST_BYTES
 from kvbaton.router.workers import unlimited_memory
@@ -44,6 +44,7 @@ class ImageReader:
     def __init__(self, vision: Vision | None, config: MediaConfig) -> None:
         self._vision = vision
         self._config = config
+        self._limits = vision.limits(SizeLimits(longest_edge=config.edge)) if vision else SizeLimits()
 
     def check(self, inputs: Sequence[ImageInput], fetched: Mapping[str, bytes]) -> None:
         if not self._vision:
@@ -69,9 +70,8 @@ class ImageReader:
                 raise _too_large()
             with unlimited_memory():
                 width, height = measure(source)
-            edge = self._vision.tile_edge if low_detail else self._config.edge or self._vision.edge
-            tiles, text = self._vision.describe(width, height, edge)
-            images.append(LoadedImage(Image(data=source, edge=edge, tiles=tiles), text))
+            plan = self._vision.plan(width, height, self._limits, low_detail=low_detail)
+            images.append(LoadedImage(Image(data=source, edge=plan.edge, tiles=plan.tiles), plan.text))
         return images
 
     def expand_placeholders(self, text: str, images: Sequence[LoadedImage]) -> str:

@@ -1,3 +1,3 @@
-from kvbaton.multimodal.spatial import SCALE, SCHEMAS
+from kvbaton.multimodal.spatial import SCALE, SCHEMAS, read_answer, to_pixels
 
-__all__ = ["SCALE", "SCHEMAS"]
+__all__ = ["SCALE", "SCHEMAS", "read_answer", "to_pixels"]

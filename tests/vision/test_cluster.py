@@ -23,6 +23,13 @@ from tests.support.vision import (
 )
 
 HOSTED = photo(70, 50, seed=9)
+PLACES = {
+    "points": "point",
+    "boxes": "box",
+    "outlines": "outline",
+    "point_2d": "point_2d",
+    "bbox_2d": "bbox_2d",
+}
 
 
 class Host(BaseHTTPRequestHandler):
@@ -62,7 +69,7 @@ def oracle(model):
 
 @pytest.fixture(scope="module")
 def serve(model, hosts):
-    # Chunks end inside tiles, and the table of embeddings is soon full.
+    # Chunks end inside tiles.
     flags = ("--device", "cpu", "--max-num-batched-tokens", 40, "--max-num-seqs", 4, "--prefill-tp", 2)
     media = (
         "--allowed-media-domains",
@@ -162,7 +169,7 @@ def test_what_cannot_be_served_is_refused_with_its_cause(cluster, hosts):
     assert not hosts[1].asked
 
 
-@pytest.mark.parametrize("shape", ["points", "boxes", "outlines"])
+@pytest.mark.parametrize("shape", PLACES)
 def test_spatial_answers_have_their_shape_and_the_example_draws_them(cluster, shape):
     from examples.draw_answer import draw
 
@@ -175,7 +182,7 @@ def test_spatial_answers_have_their_shape_and_the_example_draws_them(cluster, sh
     [found] = json.loads(
         chat(cluster, asking("Where?", file_of(HOSTED)), **settings)[3]["choices"][0]["message"]["content"]
     )
-    assert list(found) == ["label", {"points": "point", "boxes": "box", "outlines": "outline"}[shape]]
+    assert set(found) == {"label", PLACES[shape]}
     assert draw(Image.new("RGB", (300, 300)), [found]).getchannel("R").getbbox()
 
 

@@ -15,6 +15,7 @@ from prometheus_client import Histogram
 from kvbaton.core.errors import RequestError
 from kvbaton.core.prompt_extras import ImageFile, PromptImage
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.vision import SizeLimits
 from kvbaton.multimodal import images
 from kvbaton.multimodal.images import decode, measure
 from kvbaton.multimodal.processor import ImageProcessor
@@ -92,9 +93,9 @@ def test_tiles_and_their_text_are_the_processors_for_any_size(tmp_path):
     for size in sizes:
         image, edge = photo(*size), rng.choice([40, 64, 100, 192, 255])
         expected = processor(text="<image>", images=[[image]], size={"longest_edge": edge})
-        count, text = vision.describe(*size, edge)
+        _, count, text = vision.plan(*size, SizeLimits(longest_edge=edge), low_detail=False)
         assert processor.tokenizer.encode(text) == expected.input_ids[0]
-        tiles = vision.cut(image, edge)
+        tiles = vision.cut(image, edge, count)
         assert len(tiles) == count
         np.testing.assert_allclose(
             tiles.transpose(0, 3, 1, 2) / 127.5 - 1, expected.pixel_values[0], atol=1e-6
@@ -124,7 +125,7 @@ def test_a_progressive_jpeg_that_takes_too_much_memory_is_read_at_half_its_size_
 def test_an_image_that_nobody_wants_any_more_is_not_cut(tmp_path):
     vision = Checkpoint(str(save_tiny_vision(tmp_path))).vision
     processor = ImageProcessor(vision, Histogram("cut", "", registry=None))
-    image = PromptImage(b"a", ImageFile(file_of(CLEAN), 64, 1), np.arange(16))
+    image = PromptImage(b"a", ImageFile(file_of(CLEAN), 64, 1), np.arange(16), item_tokens=16)
     with pytest.raises(RequestError, match="has ended"):
         processor.process(image, lambda: False).result()
     assert len(processor.process(image, lambda: True).result()) == 1

@@ -1,12 +1,14 @@
 from unittest.mock import Mock
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from kvbaton.models import scaling
 
 
-def test_strips_give_the_bytes_that_pillow_does(monkeypatch):
+@pytest.mark.parametrize("resampling", [Image.Resampling.LANCZOS, Image.Resampling.BICUBIC])
+def test_strips_give_the_bytes_that_pillow_does(monkeypatch, resampling):
     monkeypatch.setattr(scaling, "SHARED_PIXELS", range(1 << 24))
     monkeypatch.setattr(scaling, "STRIPS", 7)
     monkeypatch.setattr(scaling, "_in_strips", passes := Mock(wraps=scaling._in_strips))
@@ -15,6 +17,6 @@ def test_strips_give_the_bytes_that_pillow_does(monkeypatch):
     sizes += (2 ** random.uniform(0, 9, (400, 4))).astype(int).tolist()
     for width, height, *size in sizes:
         image = Image.fromarray(random.integers(0, 256, (height, width, 3), dtype=np.uint8))
-        expected = image.resize(size, Image.Resampling.LANCZOS)
-        assert scaling.scale(image, tuple(size)) == expected, (width, height, size)
+        expected = image.resize(size, resampling)
+        assert scaling.scale(image, tuple(size), resampling) == expected, (width, height, size)
     assert passes.call_count > len(sizes)
