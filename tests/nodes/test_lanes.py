@@ -31,7 +31,7 @@ def check_traffic(nodes, oracle, scale=1, **options):
     assert 0 < on_lane < nodes.metric(nodes.decoder, "prompt_tokens_total")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "ministral", "qwen3_5_text"])
 def test_chunks_forks_hits_and_preemptions_on_lanes_equal_transformers(tiny, family):
     model = tiny(family)
     with Nodes(model, prefiller=None, decode_sms=8, max_num_batched_tokens=24, num_blocks=24) as nodes:

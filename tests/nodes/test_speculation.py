@@ -18,20 +18,23 @@ from tests.support.checkpoints import EOS, GPU_SHAPE, GPU_SHAPES, random_prompt
 from tests.support.drafts import (
     FEW,
     Eagle,
+    GlmMtp,
     HeadlessEagle,
     Itself,
     Mtp,
     Ngram,
+    QwenMtp,
     Smaller,
     SpecForgeEagle,
     SpeculatorsEagle,
+    WindowDraft,
     head_logits,
     speculative_config,
 )
 from tests.support.nodes import Nodes
 from tests.support.workload import KINDS, run_mixed_workload
 
-METHODS = [Ngram, Smaller, Mtp, Eagle]
+METHODS = [Ngram, Smaller, Mtp, Eagle, QwenMtp, WindowDraft]
 
 
 def start(pair, drafts=3, more=(), **settings):
@@ -69,7 +72,8 @@ def test_each_method_draws_the_tokens_of_plain_decoding(pairs, kind):
     with start(pair, num_blocks=40, block_size=4, max_num_batched_tokens=32) as nodes:
         drafted = run(nodes)
         assert acceptance(nodes) > 0.03
-        assert nodes.metric(nodes.decoder, "num_preemptions_total") > 0
+        # With a window, fewer are admitted.
+        assert nodes.metric(nodes.decoder, "num_preemptions_total") > 0 or kind is WindowDraft
     for ours, theirs in zip(drafted, plain, strict=True):
         assert ours.error is None
         for sample, tokens in theirs.samples.items():
@@ -162,9 +166,28 @@ def test_a_heads_logits_are_those_of_its_paper_after_a_remote_prefill(pairs, kin
     assert check_head(pairs(kind), 2e-4) > 0.2
 
 
+@pytest.mark.parametrize("kind", [GlmMtp, QwenMtp])
+def test_other_families_predict_with_their_own_layer(pairs, kind):
+    assert check_head(pairs(kind, rms_norm_eps=1e-6), 2e-4, turns=1) > 0.2
+
+
+def test_a_draft_with_a_window_is_right_beyond_it(pairs):
+    with start(pairs(WindowDraft), max_num_batched_tokens=24) as nodes:
+        nodes.generate(random_prompt(70), max_tokens=41).check(pairs(WindowDraft).oracle)
+        assert acceptance(nodes) == 1
+
+
+def test_a_draft_with_recurrent_state_is_refused(tiny):
+    config = json.dumps(
+        {"model": str(tiny("qwen3_5_text")), "method": "draft_model", "num_speculative_tokens": 2}
+    )
+    with pytest.raises(StartupError, match="cannot have recurrent state"):
+        Nodes(tiny(), prefiller=None, speculative_config=config)
+
+
 @pytest.mark.parametrize("kind", [HeadlessEagle, SpecForgeEagle, SpeculatorsEagle])
 def test_eagle_heads_of_other_trainers_compute_what_their_configs_say(pairs, kind):
-    check_head(pairs(kind), 2e-4, turns=1)
+    check_head(pairs(kind, rms_norm_eps=1e-6), 2e-4, turns=1)
 
 
 def test_a_pickled_head_runs_no_code(tmp_path):

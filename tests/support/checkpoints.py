@@ -93,7 +93,22 @@ GEMMA4_EXPERTS = {
 }
 GPU_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 128}
 GPU_EXPERTS = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256}
+GPU_DELTA_NET = {
+    "head_dim": 256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "hidden_size": 256,
+}
 GPU_SHAPES = {
+    "mistral": GPU_SHAPE,
+    "mixtral": GPU_SHAPE,
+    "gpt_oss": GPU_SHAPE | {"head_dim": 64, "hidden_size": 320, "intermediate_size": 320},
+    "gemma3_text": GPU_SHAPE | {"query_pre_attn_scalar": 168},
+    "gemma4_text": GPU_SHAPE | {"head_dim": 256, "global_head_dim": 512},
+    "glm4_moe": GPU_SHAPE | GPU_EXPERTS,
+    "qwen3_next": GPU_DELTA_NET | GPU_EXPERTS | {"shared_expert_intermediate_size": 256},
+    "qwen3_5_text": GPU_DELTA_NET | {"intermediate_size": 512},
+    "qwen3_5_moe_text": GPU_DELTA_NET | GPU_EXPERTS | {"shared_expert_intermediate_size": 256},
     "qwen3_moe": GPU_SHAPE | GPU_EXPERTS,
     "deepseek_v3": GPU_EXPERTS
     | {
@@ -104,7 +119,7 @@ GPU_SHAPES = {
         "v_head_dim": 128,
     },
 }
-"""These also suit FP8, on one or two ranks."""
+"""Most of these also suit FP8, on one or two ranks."""
 
 
 def save_tiny(folder, family, seed=0, shard_size="1GB", fp8=False, gain=1.3, **config):
@@ -159,6 +174,8 @@ def store_in_fp8(folder):
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
     for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
+        if name.endswith(("in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight")):
+            continue
         tensors[name], scales = quantize(tensors[name])
         # Random blocks have much the same scale, which would hide the use of a wrong one.
         tensors[f"{name}_scale_inv"] = scales * torch.empty_like(scales).uniform_(0.6, 1.3)

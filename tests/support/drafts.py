@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from typing import ClassVar
 
 import safetensors.torch
 import torch
@@ -29,24 +30,32 @@ def _norm(x, weight):
 class Mtp:
     """DeepSeek-V3, section 2.2: a block of the model's own kind, on a projection of two normed vectors."""
 
+    family, gain_offset = "deepseek_v3", 0
+    one_layer: ClassVar = {"first_k_dense_replace": 0}
+
     def __init__(self, folder, **shape):
-        self.target = save_tiny(folder / "target", "deepseek_v3", **shape)
+        self.target = save_tiny(folder / "target", self.family, **shape)
         self.oracle = Oracle(shutil.copytree(self.target, folder / "plain"))
         block = save_tiny(
-            folder / "block", "deepseek_v3", 1, **shape | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+            folder / "block", self.family, 1, **shape | {"num_hidden_layers": 1} | self.one_layer
         )
         self._block, config = Oracle(block).model.model, self.oracle.model.config
         size, stored = config.hidden_size, safetensors.torch.load_file(block / "model.safetensors")
         self._own = {"enorm": _random(size), "hnorm": _random(size), "eh_proj": _random(size, 2 * size)}
-        added = {f"{name}.weight": tensor for name, tensor in self._own.items()}
+        added = {
+            f"{name}.weight": each - self.gain_offset * ("norm" in name) for name, each in self._own.items()
+        }
         added["shared_head.norm.weight"] = stored["model.norm.weight"]
         added |= {name.split(".", 3)[3]: tensor for name, tensor in stored.items() if ".layers." in name}
         path = self.target / "model.safetensors"
         tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
-        tensors |= {f"model.layers.{config.num_hidden_layers}.{name}": each for name, each in added.items()}
+        tensors |= {self.stored_name(name, config): each for name, each in added.items()}
         safetensors.torch.save_file(tensors, path, {"format": "pt"})
         edit_json(self.target / "config.json", lambda raw: raw.update(num_nextn_predict_layers=1))
         self.settings = {"method": "mtp"}
+
+    def stored_name(self, name, config):
+        return f"model.layers.{config.num_hidden_layers}.{name}"
 
     def states(self, tokens):
         return self.oracle.model.model(tokens[None]).last_hidden_state[0]
@@ -59,6 +68,26 @@ class Mtp:
             0, -1
         ]
         return model.lm_head(out), out
+
+
+class GlmMtp(Mtp):
+    family = "glm4_moe"
+
+
+class QwenMtp(Mtp):
+    """The same, with a layer of full attention and other names."""
+
+    family, gain_offset = "qwen3_5_moe_text", 1
+    one_layer: ClassVar = {"layer_types": ["full_attention"]}
+
+    def stored_name(self, name, config):
+        own = {
+            "enorm": "pre_fc_norm_embedding",
+            "hnorm": "pre_fc_norm_hidden",
+            "eh_proj": "fc",
+            "shared_head.norm": "norm",
+        }.get(name.removesuffix(".weight"))
+        return f"mtp.{own}.weight" if own else f"mtp.layers.0.{name}"
 
 
 class Eagle:
@@ -208,6 +237,15 @@ class Ngram(Itself):
     def __init__(self, folder, **shape):
         super().__init__(folder, **shape)
         self.settings = {"method": "ngram", "prompt_lookup_min": 1}
+
+
+class WindowDraft:
+    """Both have windows, and the draft is its target."""
+
+    def __init__(self, folder, **shape):
+        self.target = save_tiny(folder / "target", "gemma3_text", **shape)
+        self.oracle = Oracle(self.target)
+        self.settings = {"method": "draft_model", "model": str(self.target)}
 
 
 def speculative_config(pair, drafts=3, **more):
