@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.sizes import Sizes
-from kvbaton.kernels import columns
 from kvbaton.kernels.choice import choose_attention, choose_kernels, choose_recurrence
 from kvbaton.kernels.kv_interface import Rows, Span, num_tokens
 from kvbaton.models import rope
@@ -84,9 +83,6 @@ class LoadedModel(Generic[M]):
             assert rows.recent is not None
             recur = self._recurrence.begin(buffer, decodes, rows, spans, replayed)
             state = StateGroup(recur, self._layers[KvKind.STATE], list(rows.recent))
-        if self._grid_columns is not None and len(decodes):
-            shifts = rows.table[:, columns.ROPE_SHIFT].index_select(0, decodes[:, columns.ROW])
-            decodes[:, columns.POSITION].add_(shifts)
         return ForwardBatch(
             kernels=self.kernels,
             inputs=inputs,

@@ -62,7 +62,8 @@ class CpuAttention:
         row = decodes[:, columns.ROW]
         pages[row, decodes[:, columns.PAGE_INDEX]] = decodes[:, columns.PAGE_OF[kind]]
         position = (table[row, columns.LENGTH] + decodes[:, columns.OFFSET]).clamp(min=0)
-        position = decodes[:, columns.POSITION] = position.minimum(table[row, columns.LAST])
+        position = position.minimum(table[row, columns.LAST])
+        decodes[:, columns.POSITION] = position + table[row, columns.ROPE_SHIFT]
         for column, at in ((columns.TOKEN, position), (columns.NEXT_TOKEN, position + 1)):
             decodes[:, column] = table[row, columns.TOKENS + at % columns.RING].clamp(min=0)
         decodes[:, columns.SLOT_MAPPING_OF[kind]] = pages[row, position // size] * size + position % size

@@ -69,7 +69,7 @@ def complete_inputs(
     tl.store(state + PAGES + index, page)
     tl.store(entry + columns.TOKEN, tl.maximum(tl.load(ring + position % columns.RING), 0))
     tl.store(entry + columns.NEXT_TOKEN, tl.maximum(tl.load(ring + (position + 1) % columns.RING), 0))
-    tl.store(entry + columns.POSITION, position)
+    tl.store(entry + columns.POSITION, position + tl.load(state + columns.ROPE_SHIFT))
     tl.store(entry + SLOT_MAPPING, written * PAGE_SIZE + position % PAGE_SIZE)
 
     every = tl.arange(0, LANES)
