@@ -11,7 +11,7 @@ import msgspec
 from kvbaton.cli.flags import add_process_arguments, seconds
 from kvbaton.core.config import API_KEY_VARIABLE, port, positive, whole
 from kvbaton.core.errors import RequestError
-from kvbaton.models.vision import MAX_EDGE
+from kvbaton.models.vision import SizeLimits
 from kvbaton.router.api.cors import Cors
 from kvbaton.router.api.schema import parse_object
 from kvbaton.router.limits import MIN_QUEUE, QUEUED_PER_SEQUENCE, Limits
@@ -102,8 +102,9 @@ def add_front_door_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mm-processor-kwargs",
         metavar="JSON",
-        type=lambda text: _number(_variables(text), ("size", "longest_edge"), 1, MAX_EDGE),
-        help='what images are scaled to, as {"size": {"longest_edge": N}} (default: the checkpoint\'s)',
+        type=_size_limits,
+        help='what images are scaled to, as {"size": {"longest_edge": N}}, or for Qwen as '
+        '{"min_pixels": N, "max_pixels": N} (default: the checkpoint\'s)',
     )
 
     add = parser.add_argument_group("access").add_argument
@@ -167,14 +168,21 @@ def _image_limit(text: str) -> int:
     else:
         given = _variables(text)
     given = {kind: count for kind, count in given.items() if kind not in ("video", "audio")}
-    return _number(given, ("image",), 0, 1024) if given else MediaConfig.max_num_images
+    count = given.pop("image", MediaConfig.max_num_images)
+    if given or type(count) is not int or not 0 <= count <= 1024:
+        raise argparse.ArgumentTypeError("must set only image, to an integer from 0 to 1024")
+    return count
 
 
-def _number(value: Any, keys: tuple[str, ...], low: int, high: int) -> int:
-    for key in keys:
-        value = value[key] if isinstance(value, dict) and list(value) == [key] else None
-    if type(value) is not int or not low <= value <= high:
-        raise argparse.ArgumentTypeError(
-            f"must set only {'.'.join(keys)}, to an integer from {low} to {high}"
-        )
-    return value
+def _size_limits(text: str) -> SizeLimits:
+    """What range they may have is for the model's family to say."""
+    given = _variables(text)
+    size = given.pop("size", {})
+    names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    if isinstance(size, dict) and given.keys() <= names.keys() and size.keys() <= set(names.values()):
+        size |= {names[key]: value for key, value in given.items()}
+        if all(type(value) is int and value > 0 for value in size.values()):
+            return SizeLimits(**size)
+    raise argparse.ArgumentTypeError(
+        "must set only size.shortest_edge, size.longest_edge, min_pixels or max_pixels, to positive integers"
+    )

@@ -69,7 +69,7 @@ LACKING = (
     # Logs, and what is always so. A request that needs more than there is gets a 400.
     | _needless(0, "enable-reasoning enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none")
     | _needless(0, "disable-fastapi-docs enable-server-load-tracking enable-log-outputs log-error-stack")
-    | _needless(0, "enable-mfu-metrics kv-cache-metrics aggregate-engine-logging language-model-only")
+    | _needless(0, "enable-mfu-metrics kv-cache-metrics aggregate-engine-logging")
     | _needless(1, "uvicorn-log-level max-log-len disable-access-log-for-endpoints collect-detailed-traces")
     | _needless(1, "profiler-config max-logprobs allowed-local-media-path")
     # Only a router draws seeds, and only nodes read weights.

@@ -29,6 +29,7 @@ LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed
 CHECKPOINT_FLAGS = (
     *("revision", "download_dir", "hf_overrides", "rope_scaling", "rope_theta", "quantization", "tokenizer"),
     *("tokenizer_revision", "generation_config", "override_generation_config", "logprobs_mode"),
+    "language_model_only",
 )
 """They decide what the model is and what a request to it means, so routers take them too."""
 SWITCH_SECONDS = 0.0002
@@ -119,6 +120,7 @@ class NodeConfig:
     quantization: str | None = _flag(
         None, "fp8, to insist on what the checkpoint says anyway", type=_quantization, metavar="fp8"
     )
+    language_model_only: bool = _flag(False, "serve the text of a Qwen model, and load no vision encoder")
     tokenizer: str | None = _flag(
         None, "a name or folder whose tokenizer and chat template replace the model's", metavar="NAME"
     )

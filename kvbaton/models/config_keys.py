@@ -29,6 +29,7 @@ HARMLESS = (
         transformers_version transformers.js_config auto_map name_or_path tokenizer_class is_llama_config
         unsloth_version unsloth_fixed pretraining_tp ep_size use_cache torchscript use_bfloat16 return_dict
         chunk_size_feed_forward output_attentions output_hidden_states output_router_logits
+        language_model_only
     """)
     # Training.
     | words("""

@@ -29,6 +29,8 @@ class Overrides:
             config["rope_scaling"] = json.loads(settings.rope_scaling)
         if settings.rope_theta:
             config["rope_theta"] = settings.rope_theta
+        if settings.language_model_only:
+            config["language_model_only"] = True
         return cls(
             download_dir=settings.download_dir,
             tokenizer=settings.tokenizer,

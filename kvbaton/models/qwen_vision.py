@@ -40,7 +40,7 @@ USUAL = {
     "image_std": [0.5] * 3,
 }
 KEYS = words("""
-    architectures model_type text_config vision_config language_model_only eos_token_id image_token_id
+    architectures model_type text_config vision_config eos_token_id image_token_id
     video_token_id vision_start_token_id vision_end_token_id
 """)
 SHAPE = {

@@ -146,5 +146,5 @@ def _find_root(weights: Weights) -> str:
             return root
     raise StartupError(
         f"config.json describes a vision encoder, but the checkpoint has no tensors under {ROOTS[0]}; "
-        """pass --hf-overrides '{"language_model_only": true}' to serve its text alone"""
+        "pass --language-model-only to serve its text alone"
     )

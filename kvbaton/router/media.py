@@ -27,7 +27,7 @@ MAX_URL = 64 << 10
 class MediaConfig:
     hosts: Sequence[str] = ()
     max_num_images: int = 16
-    edge: int | None = None
+    size: SizeLimits | None = None
 
 
 class LoadedImage(NamedTuple):
@@ -44,7 +44,7 @@ class ImageReader:
     def __init__(self, vision: Vision | None, config: MediaConfig) -> None:
         self._vision = vision
         self._config = config
-        self._limits = vision.limits(SizeLimits(longest_edge=config.edge)) if vision else SizeLimits()
+        self._limits = vision.limits(config.size or SizeLimits()) if vision else SizeLimits()
 
     def check(self, inputs: Sequence[ImageInput], fetched: Mapping[str, bytes]) -> None:
         if not self._vision:

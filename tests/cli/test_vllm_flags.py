@@ -72,6 +72,11 @@ def test_every_form_of_the_limit_on_images(limit):
     assert read(f"serve m --limit-mm-per-prompt{limit}").limit_mm_per_prompt == 2
 
 
+@pytest.mark.parametrize("size", [".max_pixels 9", ".size.longest_edge 9", """ '{"max_pixels": 9}'"""])
+def test_every_form_of_the_limit_on_an_images_size(size):
+    assert read(f"serve m --mm-processor-kwargs{size}").mm_processor_kwargs == (None, 9)
+
+
 def test_one_note_names_the_flags_without_effect(caplog):
     with caplog.at_level(logging.INFO, "kvbaton"):
         log_needless(read("decoder --swap-space 4 m --trust-remote-code -O2 --seed 1"))

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import transformers
 
+from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError, StartupError
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.overrides import Overrides
@@ -120,9 +121,9 @@ def test_a_checkpoint_without_its_encoder_or_its_processor_serves_text(model, tm
     tensors = safetensors.torch.load_file(model / "model.safetensors")
     text = {name: each for name, each in tensors.items() if "visual" not in name}
     safetensors.torch.save_file(text, folder / "model.safetensors")
-    with pytest.raises(StartupError, match="language_model_only"):
+    with pytest.raises(StartupError, match="--language-model-only"):
         Nodes(folder, prefiller=None)
-    assert not Checkpoint(str(folder), overrides=Overrides(config={"language_model_only": True})).vision
+    assert not Checkpoint.of(NodeConfig(model=str(folder), language_model_only=True)).vision
 
     (folder / "preprocessor_config.json").unlink()
     with Nodes(folder, prefiller=None) as nodes:

@@ -23,7 +23,7 @@ def oracle(model):
 
 @pytest.fixture(scope="module")
 def serve(model):
-    with Process("serve", model, *FLAGS, "--prefill-tp", 2) as serve:
+    with Process("serve", model, *FLAGS, "--prefill-tp", 2, "--mm-processor-kwargs.min_pixels", 256) as serve:
         yield serve
 
 
