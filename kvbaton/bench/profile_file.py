@@ -66,7 +66,8 @@ class Profile(msgspec.Struct, frozen=True, rename={"max_num_seqs": "seats"}):
 
 def shape_of(model: ModelConfig) -> str:
     """Enough to tell that a profile is another model's."""
-    return f"{model.family}, {model.layers} layers of {model.hidden_size}{', FP8' if model.fp8 else ''}"
+    kind = f", {model.quantization.kind.upper()}" if model.quantization else ""
+    return f"{model.family}, {model.layers} layers of {model.hidden_size}{kind}"
 
 
 class StepTimes:

@@ -73,9 +73,17 @@ port = flag_type(
     int, "a port from 0 (any free one) to 65535", lambda text: text.isdecimal() and int(text) <= 65535
 )
 json_object = flag_type(str, "a JSON object", lambda text: msgspec.json.decode(text, type=dict) is not None)
-_quantization = flag_type(
-    str, "fp8, since the only quantized weights that run here are FP8 in blocks of 128 x 128", "fp8".__eq__
-)
+QUANTIZATIONS = {
+    **dict.fromkeys(("fp8", "fp8_per_block"), ("fp8",)),
+    **dict.fromkeys(("awq", "auto_awq", "awq_marlin"), ("awq",)),
+    **dict.fromkeys(("gptq", "auto_gptq", "gptq_marlin"), ("gptq",)),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
+    "moe_wna16": ("awq", "gptq"),
+    "compressed-tensors": ("compressed-tensors",),
+    "modelopt": ("modelopt",),
+}
+"""vLLM's names, and the formats that each stands for."""
+_quantization = flag_type(str, f"one of {', '.join(QUANTIZATIONS)}", QUANTIZATIONS.__contains__)
 _theta = flag_type(float, "a number above 0", lambda text: 0 < float(text) < math.inf)
 
 
@@ -118,7 +126,10 @@ class NodeConfig:
     rope_scaling: str | None = _flag(None, "that key of --hf-overrides", type=json_object, metavar="JSON")
     rope_theta: float | None = _flag(None, "that key of --hf-overrides", type=_theta, metavar="N")
     quantization: str | None = _flag(
-        None, "fp8, to insist on what the checkpoint says anyway", type=_quantization, metavar="fp8"
+        None,
+        "fp8 quantizes 16-bit weights as they load; any other name must be the checkpoint's format",
+        type=_quantization,
+        metavar="NAME",
     )
     language_model_only: bool = _flag(False, "serve the text of a Qwen model, and load no vision encoder")
     tokenizer: str | None = _flag(

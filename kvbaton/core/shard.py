@@ -43,6 +43,18 @@ class Section(Piece):
 
 
 @dataclass(frozen=True)
+class Grains(Piece):
+    """A piece that begins at a multiple of `grain`, and is as even with the others as that allows."""
+
+    grain: int
+
+    def of(self, size: int) -> range:
+        total = -(-size // self.grain)
+        start, stop = (index * total // self.count * self.grain for index in (self.index, self.index + 1))
+        return range(size)[start:stop]
+
+
+@dataclass(frozen=True)
 class Shard:
     """A node has `dp` DP ranks of `tp` ranks each. A request lives in one DP rank; experts span them all."""
 

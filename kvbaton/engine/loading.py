@@ -129,7 +129,9 @@ class RankWeights:
         if draft:
             parts.draft, parts.shares["draft"] = draft.load(model, source, collectives, dtype, device)
         if checkpoint.vision:
-            weights = Weights(source, collectives.shard, checkpoint.config.fp8, dtype, device, "model.")
+            weights = Weights(
+                source, collectives.shard, checkpoint.config.quantization, dtype, device, "model."
+            )
             parts.encoder = checkpoint.vision.encoder(weights)
             parts.shares["encoder"] = int(weights.fingerprint)
         return parts
@@ -171,7 +173,8 @@ def _differences(served: ModelConfig, new: ModelConfig) -> Iterable[str]:
 
 
 def _check_gpu(models: list[ModelConfig], device: torch.device) -> None:
-    if any(each.fp8 for each in models) and torch.cuda.get_device_capability(device) < (8, 9):
+    has_fp8 = any(each.quantization and each.quantization.kind == "fp8" for each in models)
+    if has_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartupError("FP8 weights need a GPU of compute capability 8.9; use another checkpoint")
 
 

@@ -29,6 +29,28 @@ class Matrix:
         return self.values.shape
 
 
+@dataclass(frozen=True, kw_only=True)
+class Packed(Matrix):
+    """Weights of four bits, which are never on a CPU. `packing.py` lays out their values and scales."""
+
+    group: int
+    """The inputs that share a scale."""
+    offsets: Tensor | None = None
+
+    @property
+    def is_fp8(self) -> bool:
+        return False
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, strips, words = self.values.shape
+        return *stack, 16 * strips, words // 4
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Activations in FP8, on their way to a projection with FP8 weights. Further rows are padding."""

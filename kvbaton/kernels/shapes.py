@@ -6,6 +6,10 @@ from kvbaton.core.errors import StartupError
 
 FP8_BLOCK = 128
 """FP8 weights have a scale for each square of this size, and FP8 activations for this many of a token's."""
+MXFP4_GROUP = 32
+"""The inputs that share an exponent."""
+PACKED_BLOCK = 64
+"""On a GPU, a matrix in four bits has a multiple of this many inputs."""
 MLA_NORM_EPS = 1e-6
 """DeepSeek's norms inside attention do not follow `rms_norm_eps`."""
 EXPANSION_BYTES = 1 << 29

@@ -10,7 +10,7 @@ from kvbaton.kernels.shapes import MLA_NORM_EPS
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.linear import column_parallel, row_parallel
 from kvbaton.models.model import ForwardBatch
-from kvbaton.models.weights import OUTPUTS, Weights, dequantize
+from kvbaton.models.weights import OUTPUTS, Weights
 
 
 class Gqa:
@@ -117,8 +117,9 @@ class Mla:
         self.kv_norm = weights.take(f"{prefix}.kv_a_layernorm.weight", mla.kv_lora_rank)
         dims = [mla.qk_nope_head_dim, mla.v_head_dim]
         up_size = num_heads * sum(dims)
-        up = weights.matrix(f"{prefix}.kv_b_proj.weight", up_size, mla.kv_lora_rank, own_heads, OUTPUTS)
-        self.k_up, self.v_up = dequantize(up, weights.dtype).unflatten(0, (-1, sum(dims))).split(dims, 1)
+        stored = weights.find(f"{prefix}.kv_b_proj.weight", up_size, mla.kv_lora_rank, own_heads, OUTPUTS)
+        up = weights.read(stored).widened(weights.dtype).contiguous()
+        self.k_up, self.v_up = up.unflatten(0, (-1, sum(dims))).split(dims, 1)
         self.out = row_parallel(weights, f"{prefix}.o_proj", num_heads * mla.v_head_dim, config.hidden_size)
 
     @property

@@ -15,6 +15,7 @@ from kvbaton.core.sampling import NEUTRAL, PENALTIES, Admission
 from kvbaton.models.config import ModelConfig
 from kvbaton.models.config_keys import unread_generation_keys, unread_transformer_keys
 from kvbaton.models.overrides import Overrides, key_names, override_config
+from kvbaton.models.quant.registry import find_quantization
 from kvbaton.models.registry import find_family, find_vision, language_config
 from kvbaton.wire.v1 import generation_pb2
 
@@ -25,7 +26,6 @@ CHOSEN_DEFAULTS = (*SAMPLING_DEFAULTS, *PENALTIES, "max_new_tokens")
 GENERATION = "generation_config.json"
 TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "chat_template.jinja", "additional_chat_templates/")
 """What their names begin with."""
-MODELOPT = "hf_quant_config.json"
 log = logging.getLogger(__name__)
 
 
@@ -71,20 +71,9 @@ class Folder:
         has_safetensors = any(self.folder.glob("model*.safetensors"))
         self.pickled = pickled and not has_safetensors and (self.folder / PICKLE).is_file()
 
-    def refuse_other_formats(self, fp8: bool) -> None:
-        """Some quantizers name their format only in a file of their own."""
-        modelopt = self.read_json(MODELOPT).get("quantization")
-        name = modelopt.get("quant_algo") if isinstance(modelopt, dict) else None
-        formats = {MODELOPT: None if fp8 and str(name).startswith("FP8") else name}
-        if not fp8:
-            formats["quantize_config.json"] = self.read_json("quantize_config.json").get("bits") and "GPTQ"
-            formats["quant_config.json"] = self.read_json("quant_config.json").get("w_bit") and "AWQ"
-        for file, name in formats.items():
-            if name:
-                raise StartupError(
-                    f"{file} says that the weights are quantized as {name!r:.40}; "
-                    "kvbaton supports only FP8 in blocks of 128 x 128"
-                )
+    def with_quantization(self, config: ModelConfig, flag: str | None = None) -> ModelConfig:
+        """As its other files and `--quantization` say."""
+        return replace(config, quantization=find_quantization(config.quantization, self.read_json, flag))
 
     def path_of(self, name: str) -> Path:
         return self.folder / name
@@ -156,7 +145,7 @@ class Checkpoint(Folder):
         try:
             self.vision = find_vision(self.read_json)
             raw = self.vision.text_config if self.vision else language_config(self.read_json("config.json"))
-            self.config = ModelConfig.parse(raw)
+            self.config = self.with_quantization(ModelConfig.parse(raw), overrides.quantization)
             self.unread_keys = unread_transformer_keys(raw, find_family(self.config.family))
         except (StartupError, AttributeError, LookupError, TypeError, ValueError) as error:
             cause = str(error)
@@ -165,12 +154,6 @@ class Checkpoint(Folder):
             if overrides.config:
                 cause = f"with --hf-overrides {json.dumps(overrides.config):.300}: {cause}"
             raise StartupError(cause) from error
-        self.refuse_other_formats(self.config.fp8)
-        if overrides.quantization and not self.config.fp8:
-            raise StartupError(
-                f"--quantization fp8: {model} is not quantized, and weights are not quantized as they load; "
-                "use an FP8 checkpoint, or leave the flag out"
-            )
         self.unread_keys += self.vision.unread_keys if self.vision else []
         self._refuse_unread_overrides()
         if weights:

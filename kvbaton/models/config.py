@@ -18,6 +18,7 @@ from kvbaton.kernels.shapes import (
     MoeConfig,
 )
 from kvbaton.models.digest import config_digest
+from kvbaton.models.quant.scheme import PER_BLOCK, Quantization
 from kvbaton.models.registry import find_family
 
 
@@ -51,7 +52,7 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     dtype: str
-    fp8: bool
+    quantization: Quantization | None
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool = False
@@ -228,8 +229,9 @@ class ModelConfig:
     def _check_cut(
         self, what: str, width: int, ranks: int, way_out: str = "choose another tensor-parallel size"
     ) -> None:
-        if ranks > 1 and width % (ranks * (FP8_BLOCK if self.fp8 else 1)):
-            pieces = f"whole FP8 blocks of {FP8_BLOCK}" if self.fp8 else "equal pieces"
+        has_blocks = self.quantization and self.quantization.block == PER_BLOCK
+        if ranks > 1 and width % (ranks * (FP8_BLOCK if has_blocks else 1)):
+            pieces = f"whole FP8 blocks of {FP8_BLOCK}" if has_blocks else "equal pieces"
             raise StartupError(
                 f"{what} of width {width} does not split over {ranks} ranks in {pieces}; {way_out}"
             )

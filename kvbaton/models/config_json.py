@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from kvbaton.core.errors import StartupError
-from kvbaton.kernels.shapes import FP8_BLOCK
 from kvbaton.models.config import ModelConfig, WindowConfig
+from kvbaton.models.quant.registry import parse_quantization
 
 Json = dict[str, Any]
-BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK] * 2, "activation_scheme": "dynamic"}
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -58,7 +57,7 @@ def read_transformer(
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
-        fp8=bool(raw.get("quantization_config")),
+        quantization=parse_quantization(raw.get("quantization_config")),
         qkv_bias=bool(raw.get("attention_bias")),
         output_bias=bool(raw.get("attention_bias")),
     )
@@ -102,12 +101,9 @@ def require(raw: Json, **supported: object) -> None:
 
 def _refuse_unsupported(raw: Json, layer_types: Collection[str]) -> None:
     """Ignoring any of these would give wrong answers."""
-    quantization = raw.get("quantization_config")
-    if quantization and any(quantization.get(key) != value for key, value in BLOCK_FP8.items()):
-        raise _unsupported("quantized weights other than FP8 in blocks of 128 x 128 (quantization_config)")
     for key in ("compression_config", "quantization"):
         if raw.get(key):
-            raise _unsupported(f"quantized weights other than FP8 in blocks of 128 x 128 ({key})")
+            raise _unsupported(f"quantized weights that are described by {key}")
     for kind in raw.get("layer_types") or ["sliding_attention"] * bool(raw.get("use_sliding_window")):
         if kind not in ("full_attention", *layer_types):
             raise _unsupported(f"layers of the type {kind!r:.60} in this architecture")

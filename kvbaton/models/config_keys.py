@@ -7,6 +7,7 @@ kvbaton assumes. Every other one is named in a warning, so that no model is chan
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from kvbaton.models.quant.registry import FORMATS, method_of
 from kvbaton.models.registry import TextFamily
 
 Json = dict[str, Any]
@@ -67,9 +68,7 @@ ROPE_SHARED = words("""
     mrope_interleaved
 """)
 """The last two count only for images."""
-QUANTIZATION_READ = words("""
-    quant_method weight_block_size activation_scheme modules_to_not_convert ignored_layers dequantize
-""")
+QUANTIZATION_SHARED = words("quant_method modules_to_not_convert")
 """Which projections are left out shows in the tensors themselves."""
 GENERATION_HARMLESS = words("""
     eos_token_id bos_token_id pad_token_id decoder_start_token_id transformers_version use_cache
@@ -118,10 +117,11 @@ def unread_transformer_keys(raw: Json, family: TextFamily, read: Collection[str]
         found += unread_keys(
             rope, ROPE_SHARED | ROPE_READ[kind], {"factor": 1, "extrapolation_factor": 1}, f"{name}."
         )
-    usual = {"fmt": "e4m3", "scale_fmt": "float"}
-    return found + unread_keys(
-        raw.get("quantization_config") or {}, QUANTIZATION_READ, usual, "quantization_config."
-    )
+    if quantization := raw.get("quantization_config"):
+        known = QUANTIZATION_SHARED | FORMATS[method_of(quantization)].KEYS
+        usual = {"scale_fmt": "float", "weight_per_tensor": False, "act_per_tensor": False}
+        found += unread_keys(quantization, known, usual, "quantization_config.")
+    return found
 
 
 def unread_generation_keys(raw: Json, read: Collection[str]) -> list[str]:

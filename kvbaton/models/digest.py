@@ -6,6 +6,8 @@ from typing import Any
 
 import xxhash
 
+from kvbaton.models.quant.scheme import BLOCK_FP8
+
 FIRST_RELEASE_NAMES = {
     "intermediate_size": "mlp_size",
     "num_heads": "heads",
@@ -37,6 +39,10 @@ def _hashed(config: Any) -> dict[str, Any]:
     hashed = {}
     for field in fields(config):
         value = getattr(config, field.name)
+        if field.name == "quantization":  # The first release had one format, and a flag for it.
+            hashed["fp8"] = value == BLOCK_FP8
+            if value in (None, BLOCK_FP8):
+                continue
         if field.name in ALWAYS_HASHED or value != field.default:
             key = FIRST_RELEASE_NAMES.get(field.name, field.name)
             hashed[key] = _hashed(value) if is_dataclass(value) else value

@@ -108,7 +108,7 @@ class _Packing:
     def __init__(self, batch: ForwardBatch, x: Tensor, experts: Experts, choices: Choices | None) -> None:
         self._slab = max(batch.dp_max_tokens, SMALLEST_SLAB)
         self._dtype = x.dtype
-        self._fp8 = experts.gate_up.scales is not None
+        self._fp8 = experts.gate_up.is_fp8
         # The router needs a token in 16 bits, so the choices of one in FP8 must go with it.
         self.choices = choices or (batch.kernels.choose_experts(x, experts) if self._fp8 else None)
         self._parts = [x]

@@ -12,7 +12,7 @@ from kvbaton.core.shard import Piece
 from kvbaton.kernels.interface import Activations, LoraB, Matrix
 from kvbaton.kernels.shapes import Activation
 from kvbaton.models.model import ForwardBatch
-from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, join, piece_slice
+from kvbaton.models.weights import INPUTS, OUTPUTS, Weights, piece_slice
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Linear:
     parts: list[Part]
     lora_b: LoraB | None = None
     lora_a: Matrix | None = None
-    """Only beside FP8 weights. Otherwise the adapters' A are further rows of `weight`."""
+    """Only beside quantized weights. Otherwise the adapters' A are further rows of `weight`."""
 
     @property
     def takes_fp8(self) -> bool:
         """Whether its input may be quantized already. Adapters need theirs in 16 bits."""
-        return self.weight.scales is not None and not self.lora_b
+        return self.weight.is_fp8 and not self.lora_b
 
     def __call__(self, batch: ForwardBatch, x: Activations) -> Tensor:
         y = batch.kernels.linear(x, self.weight, self.bias)
@@ -58,7 +58,7 @@ class Linear:
     def make_room(self, num_slots: int, rank: int, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
         """For adapters: returns each part's A [LoRA slot x rank, input] and B [output, LoRA slot x rank].
         The A ride along in the projection's GEMM, which saves a kernel."""
-        values = self.weight.values
+        values, (n, k) = self.weight.values, self.weight.shape
         sizes = [part.outputs.stop - part.outputs.start for part in self.parts]
         width = -(-num_slots * rank // 16) * 16
         num_rows = len(sizes) * width
@@ -66,8 +66,8 @@ class Linear:
             self.weight = Matrix(functional.pad(values, (0, 0, 0, num_rows)))
             self.bias = None if self.bias is None else functional.pad(self.bias, (0, num_rows))
         else:
-            self.lora_a = Matrix(values.new_zeros(num_rows, values.shape[1], dtype=dtype))
-        self.lora_b = LoraB(values.new_zeros(len(values), width, dtype=dtype), sizes, rank)
+            self.lora_a = Matrix(values.new_zeros(num_rows, k, dtype=dtype))
+        self.lora_b = LoraB(values.new_zeros(n, width, dtype=dtype), sizes, rank)
         a = (self.lora_a or self.weight).values[-num_rows:]
         return list(zip(a.split(width), self.lora_b.values.split(sizes), strict=True))
 
@@ -85,10 +85,11 @@ def fused_projections(
 ) -> Linear:
     """The same, where a projection may come in several pieces."""
     named = [(f"{prefix}.{name}", size, piece) for name, size, piece in outputs]
-    each = [weights.matrix(f"{name}.weight", size, input_size, piece, OUTPUTS) for name, size, piece in named]
+    stored = [weights.find(f"{name}.weight", size, input_size, piece, OUTPUTS) for name, size, piece in named]
     biases = [weights.take(f"{name}.bias", size, piece=piece) for name, size, piece in named if bias]
     parts = [Part(name, piece_slice(piece, size), slice(0, input_size)) for name, size, piece in named]
-    return Linear(join(each, weights.dtype), torch.cat(biases) if bias else None, parts)
+    weight = weights.join([weights.read(each) for each in stored])
+    return Linear(weight, torch.cat(biases) if bias else None, parts)
 
 
 def row_parallel(weights: Weights, name: str, input_size: int, size: int, bias: bool = False) -> Linear:

@@ -24,6 +24,6 @@ def read_model(
     """As `load_model`, with the tensors of `source`."""
     config = checkpoint.config
     config.check_split(collectives.shard)
-    root = find_root(source)
-    weights = Weights(Reported(source, config.layers), collectives.shard, config.fp8, dtype, device, root)
+    reported = Reported(source, config.layers)
+    weights = Weights(reported, collectives.shard, config.quantization, dtype, device, find_root(source))
     return Transformer(config, weights, collectives), int(weights.fingerprint)

@@ -34,10 +34,10 @@ class Moe:
 
     def __init__(self, config: ModelConfig, weights: Weights, prefix: str, names: ExpertNames) -> None:
         self.experts = load_experts(config, weights, prefix, names)
-        shared_size = self.experts.config.shared_size
+        shared_size = 0 if self.experts.has_shared else self.experts.config.shared_size
         self.shared = Mlp(config, weights, f"{prefix}.{names.shared}", shared_size) if shared_size else None
         self.shared_gate = None
-        if names.shared_gate:
+        if self.shared and names.shared_gate:
             self.shared_gate = Matrix(
                 weights.take(f"{prefix}.{names.shared_gate}.weight", 1, config.hidden_size)
             )

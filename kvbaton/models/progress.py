@@ -4,6 +4,7 @@ import logging
 import re
 import time
 
+import torch
 from torch import Tensor
 
 from kvbaton.models.sources import Source
@@ -19,6 +20,7 @@ class Reported:
 
     def __init__(self, source: Source, layers: int) -> None:
         self.device = source.device
+        self.is_random = source.is_random
         self._source = source
         self._num_layers = layers
         self._layer = self._bytes = 0
@@ -27,8 +29,13 @@ class Reported:
     def __contains__(self, name: str) -> bool:
         return name in self._source
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
-        tensor = self._source.read(name, shape, part, fp8)
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._source.shape_of(name)
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], dtype: torch.dtype | None
+    ) -> Tensor:
+        tensor = self._source.read(name, shape, part, dtype)
         self._bytes += tensor.nbytes
         before = self._layer
         if layer := _LAYER.search(name):

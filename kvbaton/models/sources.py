@@ -16,23 +16,31 @@ from kvbaton.core.errors import StartupError
 from kvbaton.models.checkpoint import PICKLE, Folder
 
 INDEX = "model.safetensors.index.json"
-SCALES = "_scale_inv"
-"""After the name of an FP8 matrix, the name of its scales."""
 FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
-DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn}
+DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32, "U8": torch.uint8}
 
 
 class Source(Protocol):
+    is_random: bool
+    """Then it makes any tensor that is asked for, though it contains none."""
+
     @property
     def device(self) -> torch.device: ...
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
-        """A contiguous copy of a part of a tensor, on the device and in the dtype that it is stored in."""
+    def shape_of(self, name: str) -> tuple[int, ...] | None: ...
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], dtype: torch.dtype | None
+    ) -> Tensor:
+        """A contiguous copy of a part of a tensor, on the device and in the dtype that it is stored in.
+        That must be `dtype`, or without one, a float of 16 bits or more."""
 
 
 class Files:
+    is_random = False
+
     def __init__(self, checkpoint: Folder, device: torch.device) -> None:
         self._folder = checkpoint.folder
         self.device = device
@@ -56,18 +64,23 @@ class Files:
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._shards[name].get_slice(name).get_shape()) if name in self else None
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], dtype: torch.dtype | None
+    ) -> Tensor:
         if name not in self:
             raise StartupError(f"the tensor {name} is missing from the checkpoint in {self._folder}")
         stored = self._shards[name].get_slice(name)
         _check_shape(name, stored.get_shape(), shape)
-        dtype = stored.get_dtype()
-        if fp8 and dtype != "F8_E4M3":
-            raise StartupError(f"the tensor {name} has scales, but is {dtype} and not FP8")
-        if not fp8 and dtype not in FLOATS and name.endswith(("weight", "bias")):
+        found = stored.get_dtype()
+        if dtype and DTYPES.get(found) != dtype:
+            raise StartupError(f"the tensor {name} is {found}, but its quantization_config implies {dtype}")
+        if not dtype and found not in FLOATS and name != "d2t":
             raise StartupError(
-                f"the tensor {name} is quantized ({dtype}); kvbaton supports only FP8 projections, "
-                f"with {name}{SCALES} and a quantization_config"
+                f"the tensor {name} is quantized ({found}), but lacks the scales of a quantization_config "
+                "that kvbaton supports"
             )
         return self._copy(name, stored, part)
 
@@ -76,7 +89,7 @@ class Files:
 
     def _copy(self, name: str, stored: Any, part: tuple[slice, ...]) -> Tensor:
         """The original maps a file, which could change under a running node."""
-        return stored[part].to(self.device, copy=True, memory_format=torch.contiguous_format)
+        return stored[part or ...].to(self.device, copy=True, memory_format=torch.contiguous_format)
 
 
 class LiveFiles(Files):
@@ -101,8 +114,8 @@ class LiveFiles(Files):
         path, start = self._starts[name]
         if not (dtype := DTYPES.get(stored.get_dtype())):
             raise StartupError(f"the tensor {name} is {stored.get_dtype()}, which kvbaton does not read")
-        num_rows, *row_shape = stored.get_shape()
-        rows = range(num_rows)[part[0]]
+        num_rows, *row_shape = stored.get_shape() or [1]
+        rows = range(num_rows)[part[0] if part else slice(None)]
         row_bytes = math.prod(row_shape) * dtype.itemsize
         data = np.fromfile(path, np.uint8, len(rows) * row_bytes, offset=start + rows.start * row_bytes)
         if _version(path) != self._versions[path]:
@@ -113,6 +126,8 @@ class LiveFiles(Files):
 
 class Pickle:
     """How EAGLE's authors publish their heads. Only tensors are unpickled, never code."""
+
+    is_random = False
 
     def __init__(self, checkpoint: Folder, device: torch.device) -> None:
         self._path = checkpoint.folder / PICKLE
@@ -126,7 +141,12 @@ class Pickle:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._tensors[name].shape) if name in self else None
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], dtype: torch.dtype | None
+    ) -> Tensor:
         if name not in self:
             raise StartupError(f"the tensor {name} is missing from {self._path}")
         stored = self._tensors[name].detach()
@@ -138,6 +158,7 @@ class Dummies:
     """The same in every process on one kind of device, however the model is split."""
 
     FP8_SPREAD = 32.0
+    is_random = True
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
@@ -145,20 +166,38 @@ class Dummies:
         self._generator = torch.Generator(device)
 
     def __contains__(self, name: str) -> bool:
-        return name.endswith(SCALES)
+        return False
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], fp8: bool) -> Tensor:
+    def shape_of(self, name: str) -> None:
+        return None
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], dtype: torch.dtype | None
+    ) -> Tensor:
         if name == "d2t":  # A draft head's vocabulary: the target's first tokens.
             return torch.zeros(shape, dtype=torch.int64, device=self.device)
+        seed = xxhash.xxh3_64_intdigest(name.encode())
+        if ".experts." in name and len(shape) > 2:  # They are read one at a time.
+            seed, shape, part = seed ^ part[0].start, (1, *shape[1:]), (slice(None), *part[1:])
+        self._generator.manual_seed(seed)
+        piece = self._draw(name, shape, dtype)[part]
+        return piece.to(
+            dtype or self._dtype, copy=piece.shape != shape, memory_format=torch.contiguous_format
+        )
+
+    def _draw(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        if dtype and not dtype.is_floating_point:
+            # MXFP4's exponents, or else codes.
+            low, high = (
+                (118, 121) if name.endswith("_scales") else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            )
+            return torch.randint(low, high, shape, generator=self._generator, dtype=dtype, device=self.device)
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        spread = self.FP8_SPREAD if fp8 else 0.02
-        if name.endswith(SCALES):
+        spread = self.FP8_SPREAD if dtype else 0.02
+        if name.endswith(("_scale_inv", "weight_scale", "proj_scale", ".scales")):
             mean, spread = spread / self.FP8_SPREAD, 0.1 * spread / self.FP8_SPREAD
-        self._generator.manual_seed(xxhash.xxh3_64_intdigest(name.encode()))
         whole = torch.empty(shape, dtype=self._dtype, device=self.device)
-        piece = whole.normal_(mean, spread, generator=self._generator)[part]
-        dtype = torch.float8_e4m3fn if fp8 else self._dtype
-        return piece.to(dtype, copy=piece.shape != shape, memory_format=torch.contiguous_format)
+        return whole.normal_(mean, spread, generator=self._generator)
 
 
 def open_source(folder: Folder, dtype: torch.dtype, device: torch.device, dummy: bool) -> Source:

@@ -33,8 +33,9 @@ class DraftLoader:
         self._raw = language_config(self._folder.read_json("config.json"))
         try:
             self.config = self._parse(target.config, shard)
+            if own:
+                self.config = self._folder.with_quantization(self.config)
             self.config.check_split(shard)
-            self._folder.refuse_other_formats(self.config.fp8)
         except StartupError as error:
             raise StartupError(f"--speculative-config: {error}") from error
         if own and not shard.rank:
@@ -54,7 +55,7 @@ class DraftLoader:
         """As `load_model`."""
         config = self.config
         source = open_source(self._folder, dtype, device, self._dummy) if self.is_separate else target_source
-        weights = Weights(source, collectives.shard, config.fp8, dtype, device, find_root(source))
+        weights = Weights(source, collectives.shard, config.quantization, dtype, device, find_root(source))
         model: Transformer
         if self._method == "mtp":
             model = NextTokenHead(config, weights, collectives, target)

@@ -9,13 +9,24 @@ from tests.support.oracle import Oracle
 CUT = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 CUT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512}
 CUT |= {"num_experts": 16, "n_routed_experts": 16, "moe_intermediate_size": 128, "q_lora_rank": 128}
+CUT |= {"num_local_experts": 8, "shared_expert_intermediate_size": 128}
+CUT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
+
+def cut(config):
+    config = {key: CUT.get(key, value) for key, value in config.items()}
+    if "text_config" in config:
+        config["text_config"] = cut(config["text_config"])
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][2:4]
+    return config
 
 
 @pytest.mark.parametrize("name", write_shape.SHAPES)
 def test_kvbaton_and_transformers_load_the_same_weights(name, tmp_path, monkeypatch):
     if name == "8b":  # The oracle reads FP8 from a single file only.
         monkeypatch.setattr(write_shape, "FILE_BYTES", 200_000)
-    write_shape.write({key: CUT.get(key, value) for key, value in write_shape.SHAPES[name].items()}, tmp_path)
+    write_shape.write(cut(write_shape.SHAPES[name]), tmp_path)
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (name == "8b")
     with Nodes(tmp_path) as nodes:
         [reply] = nodes.finish(nodes.submit(random_prompt(70), max_tokens=3))
@@ -25,7 +36,7 @@ def test_kvbaton_and_transformers_load_the_same_weights(name, tmp_path, monkeypa
 
 
 def test_a_shape_is_the_same_each_time(tmp_path):
-    config = {key: CUT.get(key, value) for key, value in write_shape.SHAPES["8b-fp8"].items()}
+    config = cut(write_shape.SHAPES["8b-fp8"])
     for folder in "ab":
         write_shape.write(config, tmp_path / folder)
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1

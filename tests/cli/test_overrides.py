@@ -65,7 +65,7 @@ def test_an_override_gives_the_model_that_an_edit_would(tmp_path, name, flags, e
         ("--override-generation-config.max_new_tokens 0", "max_new_tokens must be"),
         ("--generation-config /", "has no generation_config.json"),
         ("--tokenizer /", "has no tokenizer.json"),
-        ("--quantization fp8", "is not quantized"),
+        ("--quantization awq", "is not quantized"),
     ],
 )
 def test_an_override_that_cannot_act_is_refused(tmp_path, flags, complaint):

@@ -112,7 +112,7 @@ def test_a_command_line_of_vllm_runs_as_it_is(settings):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("--quantization awq", "the only quantized weights that run here are FP8"),
+        ("--quantization bitsandbytes", "must be one of fp8, "),
         ("--max-num-seqss=3", "there is no flag '--max-num-seqss'; did you mean --max-num-seqs?"),
         ("--enforce-eager true", "'true' follows no flag"),
         ("--max-model-len 1.5", "must be a positive integer"),

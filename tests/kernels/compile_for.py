@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from kvbaton.kernels import columns, cuda
+from kvbaton.kernels import columns, cuda, packing
 from kvbaton.kernels.interface import Experts, LoraB, Matrix
 from kvbaton.kernels.kv_interface import Rows
 from kvbaton.kernels.shapes import SILU, Activation
@@ -66,7 +66,23 @@ def launch_projections(fp8):
             cuda.linear.gated_linear(x, weight, None, fp8, Activation("gelu_tanh"))
 
 
+def launch_packed():
+    """Every plan, and every kind of weights."""
+    codes, table = empty(1024, 2880, dtype=torch.uint8), empty(1024, 23)
+    for length in (*cuda.packed_plan.PROJECTIONS, 4096):
+        cuda.linear.gated_linear(empty(length, 2880), packing.pack_int4(codes, table, None, 128), None, False)
+    for dtype, zeros in ((torch.float16, None), (torch.float16, table), (torch.bfloat16, table)):
+        weight = packing.pack_int4(codes, table.to(dtype), zeros, 128)
+        cuda.linear.linear(empty(1, 2880, dtype=dtype), weight, empty(1024, dtype=dtype))
+    weight = packing.pack_mxfp4(codes, empty(1024, 90, dtype=torch.uint8))
+    stack = replace(weight, values=weight.values[None], scales=weight.scales[None])
+    routes = cuda.routing.Routes(integers(1), integers(1, 8), empty(8, 4))
+    for load in cuda.packed_plan.EXPERTS:
+        cuda.moe._multiply(empty(8, 2880), stack, empty(1, 1024), routes, load, Activation("clamped", 7.0))
+
+
 def launch_the_rest():
+    launch_packed()
     inputs, results = integers(4096, columns.INPUT_WIDTH), integers(4, columns.RESULT_WIDTH)
     for length in (4, 4096):
         for width, gated in ((64, None), (64, SILU), (512, Activation("gelu_tanh"))):

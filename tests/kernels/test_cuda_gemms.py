@@ -12,7 +12,6 @@ from kvbaton.kernels.cpu import moe as reference
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Matrix, Quantized
 from kvbaton.kernels.shapes import Activation, MoeConfig
-from kvbaton.models.weights import dequantize
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
 from tests.support import checkpoints
 
@@ -30,9 +29,8 @@ def random_matrix(*shape, fp8):
         return Matrix(values.to(DEVICE, DTYPE)), Matrix(values.to(DTYPE).float())
     values, scales = checkpoints.quantize(values)
     scales *= 2 ** (torch.rand(scales.shape) * 2 - 1)  # A neighbour's scale must not do just as well.
-    return Matrix(values.to(DEVICE), scales.to(DEVICE)), Matrix(
-        dequantize(Matrix(values, scales), torch.float32)
-    )
+    spread = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., : shape[-2], : shape[-1]]
+    return Matrix(values.to(DEVICE), scales.to(DEVICE)), Matrix(values.float() * spread)
 
 
 def widen(x):

@@ -73,12 +73,16 @@ class Published:
         for name in [name for name in shapes if fp8 and "_proj" in name]:
             shapes[f"{name}_scale_inv"] = tuple(math.ceil(size / 128) for size in shapes[name])
         self.shapes, self.pieces = shapes, set()
-        self.device = META
+        self.device, self.is_random = META, False
 
     def __contains__(self, name):
         return name in self.shapes
 
-    def read(self, name, shape, part, fp8):
+    def shape_of(self, name):
+        return self.shapes.get(name)
+
+    def read(self, name, shape, part, dtype):
+        fp8 = dtype == torch.float8_e4m3fn
         assert (shape, fp8) == (self.shapes[name], f"{name}_scale_inv" in self.shapes)
         ranges = tuple(range(size)[cut] for size, cut in zip(shape, (*part, slice(None)), strict=False))
         self.pieces.add((name, ranges))
@@ -100,7 +104,7 @@ def test_eight_ranks_account_for_every_element_of_every_tensor(raw, layout, bill
     assert round(published.parameters / 1e9) == billions
     config.check_split(shard)
     for rank in (replace(shard, rank=rank) for rank in range(8)):
-        weights = Weights(published, rank, config.fp8, torch.bfloat16, META, "model.")
+        weights = Weights(published, rank, config.quantization, torch.bfloat16, META, "model.")
         Transformer(config, weights, ThreadCollectives(rank))
     read = Counter()
     for name, ranges in published.pieces:

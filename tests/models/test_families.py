@@ -122,7 +122,10 @@ def test_fp8_values_are_never_used_without_their_scales(tiny, tmp_path, lost):
         ({"topk_method": "greedy"}, "topk_method"),
         ({"n_group": 7}, "8 of 256 experts from 4 of 7 groups"),
         ({"num_experts_per_tok": 129}, "cannot choose 129"),
-        ({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, "blocks of 128"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            "weight_block_size",
+        ),
     ],
 )
 def test_a_variant_that_would_give_wrong_answers_is_refused(change, message):

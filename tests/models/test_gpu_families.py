@@ -8,6 +8,7 @@ import pytest
 from tests.support.checkpoints import GPU_SHAPE, GPU_SHAPES, random_prompt
 from tests.support.nodes import Nodes
 from tests.support.oracle import BF16_TOLERANCE, FP8_TOLERANCE, Oracle
+from tests.support.quantized import WRITERS
 
 pytestmark = pytest.mark.gpu
 # Rounding can flip a near-tie between experts, and the answer with it, unless a token takes all of them.
@@ -59,3 +60,38 @@ def test_a_dense_fp8_model_holds_in_the_kernels_for_many_tokens(tiny, eager):
     with Nodes(model, prefiller=None, device="cuda", **settings) as nodes:
         reply = nodes.generate(random_prompt(487), max_tokens=12)
     reply.check(Oracle(model), tolerance=FP8_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("awq", "qwen3"),
+        ("gptq", "qwen3_moe"),
+        ("fp8-tensor", "qwen3"),
+        ("fp8-channel", "qwen3_moe"),
+        ("mxfp4", "gpt_oss"),
+    ],
+)
+def test_quantized_weights_hold_in_graphs_and_beside_chunks(tiny, tmp_path, name, family):
+    shape = GPU_SHAPES["qwen3_moe"] | ALL_EXPERTS["qwen3_moe"] if family == "qwen3_moe" else GPU_SHAPE
+    if family == "gpt_oss":
+        shape = GPU_SHAPE | {"intermediate_size": 320, "num_local_experts": 4, "num_experts_per_tok": 4}
+    pair = WRITERS[name](tiny(family, gain=0.8, **shape), tmp_path)
+    with Nodes(
+        pair.quantized, prefiller=None, device="cuda", max_num_seqs=2, max_num_batched_tokens=56
+    ) as nodes:
+        replies = nodes.finish(*(nodes.submit(random_prompt(length), max_tokens=12) for length in (1, 150)))
+    for reply in replies:
+        reply.check(Oracle(pair.widened), tolerance=FP8_TOLERANCE if "fp8" in name else BF16_TOLERANCE)
+
+
+def test_adapters_go_on_top_of_four_bits(tiny, tmp_path):
+    adapters = pytest.importorskip("tests.support.adapters")
+    pair = WRITERS["gptq"](tiny(gain=0.8, **GPU_SHAPE), tmp_path)
+    oracle = adapters.save_adapter(tmp_path / "all", pair.widened, spread=0.1, **adapters.KINDS["all"])
+    settings = {"enable_lora": True, "max_lora_rank": 16, "lora_modules": (f"all={tmp_path / 'all'}",)}
+    with Nodes(
+        pair.quantized, prefiller=None, device="cuda", max_num_seqs=2, max_num_batched_tokens=56, **settings
+    ) as nodes:
+        reply = nodes.generate(random_prompt(20), adapter=adapters.reference(tmp_path, "all", pair.quantized))
+    reply.check(oracle, bf16=True)

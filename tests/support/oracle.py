@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 BF16_TOLERANCE = 0.15
 FP8_TOLERANCE = 0.6
@@ -17,7 +18,7 @@ FP8_TOLERANCE = 0.6
 class Oracle:
     def __init__(self, model):
         with tempfile.TemporaryDirectory() as scratch:
-            plain = _without_fp8(Path(model), Path(scratch)) or model
+            plain = _widened(Path(model), Path(scratch)) or model
             self.model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32).eval()
 
     @torch.no_grad()
@@ -46,8 +47,8 @@ class Oracle:
         return (chosen - torch.tensor(logprobs)).abs().tolist()
 
 
-def _without_fp8(folder, copy):
-    """transformers runs FP8 only on a GPU, so it gets the numbers that an FP8 checkpoint stands for."""
+def _widened(folder, copy):
+    """transformers runs quantized weights only on a GPU, so it gets the numbers that they stand for."""
     config = json.loads((folder / "config.json").read_text()) if folder.is_dir() else {}
     if not config.pop("quantization_config", None):
         return None
@@ -55,6 +56,17 @@ def _without_fp8(folder, copy):
     for name in [name for name in tensors if f"{name}_scale_inv" in tensors]:
         rows, columns = (torch.arange(size) // 128 for size in tensors[name].shape)
         tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale_inv")[rows[:, None], columns]
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        packed = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        tensors[name] = convert_moe_packed_tensors(*packed, dtype=torch.float32)
+    for name in [
+        name.removesuffix("qweight") for name in tensors if name.endswith("qweight")
+    ]:  # Symmetric GPTQ.
+        words, scales, groups, _ = (
+            tensors.pop(name + last) for last in ("qweight", "scales", "g_idx", "qzeros")
+        )
+        codes = (words[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+        tensors[f"{name}weight"] = ((codes - 8) * scales.float()[groups]).T.contiguous()
     safetensors.torch.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     (copy / "config.json").write_text(json.dumps(config))
     return copy

@@ -29,12 +29,13 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
 
-    def fitted(self, weights: Tensor) -> "Tile":
-        """With no more stages than the shared memory of their GPU holds."""
+    def fitted(self, weights: Tensor, weight_bits: int = 0) -> "Tile":
+        """With no more stages than the shared memory of their GPU holds. `weight_bits` is for packed
+        weights, with their scales."""
         gpu: Any = torch.cuda.get_device_properties(weights.device)  # Its stub lacks the limit below.
-        stage_bytes = (self.m + self.n) * self.k * weights.itemsize
+        stage_bytes = (self.m * weights.itemsize + self.n * (weight_bits / 8 or weights.itemsize)) * self.k
         in_registers = gpu.major not in (9, 10)  # The others' matrix instructions read shared memory.
-        most = (gpu.shared_memory_per_block_optin - SPARE_BYTES) // stage_bytes + in_registers
+        most = (gpu.shared_memory_per_block_optin - SPARE_BYTES) // int(stage_bytes) + in_registers
         return self._replace(num_stages=min(self.num_stages, most))
 
     def options(self) -> dict[str, int]:

@@ -4,16 +4,29 @@ import torch
 import triton
 from torch import Tensor
 
-from kvbaton.kernels.cuda import fp8_hopper, gated, gemm, quantize, skinny, skinny_plan
+from kvbaton.kernels.cuda import (
+    fp8_hopper,
+    gated,
+    gemm,
+    packed_gemm,
+    packed_plan,
+    quantize,
+    skinny,
+    skinny_plan,
+    unpack,
+)
 from kvbaton.kernels.cuda.activation import activate_halves
 from kvbaton.kernels.cuda.sms import hopper_sms
-from kvbaton.kernels.interface import Activations, Matrix, Quantized
+from kvbaton.kernels.interface import Activations, Matrix, Packed, Quantized
 from kvbaton.kernels.shapes import FP8_BLOCK, SILU, Activation
 
 CUBLAS_SCALES_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
 def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Packed):
+        y = _packed(x, weight, bias, None)
+        return y if out is None else out.copy_(y)
     x = _as_input(x, weight)
     plan = _skinny_plan(x, weight, gated=False)
     if not plan and isinstance(x, Quantized) and weight.scales is not None and _suits_cublas(x, weight):
@@ -47,6 +60,8 @@ def linear_in_float32(x: Tensor, weight: Tensor) -> Tensor:
 def gated_linear(
     x: Activations, weight: Matrix, bias: Tensor | None, fp8: bool, activation: Activation = SILU
 ) -> Activations:
+    if isinstance(weight, Packed):
+        return _packed(x, weight, bias, activation)
     x = _as_input(x, weight)
     n = len(weight.values) // 2
     if bias is None and not n % 128:
@@ -66,6 +81,18 @@ def gated_linear(
             return quantized
     gate_up = linear(x, weight, bias)
     return quantize.quantize(gate_up, activation) if fp8 else activate_halves(gate_up, activation)
+
+
+def _packed(x: Activations, weight: Packed, bias: Tensor | None, gated: Activation | None) -> Tensor:
+    assert isinstance(x, Tensor)
+    if plan := packed_plan.choose(packed_plan.PROJECTIONS, len(x)):
+        out = _empty(x, weight.shape[0] // (2 if gated else 1))
+        packed_gemm.gemm(x.contiguous(), weight, bias, out, plan, gated)
+        return out
+    wide = Matrix(unpack.widen(weight, x.dtype))
+    y = gated_linear(x, wide, bias, False, gated) if gated else linear(x, wide, bias)
+    assert isinstance(y, Tensor)
+    return y
 
 
 def _finish(y: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:

@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import fp8_hopper, pdl, quantize
+from kvbaton.kernels.cuda import fp8_hopper, packed_gemm, packed_plan, pdl, quantize
 from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.cuda.gemm import Tile, find_pairs, gemm_tile
 from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
 from kvbaton.kernels.cuda.routing import Routes, route
 from kvbaton.kernels.cuda.sms import hopper_sms
-from kvbaton.kernels.interface import Activations, Choices, Experts, Matrix, Quantized
+from kvbaton.kernels.interface import Activations, Choices, Experts, Matrix, Packed, Quantized
 from kvbaton.kernels.shapes import SILU, Activation
 
 TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
@@ -159,18 +159,22 @@ def _multiply(
     x: Activations, matrix: Matrix, bias: Tensor | None, routes: Routes, load: float, gated: Activation | None
 ) -> Tensor:
     """An output for each pair. The gated GEMM has an input for each token, the other one for each pair."""
-    num_held, n, k = matrix.values.shape
+    num_held, n, k = matrix.shape
     num_tokens, top_k = routes.weights.shape
+    out = matrix.values.new_empty(num_tokens * top_k, n // 2 if gated else n, dtype=x.dtype)
+    if isinstance(matrix, Packed):
+        plan = packed_plan.choose(packed_plan.EXPERTS, load)
+        assert plan and isinstance(x, Tensor)
+        packed_gemm.gemm(x, matrix, bias, out, plan, gated, routes)
+        return out
     tiles = TILES if matrix.scales is None else FP8_TILES
     tile = next(tile for most, tile in tiles.items() if load <= most).fitted(matrix.values)
-    out = matrix.values.new_empty(num_tokens * top_k, n // 2 if gated else n, dtype=x.dtype)
     values, scales = x, None
     if matrix.scales is not None:
         # Stages beyond the last step only keep other programs off the SM.
         tile = tile._replace(num_stages=min(tile.num_stages, max(2, k // tile.k)))
         quantized = _quantized(x)
         values, scales = quantized.values, quantized.scales
-    max_tiles = min(len(out), len(out) // tile.m + num_held, num_held * triton.cdiv(num_tokens, tile.m))
     tensors = (
         values,
         scales,
@@ -183,5 +187,5 @@ def _multiply(
         out,
     )
     shape = (num_tokens, num_held, n, k, top_k if gated else 1, *constants(gated))
-    _grouped_gemm[triton.cdiv(n, tile.n), max_tiles](*tensors, *shape, **tile.options())
+    _grouped_gemm[triton.cdiv(n, tile.n), routes.max_tiles(tile.m)](*tensors, *shape, **tile.options())
     return out

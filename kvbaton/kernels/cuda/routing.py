@@ -26,6 +26,11 @@ class Routes(NamedTuple):
     weights: Tensor
     """[token, choice]: zero if that expert is on another rank, or the token is all zeros."""
 
+    def max_tiles(self, size: int) -> int:
+        """Of that many pairs of one expert, under any routing."""
+        num_pairs, (num_held, num_tokens) = self.weights.numel(), self.pairs.shape
+        return min(num_pairs, num_pairs // size + num_held, num_held * triton.cdiv(num_tokens, size))
+
 
 @triton.jit
 def _enlist(

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: a file for each format, and what they share."""
