@@ -47,7 +47,9 @@ def _in_fp8(parts: list[Coded], num_stacked: int) -> Matrix | None:
         return None
     row_scales = _cat([each.by(each.scales, PER_CHANNEL)[:, 0] for each in parts])
     num_blocks = num_stacked * -(-len(values) // num_stacked // FP8_BLOCK)
-    return Matrix(values, row_scales.new_ones(num_blocks, k // FP8_BLOCK), row_scales)
+    # Some kernels apply the rows' scales to outputs in 16 bits, which must not have overflowed by then.
+    usual = row_scales.mean().clamp(min=1e-20)
+    return Matrix(values, usual.repeat(num_blocks, k // FP8_BLOCK), row_scales / usual)
 
 
 def _in_four_bits(parts: list[Coded], dtype: torch.dtype) -> Matrix | None:
