@@ -5,12 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvbaton.core.shard import Shard
 from kvbaton.kernels.cpu.kernels import CpuKernels
 from kvbaton.kernels.interface import Experts, Packed
 from kvbaton.kernels.shapes import SILU, Activation, MoeConfig
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.loader import read_model
 from kvbaton.models.quant.coded import Coded
 from kvbaton.models.quant.joining import join
+from kvbaton.models.sources import Files
 from tests.kernels.gpu import DEVICE, DTYPE, FP8, worst_error
+from tests.models.ranks import ThreadCollectives
+from tests.support.checkpoints import save_tiny
+from tests.support.quantized import SHAPE, WRITERS
 
 pytestmark = pytest.mark.gpu
 PLAIN = CpuKernels()
@@ -115,3 +122,33 @@ def test_experts(name, tokens):
     got = moe(x.to(DEVICE, DTYPE), experts)
     assert worst_error(got, PLAIN.moe(x, plain)) < (0.09 if name == "channels" else 0.015)
     assert experts.load.cpu().equal(plain.load)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-zeros", "mxfp4"])
+def test_a_ranks_pieces_of_a_checkpoint_are_packed_as_the_cpu_widens_them(tmp_path, name):
+    """The second of two ranks, whose pieces begin within a group."""
+    from kvbaton.kernels.cuda.unpack import widen
+
+    family, shape = (
+        ("gpt_oss", {"num_local_experts": 3}) if name == "mxfp4" else ("qwen3_moe", {"num_experts": 3})
+    )
+    shape |= SHAPE | {"intermediate_size": 320, "moe_intermediate_size": 384, "layer_types": None}
+    checkpoint = Checkpoint(
+        str(WRITERS[name](save_tiny(tmp_path / "plain", family, **shape), tmp_path).quantized)
+    )
+
+    def matrices(device, runs_on):
+        collectives = ThreadCollectives(Shard(2, 1, 1))
+        model, _ = read_model(
+            checkpoint, Files(checkpoint, device), collectives, DTYPE, torch.device(runs_on)
+        )
+        attention, experts = model.layers[0].attention, model.layers[0].mlp.experts
+        return [
+            experts.gate_up,
+            experts.down,
+            *[attention.qkv.weight, attention.out.weight] * (name != "mxfp4"),
+        ]
+
+    for packed, plain in zip(matrices(DEVICE, "cuda"), matrices(torch.device("cpu"), "cpu"), strict=True):
+        rows = {key: each.flatten(0, -2) for key, each in vars(packed).items() if torch.is_tensor(each)}
+        assert widen(replace(packed, **rows), DTYPE).cpu().equal(plain.values.flatten(0, -2))

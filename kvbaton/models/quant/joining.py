@@ -39,7 +39,8 @@ def _in_fp8(parts: list[Coded], num_stacked: int) -> Matrix | None:
     if k % FP8_BLOCK:
         return None
     per_matrix = len(parts) // num_stacked
-    inner = parts[: per_matrix - 1] if num_stacked == 1 or per_matrix == 1 else parts
+    # Only a matrix's last part may end within a block. An expert's gate and up are of one size.
+    inner = parts[: per_matrix - 1]
     values = _cat([each.codes for each in parts])
     if all(each.fits(PER_BLOCK) for each in parts) and not any(len(each.codes) % FP8_BLOCK for each in inner):
         return Matrix(values, _cat([each.by(each.scales, PER_BLOCK) for each in parts]))
