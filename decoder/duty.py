@@ -1,6 +1,5 @@
 """Takes requests from admission to their last token: fetches their KV, decodes them, and reports."""
 
-import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,23 +8,26 @@ from functools import partial
 
 import grpc
 import numpy as np
+from msgspec import structs
 from prometheus_client import Histogram
 
 from decoder import stages
 from decoder.constraints import GrammarMasks, OutputConstraint, count_words
 from decoder.request import (
     Connection,
+    Crowded,
     Output,
+    Prefetched,
     PromptLogprobs,
     Request,
     RequestFailure,
     RequestProgress,
     TokenOutput,
 )
-from kv_messenger import Abandon, Fetch, Fetched
 from kv_messenger.receiver import Pending
 from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
+from kvbaton.core.prompt_extras import Holder
 from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
 from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.sequence import Sequence, Status
@@ -36,6 +38,10 @@ AFFINITY = 8
 """How many sequences more a DP rank may have than another, if it has the whole prompt cached."""
 PROGRESS_SECONDS = 0.25
 """How often routers hear that a prompt is being computed."""
+CROWDED_SECONDS = 0.02
+"""How often routers hear of the streams that are short of pages."""
+MOVED_TAIL = 64
+"""A moved stream computes at most this many tokens and a page, beside its first step."""
 Outputs = dict[Connection, list[Output]]
 _ANYTHING = OutputConstraint()
 log = logging.getLogger(__name__)
@@ -52,7 +58,6 @@ class _Stream:
     held: tuple[TokenOutput, list[int]] | None = None
     """Its newest token, until the grammar has said whether that is the last; and the drafts after it."""
     is_late: bool = False
-    transfer: int = -1
     timer: tuple[Histogram, float] | None = None
     """The wait that its next token will end, and when that began."""
 
@@ -67,9 +72,7 @@ class Decoder:
         self._constrained: dict[Grammar, Request] = {}
         self._progress_at = 0.0
         self._streams: dict[Sequence, _Stream] = {}
-        self._fetches: dict[int, tuple[Sequence, float]] = {}
-        """By transfer: whose KV it is, and when that was asked for."""
-        self._transfers = itertools.count()
+        self._crowded_at = [0.0] * len(node.schedulers)
 
     @property
     def idle(self) -> bool:
@@ -114,6 +117,9 @@ class Decoder:
                 images=inputs.images,
                 has_prefiller=bool(request.prefiller) and not scored,
                 head=request.head,
+                pull=None
+                if request.prefiller or scored
+                else self._node.pull_for(request.extras.holder, len(tokens)),
                 priority=inputs.priority,
             )
             request.sequences.append(sequence)
@@ -136,8 +142,6 @@ class Decoder:
         else:
             sequences = [each for each in sequences if each.index == sample and each.output_length]
         for sequence in sequences:
-            if sequence.status is Status.RECEIVING:
-                self._node.driver.post(Abandon(self._streams[sequence].transfer))
             self._end(sequence)
         self._forget_if_over(request)
 
@@ -154,59 +158,57 @@ class Decoder:
             message = "fetching KV" if is_remote else "prefilling here"
             logs.requests.info(message, extra=logs.about(request.extras.request_id, **facts))
         end = self._node.schedulers[sequence.dp_rank].fetch_end(sequence)
-        if request.cached_tokens is None:
+        if request.cached_tokens is None and not request.prefetches:
             is_shared = end < len(sequence.tokens) - 1
             self._metrics.placements[
-                "decoder" if not is_remote else "shared" if is_shared else "prefiller"
+                "decoder" if not is_remote or sequence.pull else "shared" if is_shared else "prefiller"
             ].inc()
             request.cached_tokens = min(sequence.num_cached_tokens, sequence.prompt_length)
         if not is_remote:
-            self._node.process_images(sequence, partial(self._fail_sequence, sequence))
+            self._go_on(sequence)
             return
         self._node.dequeue(sequence, now)
-        stages.enter(request, "fetch", now, prefiller=request.prefiller, tokens=end)
-        stream.transfer = next(self._transfers)
-        self._fetches[stream.transfer] = (sequence, now)
-        fetch = Fetch(
-            transfer=stream.transfer,
-            address=request.prefiller,
-            tokens=list(sequence.tokens),
-            pages=list(sequence.pages),
-            window_pages=list(sequence.window_pages),
-            states=list(sequence.states),
-            group=sequence.dp_rank,
-            held=sequence.num_offered_pages,
-            details=request.extras.encode(),
-            end=end,
-            reports_progress=True,
-            traceparent=request.traceparent,
-        )
-        self._node.driver.post(fetch)
+        extras, address = request.extras, request.prefiller
+        if sequence.pull and extras.holder:
+            address = extras.holder.address
+        elif sequence.num_cached_tokens >= max(1, extras.holder.tokens if extras.holder else 0):
+            # The prefiller may lack some of what is here, such as the last answer.
+            own = Holder(self._node.address, sequence.num_cached_tokens, sequence.dp_rank)
+            extras = structs.replace(extras, holder=own)
+        stages.enter(request, "fetch", now, prefiller=address, tokens=end)
+        self._node.fetches.start(sequence, address, extras, now, self._fetched, request.traceparent)
 
     def pending(self, notice: Pending) -> None:
-        self._report_progress(self._fetches[each][0] for each in notice.transfers if each in self._fetches)
+        transfers = self._node.fetches.transfers
+        self._report_each(
+            RequestProgress, (transfers[each].sequence for each in notice.transfers if each in transfers)
+        )
 
-    def fetched(self, notice: Fetched, now: float) -> None:
-        """The messenger says that nothing more can land in a transfer's pages."""
-        sequence, asked_at = self._fetches.pop(notice.transfer)
-        self._node.schedulers[sequence.dp_rank].received(sequence, complete=notice.error is None)
-        if notice.error is None:
-            self._metrics.kv_wait.observe(now - asked_at)
+    def _fetched(self, sequence: Sequence, error: str | None, now: float) -> None:
         if not (stream := self._streams.get(sequence)):
             return
-        stages.fetched(stream.request, notice.error, now)
-        if notice.error is None:
-            has_tail = sequence.num_computed_tokens < len(sequence.tokens) - 1
-            stream.timer = (self._metrics.prefill_time if has_tail else self._metrics.first_step, now)
+        stages.fetched(stream.request, error, now)
+        has_tail = sequence.num_computed_tokens < len(sequence.tokens) - 1
+        stream.timer = (self._metrics.prefill_time if has_tail else self._metrics.first_step, now)
+        if error is not None and sequence.has_prefiller:
+            about = logs.about(stream.request.extras.request_id)
+            log.warning("no KV from %r, so prefilling here: %r", stream.request.prefiller, error, extra=about)
+            self._metrics.transfer_failures.inc()
+            sequence.has_prefiller = False
+        self._go_on(sequence)
+
+    def _go_on(self, sequence: Sequence) -> None:
+        """It has all the KV that it will get from elsewhere."""
+        request = self._streams[sequence].request
+        if not request.prefetches:
             self._node.process_images(sequence, partial(self._fail_sequence, sequence))
             return
-        about = logs.about(stream.request.extras.request_id)
-        address = stream.request.prefiller
-        log.warning("no KV from %r, so prefilling here: %r", address, notice.error, extra=about)
-        self._metrics.transfer_failures.inc()
-        stream.timer = (self._metrics.prefill_time, now)
-        sequence.has_prefiller = False
-        self._node.process_images(sequence, partial(self._fail_sequence, sequence))
+        scheduler = self._node.schedulers[sequence.dp_rank]
+        is_whole = sequence.num_uncomputed_tokens <= scheduler.page_size + max(
+            MOVED_TAIL, scheduler.min_remote_prefill
+        )
+        self.cancel(request)
+        request.connection.send([Prefetched(request.number, is_whole)])
 
     def scheduled(self, dp_rank: int, batch: Batch, now: float) -> None:
         for sequence in (*batch.new_decodes, *(chunk.sequence for chunk in batch.chunks)):
@@ -217,7 +219,12 @@ class Decoder:
         if batch.chunks and now > self._progress_at:
             self._progress_at = now + PROGRESS_SECONDS
             running = self._node.schedulers[dp_rank].running
-            self._report_progress(each for each in running if each.row < 0 and not each.num_pending_images)
+            self._report_each(
+                RequestProgress, (each for each in running if each.row < 0 and not each.num_pending_images)
+            )
+        if now > self._crowded_at[dp_rank]:
+            self._crowded_at[dp_rank] = now + CROWDED_SECONDS
+            self._report_each(Crowded, self._node.schedulers[dp_rank].at_risk())
 
     def masks(self, batch: Batch, spare_seconds: float) -> np.ndarray:
         self.take_masks(spare_seconds)
@@ -330,11 +337,11 @@ class Decoder:
             self._end(sequence)
             self._forget_if_over(request)
 
-    def _report_progress(self, sequences: Iterable[Sequence]) -> None:
+    def _report_each(self, kind: type[RequestProgress | Crowded], sequences: Iterable[Sequence]) -> None:
         outputs: Outputs = defaultdict(list)
         for sequence in sequences:
             if stream := self._streams.get(sequence):
-                outputs[stream.request.connection].append(RequestProgress(stream.request.number))
+                outputs[stream.request.connection].append(kind(stream.request.number))
         self._send(outputs)
 
     def _send(self, outputs: Outputs) -> None:

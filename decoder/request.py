@@ -47,7 +47,20 @@ class RequestProgress(NamedTuple):
     request: int
 
 
-Output = TokenOutput | PromptLogprobs | RequestFailure | RequestProgress
+class Prefetched(NamedTuple):
+    """As in node.proto."""
+
+    request: int
+    is_whole: bool
+
+
+class Crowded(NamedTuple):
+    """It will lose its pages, or has, unless it goes to another decoder."""
+
+    request: int
+
+
+Output = TokenOutput | PromptLogprobs | RequestFailure | RequestProgress | Prefetched | Crowded
 
 
 @dataclass(eq=False)
@@ -72,6 +85,8 @@ class Request:
     """As in `Sequence`."""
     extras: PromptExtras = field(default_factory=PromptExtras)
     streams_prompt_logprobs: bool = False
+    prefetches: bool = False
+    """Whether it only pulls its KV into the prefix cache."""
     first_sample: int = 0
     output: list[int] = field(default_factory=list)
     """What a resumed sample has already produced."""

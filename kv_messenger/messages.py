@@ -118,6 +118,9 @@ class Drained(_Message, frozen=True):
 
     transfer: int
     reason: str
+    held: int = 0
+    dp_rank: int = 0
+    """If it refused for lack of the whole range: the positions that it does hold, and where."""
 
 
 _Greeting = Knock | Challenge | Terms | Join | Ready

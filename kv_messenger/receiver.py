@@ -8,6 +8,7 @@ at once, until a handshake in the background has shown that the path works again
 """
 
 import itertools
+import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
@@ -64,6 +65,10 @@ class Fetch:
     """From the first position, like `pages`. Only those of the last window are written."""
     states: list[int] = field(default_factory=list)
     """The first gets the state at `end`."""
+    source_group: int | None = None
+    """The sender's dp_rank, if it must be a certain one."""
+    seconds: float | None = None
+    """After which it is given up, whatever progress its sender reports."""
 
     def targets(self, kind: KvKind) -> list[int]:
         return (self.pages, self.window_pages, self.states)[kind]
@@ -85,6 +90,10 @@ class Pending:
 class Fetched:
     transfer: int
     error: str | None = None
+    held: int = 0
+    group: int = 0
+    """If the sender refused for lack of the whole range: the positions that it holds, and their dp_rank."""
+    bytes: int = field(default=0, compare=False)
 
 
 @dataclass(eq=False)
@@ -98,6 +107,7 @@ class _Transfer:
     checked_routes: list[tuple[int, planner.Route]] = field(default_factory=list)
     unarmed: set[Link] = field(default_factory=set)
     awaited: set[Link] = field(default_factory=set)
+    bytes: int = 0
     asked: bool = False
     cancelled: str | None = None
     sent_sums: list[int] | None = None
@@ -162,7 +172,9 @@ class Receiver(Caller):
             self._peers[fetch.address] = self._call(fetch.address)
         peer = self._peers[fetch.address]
         tag = next(tag for tag in self._tags if tag not in self._by_tag)
-        transfer = _Transfer(fetch, end, peer, tag, deadline=self._now + self._timeout)
+        transfer = _Transfer(
+            fetch, end, peer, tag, deadline=self._now + min(self._timeout, fetch.seconds or math.inf)
+        )
         self._transfers[fetch.transfer] = self._by_tag[tag] = transfer
         if peer.ready:
             self._arm(transfer)
@@ -182,7 +194,8 @@ class Receiver(Caller):
         if not (seeds := self._linked_seeds(peer, fetch.group, seed)):
             self._end(transfer, describe_unlinked(peer))
             return
-        source_dp_rank = self._choose_dp_rank(peer, list(seeds), fetch.address, tokens, seed)
+        choices = [each for each in seeds if each == fetch.source_group] or list(seeds)
+        source_dp_rank = self._choose_dp_rank(peer, choices, fetch.address, tokens, seed)
         kv_groups = self._terms.kv_groups
         targets = {}
         for layout in kv_groups:
@@ -210,6 +223,7 @@ class Receiver(Caller):
             for route in group_routes:
                 link = peer.links[route.source_rank, route.target_rank]
                 counts += {link: layout.layers * len(targets[layout.kind])}  # This keeps no count of zero.
+                transfer.bytes += route.length * layout.layers * len(targets[layout.kind])
         transfer.unarmed = set(counts)
         transfer.awaited = set(counts)
         self._out += [Expect(link, transfer.tag, count) for link, count in counts.items()]
@@ -279,7 +293,7 @@ class Receiver(Caller):
         if transfer is None or transfer.peer is not peer:  # It ended while the message travelled.
             return
         if isinstance(message, Drained):
-            self._end(transfer, transfer.cancelled or f"{message.reason:.500}")
+            self._end(transfer, transfer.cancelled or f"{message.reason:.500}", message.held, message.dp_rank)
         else:
             transfer.sent_sums = message.values
             self._compare(transfer)
@@ -288,7 +302,7 @@ class Receiver(Caller):
         pending = []
         for number in numbers:
             transfer = self._transfers.get(number)
-            if transfer and transfer.peer is peer and not transfer.cancelled:
+            if transfer and transfer.peer is peer and not (transfer.cancelled or transfer.fetch.seconds):
                 transfer.deadline = self._now + self._timeout
                 if transfer.fetch.reports_progress:
                     pending.append(number)
@@ -319,7 +333,8 @@ class Receiver(Caller):
             if transfer.cancelled:
                 self._fence(transfer.peer, f"the sender did not drain within {DRAIN_SECONDS:g} s")
             else:
-                self._cancel(transfer, f"no KV, and no progress at its sender, within {self._timeout:g} s")
+                seconds = transfer.fetch.seconds or self._timeout
+                self._cancel(transfer, f"no KV, and no progress at its sender, within {seconds:g} s")
 
     def _lose(self, peer: Peer, reason: str) -> None:
         if peer in self._peers.values():  # Or this side hung up, and the path is sound.
@@ -335,8 +350,8 @@ class Receiver(Caller):
     def _of(self, peer: Peer) -> list[_Transfer]:
         return [transfer for transfer in self._transfers.values() if transfer.peer is peer]
 
-    def _end(self, transfer: _Transfer, error: str | None) -> None:
+    def _end(self, transfer: _Transfer, error: str | None, held: int = 0, group: int = 0) -> None:
         transfer.peer.used_at = self._now
         del self._transfers[transfer.fetch.transfer], self._by_tag[transfer.tag]
         self._out += [Forget(link, transfer.tag) for link in transfer.awaited]
-        self._out.append(Fetched(transfer.fetch.transfer, error))
+        self._out.append(Fetched(transfer.fetch.transfer, error, held, group, transfer.bytes))

@@ -78,6 +78,9 @@ class Announce:
 class Refuse:
     job: int
     reason: str
+    held: int = 0
+    group: int = 0
+    """For the receiver's `Fetched`."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class _Job:
     bytes: int = 0
     moved_at: float = 0.0
     computed_at: float | None = None
-    stopped: str | None = None
+    stopped: Drained | None = None
     has_seen_tick: bool = False
     """Most jobs end within a tick, and need no report of progress."""
     history: History = field(default_factory=History)
@@ -188,8 +191,8 @@ class Sender(Callee):
                 claim = self._claim(Progress(number, computed, pages, window_pages, states))
                 for layer in range(len(self._layers)):
                     self._write(claim, layer, began_at=None, ended_at=self._now)
-            case Refuse(number, reason) if number in self._jobs:
-                self._stop(self._jobs[number], reason)
+            case Refuse(number, reason, held, group) if number in self._jobs:
+                self._stop(self._jobs[number], reason, held, group)
             case _:
                 super()._on(event)
 
@@ -324,15 +327,15 @@ class Sender(Callee):
         job.moved_at = self._now
         self._settle(job)
 
-    def _stop(self, job: _Job, reason: str) -> None:
-        job.stopped = reason
+    def _stop(self, job: _Job, reason: str, held: int = 0, dp_rank: int = 0) -> None:
+        job.stopped = Drained(job.request.transfer, reason, held, dp_rank)
         self._settle(job)
 
     def _settle(self, job: _Job) -> None:
         if job.num_reads or (job.num_unposted and job.stopped is None):
             return
         if job.stopped is not None:
-            self._send(job.peer, Drained(job.request.transfer, job.stopped))
+            self._send(job.peer, job.stopped)
         del self._jobs[job.number]
         computed_at = job.computed_at if job.stopped is None else None
         num_tokens = len(job.pages[0]) * self._paging.page_size

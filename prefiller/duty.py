@@ -3,17 +3,19 @@
 A job's sequence stays with the scheduler, holding its pages, until the messenger has no more use for them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kv_messenger import Announce, Cached, Progress, Refuse, Requested, Sent
 from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
+from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.core.sampling import Sampling
 from kvbaton.core.tracing import Stage, Trace
 from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
 from kvbaton.scheduler.batch import Batch
 from kvbaton.scheduler.sequence import Sequence, Status
+from prefiller.pulls import PullServer
 from prefiller.timeline import Timelines, TransferRecord
 
 LINK_MEMORY, LINK_MEMORY_SECONDS = 0.9, 10.0
@@ -26,7 +28,7 @@ class _Job:
     request: Requested
     arrived_at: float
     trace: Trace | None
-    request_id: str = ""
+    extras: PromptExtras = field(default_factory=PromptExtras)
     sequence: Sequence | None = None
     """None while the driver prepares its inputs."""
     launched_at: float | None = None
@@ -38,6 +40,7 @@ class Prefiller:
         self._metrics = node.metrics
         self._jobs: dict[int, _Job] = {}
         self._by_sequence: dict[Sequence, _Job] = {}
+        self.pulls = PullServer(node)
         self.timelines = Timelines()
         self._link_seconds = self._link_tokens = self._sent_at = 0.0
 
@@ -50,9 +53,9 @@ class Prefiller:
         is_known = self._link_tokens and (self._jobs or now < self._sent_at + LINK_MEMORY_SECONDS)
         return self._link_seconds / self._link_tokens if is_known else 0.0
 
-    def check(self) -> None:
+    def check(self, only_held: bool = False) -> None:
         """Raises if a new job is refused. Any thread may call it."""
-        if self._node.draining:
+        if self._node.draining and not only_held:  # Its streams leave with their KV.
             raise RequestError("this prefiller is shutting down")
         if len(self._jobs) >= MAX_WAITING:
             raise RequestError(f"{MAX_WAITING} prompts are queued on this prefiller")
@@ -64,7 +67,10 @@ class Prefiller:
     def add(self, number: int, inputs: PromptInputs) -> None:
         if not (job := self._jobs.get(number)):  # It was cancelled meanwhile.
             return
-        job.request_id = inputs.request_id
+        job.extras = inputs.extras
+        if job.extras.only_held:
+            self.pulls.add(job.request, inputs)
+            return
         job.sequence = Sequence(
             tokens=job.request.tokens,
             prompt_length=len(job.request.tokens),
@@ -73,6 +79,7 @@ class Prefiller:
             hashes=inputs.hashes,
             lora=inputs.lora,
             images=inputs.images,
+            pull=self._node.pull_for(job.extras.holder, len(job.request.tokens)),
             priority=inputs.priority,
             queued_at=job.arrived_at,
         )
@@ -84,14 +91,11 @@ class Prefiller:
         self._node.driver.post(Refuse(number, str(error)))
 
     def admitted(self, sequence: Sequence, now: float) -> None:
-        number = self._by_sequence[sequence].request.job
-        if sequence.num_cached_tokens:
-            self._node.dequeue(sequence, now)
-            pages = sequence.pages[: sequence.num_offered_pages]
-            self._node.driver.post(
-                Cached(number, pages, list(sequence.window_pages), [sequence.state_source])
-            )
-        self._node.process_images(sequence, partial(self.refuse, number))
+        extras = self._by_sequence[sequence].extras
+        if sequence.pull and extras.holder:
+            self._node.fetches.start(sequence, extras.holder.address, extras, now, self._go_on)
+        else:
+            self._go_on(sequence, None, now)
 
     def scheduled(self, dp_rank: int, batch: Batch, now: float) -> None:
         progress = []
@@ -109,9 +113,13 @@ class Prefiller:
                 states=sequence.states,
             )
             progress.append(own)
+        if self.pulls.pulls:
+            self.pulls.resume(dp_rank)
         if progress:
             self._node.driver.post(Announce(progress, group=dp_rank))
-        if self._node.schedulers[dp_rank].receiving:
+        if any(
+            not each.pull for each in self._node.schedulers[dp_rank].receiving
+        ):  # A pull waits in no queue.
             self._refuse_waiting(dp_rank)
 
     def sent(self, notice: Sent, now: float) -> None:
@@ -119,11 +127,12 @@ class Prefiller:
         job = self._jobs.pop(notice.job, None)
         if job and job.trace:
             _end_trace(job.trace, job, notice, now)
+        self.pulls.end(notice.job)
+        self._metrics.sent_bytes.inc(notice.bytes)
         if not job or not (sequence := job.sequence):
             return
         del self._by_sequence[sequence]
         self._node.finish(sequence)
-        self._metrics.sent_bytes.inc(notice.bytes)
         if notice.computed_at is not None:
             self._link_seconds = LINK_MEMORY * self._link_seconds + notice.link_seconds
             self._link_tokens = LINK_MEMORY * self._link_tokens + notice.num_tokens
@@ -132,9 +141,22 @@ class Prefiller:
             self._metrics.prefill_time.observe(notice.computed_at - began_at)
             self._metrics.transfer_tail.observe(now - notice.computed_at)
         facts = {"tokens": sequence.prompt_length, "cached_tokens": sequence.num_cached_tokens}
-        logs.requests.info("sent KV", extra=logs.about(job.request_id, **facts, bytes=notice.bytes))
-        record = TransferRecord(job.request_id, len(sequence.tokens), job.arrived_at, notice.history)
+        logs.requests.info("sent KV", extra=logs.about(job.extras.request_id, **facts, bytes=notice.bytes))
+        record = TransferRecord(job.extras.request_id, len(sequence.tokens), job.arrived_at, notice.history)
         self.timelines.add(record)
+
+    def _go_on(self, sequence: Sequence, error: str | None, now: float) -> None:
+        """It has all the KV that it will not compute. A failed pull is no error of the job's."""
+        if not (job := self._by_sequence.get(sequence)):
+            return
+        number = job.request.job
+        # Pages that are still coming from the host go with its first chunk, layer by layer.
+        if sequence.num_offered_pages and not sequence.awaits_load:
+            self._node.dequeue(sequence, now)
+            states = [sequence.state_source] if sequence.state_source >= 0 else list(sequence.states)
+            pages = sequence.pages[: sequence.num_offered_pages]
+            self._node.driver.post(Cached(number, pages, list(sequence.window_pages), states))
+        self._node.process_images(sequence, partial(self.refuse, number))
 
     def _refuse_waiting(self, dp_rank: int) -> None:
         """A node that waits for KV lets no peer wait in its queue, or two full nodes could wait for ever."""
@@ -156,7 +178,7 @@ def _end_trace(trace: Trace, job: _Job, notice: Sent, now: float) -> None:
     if sending_at is not None:
         trace.stages.append(Stage("send", sending_at, now, {"bytes": notice.bytes}))
     trace.attributes |= {
-        "gen_ai.request.id": job.request_id,
+        "gen_ai.request.id": job.extras.request_id,
         "tokens": len(job.request.tokens) - 1,
         "cached_tokens": job.sequence.num_cached_tokens if job.sequence else 0,
     }

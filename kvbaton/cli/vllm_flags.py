@@ -57,7 +57,7 @@ LACKING = (
     | _needless(1, "expert-placement-strategy num-scheduler-steps preemption-mode stream-interval")
     | _needless(1, "max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold")
     # Caches.
-    | _needless(1, "swap-space kv-offloading-size kv-offloading-backend prefix-caching-hash-algo")
+    | _needless(1, "swap-space kv-offloading-backend prefix-caching-hash-algo")
     | _needless(1, "kv-events-config mm-processor-cache-gb mm-processor-cache-type")
     | _needless(0, "disable-mm-preprocessor-cache skip-mm-profiling disable-chunked-mm-input")
     # Processes and loading.

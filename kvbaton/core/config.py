@@ -185,6 +185,12 @@ class NodeConfig:
         "--num-gpu-blocks-override",
         type=positive,
     )
+    kv_offloading_size: float | None = _flag(
+        None,
+        "GiB of host memory that keep cached KV for each DP rank, over all of its TP ranks",
+        type=flag_type(float, "a number of GiB, such as 64", lambda text: 0 <= float(text) < 1 << 20),
+        metavar="GIB",
+    )
     gpu_memory_utilization: float = _flag(0.9, "the share of the GPU's memory that a node takes")
     max_model_len: int | None = _flag(
         None,

@@ -16,6 +16,15 @@ class ImageFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tiles: int
 
 
+class Holder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A node that should have the beginning of a prompt."""
+
+    address: str
+    tokens: int
+    dp_rank: int | None = None
+    """If this is known, `tokens` is exact. Otherwise the node may have more."""
+
+
 class PromptExtras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """A field that this node does not know could change the KV, so it refuses the fetch."""
 
@@ -25,6 +34,10 @@ class PromptExtras(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     lora_digest: str = ""
     images: tuple[ImageFile, ...] = ()
     priority: int = 0
+    cache_scope: bytes | None = None
+    holder: Holder | None = None
+    only_held: bool = False
+    """Whether the peer must refuse, and not compute, what it lacks."""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -33,6 +33,8 @@ class Sizes:
     target_groups: list[Layout]
     draft_groups: list[Layout] = field(default_factory=list)
     """The last page of each KV group takes the KV of padding."""
+    host_pages: dict[KvKind, int] = field(default_factory=dict)
+    """Of the host tier, if there is one."""
     max_model_len: int
     vocab_size: int
     max_num_batched_tokens: int

@@ -12,10 +12,19 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from decoder.request import Connection, Output, PromptLogprobs, Request, RequestFailure, RequestProgress
+from decoder.request import (
+    Connection,
+    Crowded,
+    Output,
+    Prefetched,
+    PromptLogprobs,
+    Request,
+    RequestFailure,
+    RequestProgress,
+)
 from kvbaton.core import tracing
 from kvbaton.core.errors import RequestError
-from kvbaton.core.prompt_extras import ImageFile, PromptExtras
+from kvbaton.core.prompt_extras import Holder, ImageFile, PromptExtras
 from kvbaton.core.sampling import MAX_SAMPLES, Admission, Sampling
 from kvbaton.wire.v1 import generation_pb2, node_pb2, node_pb2_grpc
 
@@ -109,6 +118,8 @@ def _read_request(
         lora_digest=submit.adapter.digest,
         images=tuple(ImageFile(each.data, each.edge, each.tiles) for each in submit.images),
         priority=submit.sampling.priority,
+        cache_scope=submit.cache_scope if submit.HasField("cache_scope") else None,
+        holder=Holder(submit.holder.address, submit.holder.tokens) if submit.holder.address else None,
     )
     return Request(
         connection=connection,
@@ -120,6 +131,7 @@ def _read_request(
         head=submit.head,
         extras=extras,
         streams_prompt_logprobs=submit.streams_prompt_logprobs,
+        prefetches=submit.prefetch,
         first_sample=submit.first_sample,
         output=list(submit.output),
         trace=trace,
@@ -146,6 +158,12 @@ def _add(message: node_pb2.Outputs, output: Output) -> int:
         return 1
     if isinstance(output, RequestProgress):
         message.progressing.append(output.request)
+        return 1
+    if isinstance(output, Prefetched):
+        message.prefetched.add(**output._asdict())
+        return 1
+    if isinstance(output, Crowded):
+        message.crowded.append(output.request)
         return 1
     if isinstance(output, PromptLogprobs):
         part = message.prompt_logprobs.add(request=output.request, start=output.start)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvbaton.core.blocks import Block
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.lora.cache import LoraCache, LoraWeights
@@ -38,9 +39,13 @@ class InputProcessor:
             root = msgspec.msgpack.encode([self.identity(), extras.cache_salt, extras.lora_digest])
             lookahead = 1 if speculation and speculation.has_head else 0
             hashes = PageHashes(page_size, root, marks, lookahead)
+            if extras.cache_scope is not None:
+                hashes.block = Block.root(extras.cache_scope)
             hashes.of_prompt(tokens)
-        lora = self.loras.open(extras.lora_path, extras.lora_digest) if extras.lora_digest else None
+        lora = (
+            self.loras.open(extras.lora_path, extras.lora_digest)
+            if extras.lora_digest and not extras.only_held
+            else None
+        )
         priority = extras.priority if self.config.scheduling_policy == "priority" else 0
-        return PromptInputs(
-            request_id=extras.request_id, hashes=hashes, images=images, priority=priority
-        ), lora
+        return PromptInputs(extras=extras, hashes=hashes, images=images, priority=priority), lora

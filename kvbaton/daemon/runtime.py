@@ -4,6 +4,7 @@ Other threads (gRPC's, the messenger's, those that prepare prompts) reach the no
 """
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -40,6 +41,8 @@ from kvbaton.node.node import Node, Tiles
 from kvbaton.node.step_sizer import StepSizer
 from kvbaton.node.tick import PipelinedLoop, StepLoop
 from kvbaton.scheduler.batch import Batch
+from kvbaton.scheduler.cache_log import CacheLog
+from kvbaton.scheduler.host_tier import HostCopy
 from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.sequence import Sequence, Status
 from kvbaton.text.grammar import Grammars
@@ -66,6 +69,7 @@ class NodeRuntime:
         self.executor = RankExecutor(config, checkpoint, role, self._notify)
         self.engine = engine = self.executor.engine
         sizes = engine.sizes
+        self.cache_log = CacheLog(first_log=secrets.randbits(62))
         schedulers = [
             Scheduler(
                 num_pages=sizes.num_pages,
@@ -77,6 +81,7 @@ class NodeRuntime:
                 draft_rests=bool(speculation and speculation.method == "draft_model"),
                 max_loras=config.max_loras,
                 bounded_groups=sizes.bounded_groups,
+                log=self.cache_log,
             )
             for _ in range(config.data_parallel_size)
         ]
@@ -91,7 +96,7 @@ class NodeRuntime:
 
         self.gate = Gate(lambda: engine.identity)
         self.updater = WeightUpdater(self.executor, self.gate, self._wake, self.clear_prefix_cache)
-        self.node = Node(schedulers, metrics, driver=self)
+        self.node = Node(schedulers, metrics, driver=self, address=engine.port.fabric.address)
         self.decoder = Decoder(self.node, self.grammars, sizes.vocab_size)
         self.prefiller = Prefiller(self.node)
         drafts = DraftPlanner(speculation, sizes, metrics) if speculation else None
@@ -104,6 +109,11 @@ class NodeRuntime:
             metrics=metrics,
             delivery_seconds=DELIVERY_SECONDS,
         )
+        for scheduler in schedulers if engine.host_pool else ():
+            assert engine.host_pool
+            scheduler.add_host_tier(
+                engine.host_pool.sizes, engine.host_pool.byte_seconds, lambda: self.sizer.prefill_pace[1]
+            )
         text = "The longest gap between tokens that the node aims for now, in seconds."
         Gauge("kvbaton_itl_target", text, registry=registry).set_function(lambda: self.sizer.current_target)
         self.lanes = None
@@ -182,7 +192,7 @@ class NodeRuntime:
     def clear_prefix_cache(self) -> None:
         """On the node's thread."""
         for scheduler in self.node.schedulers:
-            scheduler.clear_cache()
+            scheduler.cache.clear()
 
     def call(self, work: Work) -> None:
         """Runs `work` on the node's thread, between steps."""
@@ -204,7 +214,7 @@ class NodeRuntime:
         self.decoder.check(request, len(self._preparing))
         inputs, lora = self._inputs.prepare(request.prompt + request.output, request.extras)
         constraint = OutputConstraint.of(sampling, self.admission, request.prompt)
-        if sampling.constraint:
+        if sampling.constraint and not request.prefetches:
             request.grammar = self.grammars.compile(sampling.constraint, request.output)
         masks = request.grammar.first_masks if request.grammar else None
         request.connection.requests[request.number] = request
@@ -217,6 +227,10 @@ class NodeRuntime:
 
     def post(self, command: object) -> None:
         self.executor.messenger.post(command)
+
+    def copy(self, dp_rank: int, copy: HostCopy) -> None:
+        copied = partial(self.node.schedulers[dp_rank].copied, copy.number)
+        self.executor.copy(dp_rank, copy, done=partial(self.call, copied))
 
     def process_images(
         self, images: list[PromptImage], sequence: Sequence, done: Callable[[Tiles | RequestError], None]
@@ -249,7 +263,7 @@ class NodeRuntime:
         now = time.monotonic()
         match notice:
             case Fetched():
-                self.call(partial(self.decoder.fetched, notice, now))
+                self.call(partial(self.node.fetches.fetched, notice, now))
             case Pending():
                 self.call(partial(self.decoder.pending, notice))
             case Requested():
@@ -266,9 +280,10 @@ class NodeRuntime:
                 self.call(partial(_raise, notice))
 
     def _prepare_job(self, notice: Requested, now: float) -> None:
-        self.prefiller.check()
+        extras = PromptExtras.decode(notice.details)
+        self.prefiller.check(extras.only_held)
         self.admission.check_peer_prompt(notice.tokens)
-        inputs, lora = self._inputs.prepare(notice.tokens, PromptExtras.decode(notice.details))
+        inputs, lora = self._inputs.prepare(notice.tokens, extras)
 
         def add() -> None:
             self.prefiller.add(notice.job, replace(inputs, lora=outcome(lora)))

@@ -24,6 +24,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry, Gauge, MetricsHandler, ProcessCollector
 
+from kv_messenger import KvKind
 from kvbaton.core.config import SWITCH_SECONDS, NodeConfig
 from kvbaton.core.garbage import NODE_THRESHOLD, collect_rarely
 from kvbaton.core.node_auth import NodeAuthInterceptor
@@ -140,7 +141,10 @@ class NodeServer(node_pb2_grpc.NodeServicer):
         runtime.run()
 
     def Describe(self, request: node_pb2.DescribeRequest, context: grpc.ServicerContext) -> node_pb2.NodeInfo:
-        return self.describe()
+        info = self.describe()
+        if self.runtime and request.HasField("cache"):
+            info.cache.CopyFrom(self.runtime.cache_log.report(request.cache))
+        return info
 
     def describe(self) -> node_pb2.NodeInfo:
         info = node_pb2.NodeInfo(
@@ -159,6 +163,8 @@ class NodeServer(node_pb2_grpc.NodeServicer):
             info.max_num_seqs = sizes.max_num_seqs * self.config.data_parallel_size
             info.pages_total = sizes.num_pages * self.config.data_parallel_size
             info.pages_in_use = self.runtime.node.pages_in_use
+            info.host_pages_total = sizes.host_pages.get(KvKind.FULL, 0) * self.config.data_parallel_size
+            info.pulls = True
             info.page_size = self.config.block_size
             info.caches_prefixes = self.config.enable_prefix_caching
             info.load.CopyFrom(self.runtime.report_load(time.monotonic() - self._role_since))

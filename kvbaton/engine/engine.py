@@ -12,6 +12,7 @@ from kv_messenger import Layout, Port
 from kvbaton.core.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
 from kvbaton.engine.chunk_graphs import ChunkGraphs, graph_lengths
+from kvbaton.engine.host_pool import HostPool
 from kvbaton.engine.lanes import DeviceLanes
 from kvbaton.engine.loading import RankWeights
 from kvbaton.engine.row import allocate_rows
@@ -48,6 +49,7 @@ class Engine:
         self.sizes = sizes = choose_sizes(config, weights, checkpoint.vision, use_graphs=use_graphs)
         memory, self.pools = _allocate(sizes.kv_groups, device)
         pools = list(zip(sizes.kv_groups, self.pools, strict=True))
+        self.host_pool = HostPool(pools, sizes.host_pages) if sizes.host_pages else None
 
         # TP rank 0 counts a layer once all of its DP rank have stored it.
         self.counter = None if shard.tp_rank else fabric_lib.LayerCounter(gpu)
@@ -81,6 +83,7 @@ class Engine:
             dtype=dtype,
             chunk_graphs=ChunkGraphs(target, rows, sizes) if graphs_chunks else None,
             idle_clock=idle_clock,
+            host_pool=self.host_pool,
         )
         encoder_cache = None
         if checkpoint.vision and weights.encoder:

@@ -50,6 +50,8 @@ class ModelRunner:
         if step.images:
             assert self.encoder_cache
             self.encoder_cache.run(step.images, stream)
+        if step.awaited_load:
+            stream.run(partial(stages.await_load, step.awaited_load))
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
         if step.prefill:

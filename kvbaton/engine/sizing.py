@@ -25,6 +25,8 @@ CACHE_FACTOR = 4
 BOUNDED_CACHE_FACTOR = 2
 """The same for a window or state group, of which the cache keeps only a little for each prompt."""
 TYPICAL_TOKENS = 4096
+MOST_HOST_PAGES = 1 << 22
+"""Each takes the scheduler some memory, however small it is."""
 log = logging.getLogger(__name__)
 
 
@@ -57,6 +59,7 @@ def choose_sizes(
     return Sizes(
         target_groups=[replace(each, pages=counts[each.kind] + 1) for each in target],
         draft_groups=[replace(each, pages=pages + 1) for each in draft_groups],
+        host_pages=_count_host_pages(config, target + draft_groups, counts),
         max_model_len=min(length, held),
         vocab_size=model.vocab_size,
         max_num_batched_tokens=max_num_batched_tokens,
@@ -118,6 +121,22 @@ def _count_pages(
     else:  # Every layer has a window, so these pages are only numbers.
         pages = min(wanted, full.pages_for(length) * max(1, counts[KvKind.WINDOW] // each))
     return {KvKind.FULL: config.num_blocks or pages} | counts
+
+
+def _count_host_pages(
+    config: NodeConfig, one_page: list[Layout], counts: dict[KvKind, int]
+) -> dict[KvKind, int]:
+    """The kinds share the host's memory as they do the device's."""
+    if not config.kv_offloading_size:
+        return {}
+    if not config.enable_prefix_caching:
+        log.warning("--kv-offloading-size has no effect without the prefix cache")
+        return {}
+    on_device = sum(counts[each.kind] * each.bytes for each in one_page)
+    factor = config.kv_offloading_size * 2**30 / config.tensor_parallel_size / on_device
+    if factor < 1:
+        log.warning("the host tier is smaller than the KV pool, whose pages it mostly repeats")
+    return {kind: max(1, min(int(factor * count), MOST_HOST_PAGES)) for kind, count in counts.items()}
 
 
 def _max_decode_tokens(config: NodeConfig, max_num_seqs: int) -> int:

@@ -1,8 +1,9 @@
 """The device's work in a step. A stage reads and writes fixed buffers only, so a graph can replay it."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,13 +14,14 @@ from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.core.sizes import Sizes
 from kvbaton.engine.chunk_graphs import ChunkGraphs
+from kvbaton.engine.host_pool import HostPool
 from kvbaton.engine.step import Prefill
 from kvbaton.kernels import columns
 from kvbaton.kernels.kv_interface import Rows, Span, num_tokens
 from kvbaton.kernels.stream import Mirror
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
-from kvbaton.models.model import Model
+from kvbaton.models.model import ForwardBatch, Model
 from kvbaton.scheduler.batch import PageCopy
 from kvbaton.spec_decode.drafters import Drafter, DraftRound
 
@@ -48,12 +50,17 @@ class Stages:
     dtype: torch.dtype
     chunk_graphs: ChunkGraphs | None
     idle_clock: "IdleClock | None"
+    host_pool: HostPool | None = None
 
     def __post_init__(self) -> None:
         sizes, device = self.sizes, self.target.device
         self.buffers = [StepBuffer(sizes, device) for _ in range(NUM_BUFFERS)]
         # One serves both buffers, since a step is sampled before the next one's forward pass runs.
         self.logits = torch.empty(sizes.max_decode_tokens, sizes.vocab_size, dtype=self.dtype, device=device)
+
+    def await_load(self, load: int, layer: int = -1) -> None:
+        if self.host_pool:
+            self.host_pool.wait(load, layer)
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
         for layout, pool in self.pools:
@@ -122,6 +129,7 @@ class Stages:
         self, buffer: int, inputs: Tensor, num_decode_tokens: int, prefill: Prefill
     ) -> Tensor | None:
         if self.chunk_graphs and self.chunk_graphs.takes(len(inputs), prefill):
+            self.await_load(prefill.awaited_load)
             return self.chunk_graphs.forward(inputs, num_decode_tokens, prefill)
         drafter = self.drafter or Drafter()
         wants_every_token = prefill.scored or self.drafter
@@ -137,9 +145,22 @@ class Stages:
             taps=drafter.reads,
             counts_layers=prefill.counts_layers,
         )
+        if prefill.awaited_load:
+            batch = self._as_layers_arrive(batch, prefill.awaited_load)
         hidden = self.target.model.forward(batch)
+        self.await_load(prefill.awaited_load)  # The draft's layers come last.
         drafter.see(batch, hidden, num_decode_tokens)
         return hidden
+
+    def _as_layers_arrive(self, batch: ForwardBatch, load: int) -> ForwardBatch:
+        layers = itertools.count()
+
+        def next_layer() -> None:
+            batch.layer_done()
+            self.await_load(load, next(layers))
+
+        self.await_load(load, next(layers))
+        return replace(batch, layer_done=next_layer)
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:
         logits = self.logits[: len(hidden)]

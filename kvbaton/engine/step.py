@@ -33,6 +33,8 @@ class Prefill:
     """False if every DP rank runs the step for its KV alone."""
     counts_layers: bool = False
     dp_has_chunks: bool = False
+    awaited_load: int = 0
+    """As in `Batch`."""
     scored_as_logits: Collection[int] = ()
     """The starts of those ranges in `scored` that want logits."""
 
@@ -59,6 +61,8 @@ class Step:
     """Whether some decode has top-k, top-p or min-p."""
     wants_logprobs: bool
     """Whether some decode wants the usual ones."""
+    awaited_load: int = 0
+    """A load from the host that must have ended before any of the step runs."""
     custom_logprobs: dict[str, np.ndarray] = field(default_factory=dict)
     """By mode, a row for each token that wants others: its place in `inputs`, then chosen ids or -1."""
 
@@ -87,6 +91,7 @@ def write_steps(batches: list[Batch], sizes: Sizes, indexes: list[EncoderCacheIn
                 wants_hidden=wants_hidden,
                 counts_layers=bool(batch.peer_chunks),
                 dp_has_chunks=dp_has_chunks,
+                awaited_load=batch.awaited_load,
                 scored_as_logits=[
                     start
                     for chunk, (start, _) in zip(_scored_chunks(batch), scored, strict=True)
@@ -103,6 +108,7 @@ def write_steps(batches: list[Batch], sizes: Sizes, indexes: list[EncoderCacheIn
             draft_spans=spans if sizes.has_draft_kv else [],
             loads=RowLoad.of_all(batch.new_decodes, sizes),
             copies=batch.copies,
+            awaited_load=batch.awaited_load if batch.copies or replays else 0,
             loras={slot: cast(LoraWeights, lora).words for slot, lora in batch.loras.items()},
             images=indexes[dp_rank].assign(batch.chunks, inputs[first:])
             if indexes and batch.chunks

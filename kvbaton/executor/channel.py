@@ -14,6 +14,7 @@ from fabric_lib.interface import DataPath
 from kv_messenger.actions import Action, Polled, Report
 from kvbaton.engine.step import Step
 from kvbaton.executor.path_probe import ProbeAnswer, ProbeOrder
+from kvbaton.scheduler.host_tier import HostCopy
 
 
 class Present(msgspec.Struct, frozen=True):
@@ -61,6 +62,12 @@ class Commit(msgspec.Struct, frozen=True):
     buffer: int
 
 
+class Copied(msgspec.Struct, frozen=True):
+    """The rank has made its part of a `HostCopy`."""
+
+    number: int
+
+
 class ExpertLoads(msgspec.Struct, frozen=True):
     """Sent unasked, from time to time."""
 
@@ -98,7 +105,7 @@ def _decode_array(_: type, encoded: tuple[list[int], bool, bytes]) -> np.ndarray
 
 # A message travels behind the name of its class, and an event of the fabric behind that of the event.
 _START_UP = Present | Welcome | Probed | Opened
-_STEPS = Launch | Finalize | Commit | ExpertLoads | Stop | np.ndarray
+_STEPS = Launch | Finalize | Commit | HostCopy | Copied | ExpertLoads | Stop | np.ndarray
 _WEIGHTS = Stage | Staged | Swap
 _MESSAGES = _START_UP | _STEPS | _WEIGHTS | Action | Report | ProbeOrder | ProbeAnswer
 _KINDS = {kind.__name__: kind for kind in get_args(_MESSAGES) if kind is not Polled}

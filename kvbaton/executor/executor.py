@@ -24,6 +24,7 @@ from kvbaton.engine.step import Step, read_output, write_steps
 from kvbaton.executor import rendezvous
 from kvbaton.executor.channel import (
     Commit,
+    Copied,
     ExpertLoads,
     Finalize,
     Launch,
@@ -43,6 +44,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.config_keys import describe
 from kvbaton.multimodal.encoder_cache import EncoderCacheIndex
 from kvbaton.scheduler.batch import Batch, StepOutput
+from kvbaton.scheduler.host_tier import HostCopy
 
 GATHER_SECONDS = 0.014
 """On the local fabric the receiver's GPU copies the pages. If that is the sender's GPU too, each round of
@@ -71,6 +73,10 @@ class RankExecutor:
         self._loaded = threading.Event()
         self._probe_answers: SimpleQueue[ProbeAnswer] = SimpleQueue()
         self._staged: SimpleQueue[Staged] = SimpleQueue()
+        self._notify = notify
+        self._copies: dict[tuple[int, int], tuple[set[int], Callable[[], None]]] = {}
+        """By DP rank and number: the ranks that have yet to make it, and who waits for them."""
+        self._copies_lock = threading.Lock()
         self._in_flight: dict[int, list[tuple[Batch, Step]]] = {}
         self._runners: dict[int, ModelRunner] = {}
         """This rank's, by the buffer whose step it has."""
@@ -144,6 +150,25 @@ class RankExecutor:
             outputs.append(read_output(batch, step, results, self.engine.sizes))
         return outputs
 
+    def copy(self, dp_rank: int, copy: HostCopy, done: Callable[[], None]) -> None:
+        """`done` is called on some other thread, once all ranks of that DP rank have made it."""
+        ranks = range(dp_rank * self._tp, (dp_rank + 1) * self._tp)
+        self._copies[dp_rank, copy.number] = set(ranks), done
+
+        def report(copying: Future[None]) -> None:
+            if copying.cancelled():  # The node is closing.
+                return
+            if error := copying.exception():
+                self._notify(error)
+            else:
+                self._count_copy(0, copy.number)
+
+        for rank in ranks:
+            if rank:
+                self._channels[rank].send(copy)
+            elif self.engine.host_pool:
+                self.engine.host_pool.start(copy).add_done_callback(report)
+
     def expert_loads(self) -> dict[int, list[int]]:
         """By layer, the tokens that each expert has computed. For any thread."""
         loads = self.engine.expert_loads()
@@ -187,10 +212,20 @@ class RankExecutor:
         self.messenger.close()
         if self.engine.lanes:
             self.engine.lanes.close()
+        if self.engine.host_pool:
+            self.engine.host_pool.close()
         for channel in self._channels.values():
             channel.send(Stop())
         if self._workers:
             self._workers.stop()
+
+    def _count_copy(self, rank: int, number: int) -> None:
+        with self._copies_lock:
+            ranks, done = self._copies[key := (rank // self._tp, number)]
+            ranks.remove(rank)
+            if not ranks:
+                del self._copies[key]
+                done()
 
     def _forward(self, action: Action) -> None:
         self._channels[action.rank].send(action)
@@ -201,6 +236,8 @@ class RankExecutor:
                 message = self._channels[rank].receive()
                 if isinstance(message, ExpertLoads):
                     self._expert_loads[rank] = message.by_layer
+                elif isinstance(message, Copied):
+                    self._count_copy(rank, message.number)
                 elif isinstance(message, ProbeAnswer):
                     self._probe_answers.put(message)
                 elif isinstance(message, Staged):

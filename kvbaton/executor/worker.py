@@ -8,6 +8,8 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -20,6 +22,7 @@ from kvbaton.core.errors import StartupError
 from kvbaton.core.process import uncollected
 from kvbaton.executor.path_probe import PathProbe, ProbeOrder
 from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.scheduler.host_tier import HostCopy
 
 EXPERT_LOAD_SECONDS = 1.0
 log = logging.getLogger("kvbaton.executor")
@@ -29,7 +32,17 @@ def serve(config: NodeConfig, rank: int, role: str) -> None:
     with uncollected():
         from kvbaton.engine.engine import Engine
         from kvbaton.executor import rendezvous
-        from kvbaton.executor.channel import Commit, ExpertLoads, Finalize, Launch, Opened, Stage, Stop, Swap
+        from kvbaton.executor.channel import (
+            Commit,
+            Copied,
+            ExpertLoads,
+            Finalize,
+            Launch,
+            Opened,
+            Stage,
+            Stop,
+            Swap,
+        )
         from kvbaton.executor.staging import stage
 
     checkpoint = Checkpoint.for_node(config)
@@ -43,6 +56,11 @@ def serve(config: NodeConfig, rank: int, role: str) -> None:
 
     def stage_weights(order: Stage) -> None:
         channel.send(stage(engine.weights, order))
+
+    def report_copy(number: int, copying: Future[None]) -> None:
+        if error := copying.exception():
+            _die(error)
+        channel.send(Copied(number))
 
     def listen() -> None:
         try:
@@ -88,6 +106,9 @@ def serve(config: NodeConfig, rank: int, role: str) -> None:
                 results = engine.runner.read(buffer)
                 if not config.shard(rank).tp_rank:
                     channel.send(results)
+            case HostCopy(number) as copy:
+                assert engine.host_pool
+                engine.host_pool.start(copy).add_done_callback(partial(report_copy, number))
             case Swap():
                 engine.weights.swap()
                 channel.send(Swap())

@@ -1,9 +1,11 @@
 """Picks the kernels and the streams for a device."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from kv_messenger import Layout
 from kvbaton.core.errors import StartupError
@@ -37,6 +39,13 @@ def choose_recurrence(config: DeltaNetConfig, max_decodes: int, device: torch.de
     if device.type == "cpu":
         return CpuDeltaNet(config)
     return _cuda("delta_net").CudaDeltaNet(config, max_decodes, device)
+
+
+def choose_page_loader(device: torch.device) -> Callable[[Tensor, Tensor, Tensor], object]:
+    """See `cuda/page_copy.py`."""
+    if device.type == "cpu":
+        return lambda host, pool, pairs: pool.index_copy_(0, pairs[:, 1], host.index_select(0, pairs[:, 0]))
+    return _cuda("page_copy").load_pages
 
 
 def split_device(device: torch.device, has_mla: bool, first_sms: int) -> tuple[Stream, Stream, float]:

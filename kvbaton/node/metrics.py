@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from kv_messenger import KvKind
 from kvbaton.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ class NodeMetrics:
         text = "Prompts by where their KV came from: the prefiller, the decoder, or a head and a tail."
         placed = Counter("kvbaton_prompt_placements_total", text, ["placement"], registry=registry)
         self.placements = {name: placed.labels(name) for name in ("prefiller", "decoder", "shared")}
+        self.pulled_tokens = counter("kv_pulled_tokens", "Tokens whose KV came from a peer's cache.")
+        self.pulled_bytes = counter("kv_pulled_bytes", "KV that came from peers' caches.")
+        self.pull_misses = counter("kv_pull_misses", "Pulls that brought nothing.")
         self.steps = counter("steps", "Forward passes.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens computed on this node, or recomputed.")
         self.lane_tokens = counter("lane_prompt_tokens", "Prompt tokens computed on the prefill lane.")
@@ -69,6 +73,17 @@ class StateCollector:
             "prefix_cache_queries", "Tokens looked up in the cache.", lambda s: s.num_queried_tokens
         )
         yield counter("prefix_cache_hits", "Tokens found in the prefix cache.", lambda s: s.num_hit_tokens)
+        text = "The part of those that was loaded from host memory."
+        yield counter("prefix_cache_host_hits", text, lambda s: s.num_host_hit_tokens)
+        yield gauge("kv_host_pages", "Pages that host memory holds.", _host_pages)
+        text = "KV copied to host memory, on each rank."
+        yield counter(
+            "kv_offloaded_bytes", text, lambda s: s.cache.host.num_stored_bytes if s.cache.host else 0
+        )
         if self.idle_clock:
             text = "Time between the stages of steps, by the GPU's clock."
             yield CounterMetricFamily("kvbaton_gpu_idle_seconds", text, self.idle_clock.seconds())
+
+
+def _host_pages(scheduler: Scheduler) -> int:
+    return scheduler.cache.host.pools[KvKind.FULL].num_cached if scheduler.cache.host else 0

@@ -65,14 +65,17 @@ class StepLoop:
     def schedule(self, now: float) -> list[Batch]:
         node = self.node
         for scheduler in node.schedulers:
-            for sequence in scheduler.admit():
-                duty = self.prefiller if sequence.serves_peer else self.decoder
-                duty.admitted(sequence, now)
+            while admitted := scheduler.admit():  # Again, since a duty may end one at once.
+                for sequence in admitted:
+                    duty = self.prefiller if sequence.serves_peer else self.decoder
+                    duty.admitted(sequence, now)
         has_streams = any(scheduler.has_streams for scheduler in node.schedulers)
         self.sizer.begin(now, has_streams)
         batches = self._schedule_lanes(now) or self._schedule_whole(has_streams)
         for dp_rank, batch in enumerate(batches):
             self._announce(dp_rank, batch, now)
+            for copy in node.schedulers[dp_rank].take_copies():
+                node.driver.copy(dp_rank, copy)
         if any(batches):
             node.metrics.steps.inc()
             self._launched.append((now, self.sizer.measure(batches)))

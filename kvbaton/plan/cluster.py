@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from msgspec import structs
 from prometheus_client import CollectorRegistry
 
-from decoder.request import Connection, Output, Request, RequestProgress, TokenOutput
+from decoder.request import Connection, Crowded, Output, Request, RequestProgress, TokenOutput
 from kvbaton.bench.profile_file import Profile, StepTimes
 from kvbaton.bench.slo import Latencies
 from kvbaton.bench.trace import Arrival
 from kvbaton.core.config import LEAST_FETCH
-from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.core.prompt_extras import Holder, PromptExtras
 from kvbaton.core.sampling import Sampling
 from kvbaton.core.sizes import CHUNK_LENGTHS
 from kvbaton.node.metrics import NodeMetrics
@@ -55,6 +55,10 @@ class Setup:
     drafts: SimulatedDrafts | None = None
     delivery_seconds: float = 0.0
     """As in `StepSizer`. Simulated tokens take no time to reach their clients, so it only shortens steps."""
+    host_tokens: int = 0
+    """What the host tier of each DP rank holds."""
+    host_rate: float = math.inf
+    """Bytes a second between it and the DP rank's GPUs, each way."""
 
 
 @dataclass
@@ -193,8 +197,10 @@ class SimulatedCluster:
         arrival, prompt, _ = self.simulator.requests[index]
         node, held = self._policy.decoder(self._decoders, prompt)
         node.load += 1
-        placement = place(self._policy, node, held, self._prefillers, prompt, not self.deployment.places)
-        prefiller = placement.prefiller
+        placement = place(
+            self._policy, node, held, self._prefillers, prompt, not self.deployment.places, self.nodes
+        )
+        prefiller, holder = placement.prefiller, placement.holder
         self.run.placements[placement.kind] += 1
         self._streams[index] = _Stream(self.now, placement)
         request = Request(
@@ -205,13 +211,17 @@ class SimulatedCluster:
             arrived_at=self.now,
             prefiller=str(prefiller.number) if prefiller else "",
             head=placement.head,
-            extras=PromptExtras(request_id=str(index)),
+            extras=PromptExtras(
+                request_id=str(index),
+                holder=Holder(str(holder.number), placement.holder_tokens) if holder else None,
+            ),
         )
-        node.call(partial(node.decoder.add, request, self.inputs(index)), adds_work=not prefiller)
+        node.call(partial(node.decoder.add, request, self.inputs(request.extras)), adds_work=not prefiller)
 
-    def inputs(self, index: int) -> PromptInputs:
-        hashes = PageHashes(self.profile.page_size, values=list(self.simulator.requests[index].page_hashes))
-        return PromptInputs(hashes=hashes if self.simulator.caches else None)
+    def inputs(self, extras: PromptExtras) -> PromptInputs:
+        known = self.simulator.requests[int(extras.request_id)].page_hashes
+        hashes = PageHashes(self.profile.page_size, values=list(known))
+        return PromptInputs(extras=extras, hashes=hashes if self.simulator.caches else None)
 
     def count(self, batch: Batch, num_steps: int, seconds: float) -> None:
         """That many steps of `seconds` each have just ended on a node."""
@@ -236,7 +246,7 @@ class SimulatedCluster:
 
     def _receive(self, node: SimulatedNode, outputs: list[Output]) -> None:
         for token in outputs:
-            if isinstance(token, RequestProgress):
+            if isinstance(token, RequestProgress | Crowded):
                 continue
             assert isinstance(token, TokenOutput)
             self.hear_tokens(node, [token.request])

@@ -47,12 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefillers", metavar="N", type=whole, help="with --decoders (default: 0)")
     for flag, kind, default, text in (
         ("--link-gbps", above_zero, 400, "Gbit/s between nodes, for each GPU"),
+        ("--host-gbps", above_zero, 400, "Gbit/s between host memory and each GPU"),
         ("--attainment", above_zero, 0.9, "the share of requests that must meet the SLO"),
         ("--draft-acceptance", float, 0.7, "the chance that a draft is right, if those before it were"),
         ("--draft-cost", float, 0.06, "the time to make a draft, as a share of a lone stream's step"),
     ):
         add(flag, metavar="N", type=kind, default=default, help=f"{text} (default: {default})")
-    NodeConfig.add_flags(parser, ["itl_target", "data_parallel_size", "speculative_config"])
+    NodeConfig.add_flags(
+        parser, ["itl_target", "data_parallel_size", "speculative_config", "kv_offloading_size"]
+    )
     add("--min-remote-prefill", metavar="N", type=whole, help="as the decoders' flag")
     add("--roles", choices=("fixed", "auto"), default="fixed", help="with --decoders: as the router's flag")
     add("--num-blocks", metavar="N", type=positive, help="a node's pages (default: profiled)")
@@ -73,8 +76,11 @@ def run(arguments: argparse.Namespace) -> int:
     profile = find_profile(arguments.profile, model)
     step_tokens = arguments.max_num_batched_tokens or profile.step_tokens
     profile = structs.replace(profile, pages=arguments.num_blocks or profile.pages, step_tokens=step_tokens)
+    setup = make_setup(model, profile, arguments.link_gbps * arguments.data_parallel_size)
     setup = replace(
-        make_setup(model, profile, arguments.link_gbps * arguments.data_parallel_size),
+        setup,
+        host_tokens=int((arguments.kv_offloading_size or 0) * 2**30) // setup.token_bytes,
+        host_rate=arguments.host_gbps * 1e9 / 8 * profile.gpus,
         policy=arguments.policy,
         min_remote=arguments.min_remote_prefill,
         dp=arguments.data_parallel_size,
@@ -95,7 +101,8 @@ def make_setup(model: ModelConfig, profile: Profile, link_gbps: float) -> Setup:
         raise StartupError(f"the profile is of {profile.shape!r}, and this model is {shape_of(model)!r}")
     if profile.kv_dtype not in ELEMENT_BYTES:
         raise StartupError(f"the profile's kv_dtype must be one of {', '.join(ELEMENT_BYTES)}")
-    token = model.page_layouts(Shard(profile.gpus, 1, 0, True), 1, profile.kv_dtype)[0]
+    full, *others = model.page_layouts(Shard(profile.gpus, 1, 0, True), 1, profile.kv_dtype)
+    token = full if full.layers else others[0]  # A window's or a state's bytes do not grow with the prompt.
     return Setup(profile, model.layers, token.bytes * profile.gpus, link_gbps * 1e9 / 8 * profile.gpus)
 
 

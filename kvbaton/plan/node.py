@@ -7,13 +7,14 @@ stream to which a step only adds a token is left out of that step's commit.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from decoder.duty import Decoder
-from kv_messenger import Announce, Cached, Fetch, Fetched, Progress, Requested, Sent
+from kv_messenger import Announce, Cached, Fetch, Fetched, KvKind, Progress, Refuse, Requested, Sent
 from kvbaton.core.prompt_extras import PromptExtras
 from kvbaton.node.load_report import report_load
 from kvbaton.node.node import Node
@@ -21,6 +22,7 @@ from kvbaton.node.step_sizer import StepSizer
 from kvbaton.node.tick import StepLoop
 from kvbaton.router.routing.policy import NodeLoad
 from kvbaton.scheduler.batch import Batch, StepOutput
+from kvbaton.scheduler.host_tier import HostCopy, TierSize
 from kvbaton.scheduler.scheduler import Scheduler
 from prefiller.duty import Prefiller
 
@@ -48,7 +50,9 @@ class SimulatedNode(NodeLoad):
         self.number = number
         self.role_since = -math.inf
         max_num_seqs = min(profile.max_num_seqs, cluster.step_tokens)
-        super().__init__(setup.dp * profile.held_tokens * cluster.simulator.caches, setup.dp * max_num_seqs)
+        host_pages = setup.host_tokens // profile.page_size if cluster.simulator.caches else 0
+        held_tokens = max(profile.held_tokens, setup.host_tokens)
+        super().__init__(setup.dp * held_tokens * cluster.simulator.caches, setup.dp * max_num_seqs)
         self._cluster = cluster
         self._page_size = profile.page_size
         self._schedulers = [
@@ -62,7 +66,9 @@ class SimulatedNode(NodeLoad):
             )
             for _ in range(setup.dp)
         ]
-        node = Node(self._schedulers, cluster.simulator.metrics, driver=self)
+        node = self._node = Node(
+            self._schedulers, cluster.simulator.metrics, driver=self, address=str(number)
+        )
         self.decoder = Decoder(node)
         self._prefiller = Prefiller(node)
         self._sizer = StepSizer(
@@ -73,6 +79,11 @@ class SimulatedNode(NodeLoad):
             metrics=node.metrics,
             delivery_seconds=setup.delivery_seconds,
         )
+        sizes = {KvKind.FULL: TierSize(host_pages, profile.page_size * setup.token_bytes)}
+        for scheduler in self._schedulers if host_pages else ():
+            scheduler.add_host_tier(sizes, 1 / setup.host_rate, lambda: self._sizer.prefill_pace[1])
+        self._copies_end_at = defaultdict[tuple[int, bool], float](float)
+        """By DP rank and direction."""
         drafts = setup.drafts.planner(max_num_seqs, node.metrics) if setup.drafts else None
         self._loop = StepLoop(node, self.decoder, self._prefiller, drafts, self._sizer)
         self._inbox: list[tuple[int, Callable[[], None]]] = []
@@ -118,6 +129,18 @@ class SimulatedNode(NodeLoad):
                 self._send(job, len(pages) * self._page_size, self._cluster.now)
             case Announce(chunks):
                 self._announced += chunks
+            case Refuse(job, reason, held, group):
+                refused = Fetched(self._transfers[job].fetch.transfer, reason, held, group)
+                self._cluster.at(
+                    self._cluster.now + MESSAGE_SECONDS, partial(self._end_transfer, job, refused)
+                )
+
+    def copy(self, dp_rank: int, copy: HostCopy) -> None:
+        setup, key = self._cluster.setup, (dp_rank, copy.to_host)
+        seconds = len(copy.host_pages[KvKind.FULL]) * self._page_size * setup.token_bytes / setup.host_rate
+        end_at = self._copies_end_at[key] = max(self._copies_end_at[key], self._cluster.now) + seconds
+        copied = partial(self._schedulers[dp_rank].copied, copy.number)
+        self._cluster.at(end_at, partial(self.call, copied, adds_work=False))
 
     def process_images(self, *_: Any) -> None:
         raise NotImplementedError("a trace has no images")
@@ -131,6 +154,10 @@ class SimulatedNode(NodeLoad):
         self._began_at = self._cluster.now
         if self._batches:
             self.step_seconds = max(map(self._time, batches))  # DP ranks keep step.
+            for dp_rank, batch in enumerate(batches):
+                if batch.awaited_load:
+                    loading = self._copies_end_at[dp_rank, False] - self._cluster.now
+                    self.step_seconds = max(self.step_seconds, loading)
             # The pages of a preempted sequence may let another in at the next step.
             has_preempted = num_preemptions != sum(each.num_preemptions for each in self._schedulers)
             self._end_after(1 if has_preempted else min(map(self._steady_steps, self._schedulers, batches)))
@@ -219,9 +246,10 @@ class SimulatedNode(NodeLoad):
         job = next(self._jobs)
         self._transfers[job] = _Transfer(fetch, receiver, fetch.end, fetch.held * self._page_size)
         backlogs = [each.backlog for each in self._schedulers] if len(self._schedulers) > 1 else [0]
-        requested = Requested(job, fetch.tokens[: fetch.end + 1], group=backlogs.index(min(backlogs)))
+        group = backlogs.index(min(backlogs)) if fetch.source_group is None else fetch.source_group
+        requested = Requested(job, fetch.tokens[: fetch.end + 1], group)
         self._prefiller.requested(requested, self._cluster.now)
-        self._prefiller.add(job, self._cluster.inputs(int(PromptExtras.decode(fetch.details).request_id)))
+        self._prefiller.add(job, self._cluster.inputs(PromptExtras.decode(fetch.details)))
 
     def _send(self, job: int, num_tokens: int, first_layer_at: float) -> None:
         """Layers leave as they are computed, so a fast link adds only the last one's time."""
@@ -233,14 +261,16 @@ class SimulatedNode(NodeLoad):
             landed_at = max(self._link_free_at, self._cluster.now + seconds / setup.layers)
             self._cluster.at(landed_at + MESSAGE_SECONDS, partial(self._end_transfer, job))
 
-    def _end_transfer(self, job: int) -> None:
+    def _end_transfer(self, job: int, refused: Fetched | None = None) -> None:
         transfer, now = self._transfers.pop(job), self._cluster.now
         setup, num_tokens = (
             self._cluster.setup,
             transfer.end - transfer.fetch.held * self._page_size,
         )
         seconds = num_tokens * setup.token_bytes / setup.link_rate
-        sent = Sent(job, bytes=0, computed_at=now, link_seconds=seconds, num_tokens=num_tokens)
+        sent = Sent(
+            job, bytes=0, computed_at=None if refused else now, link_seconds=seconds, num_tokens=num_tokens
+        )
         self.call(partial(self._prefiller.sent, sent, now), adds_work=False)
-        fetched = Fetched(transfer.fetch.transfer)
-        transfer.receiver.call(partial(transfer.receiver.decoder.fetched, fetched, now), adds_work=True)
+        fetched = refused or Fetched(transfer.fetch.transfer)
+        transfer.receiver.call(partial(transfer.receiver._node.fetches.fetched, fetched, now), adds_work=True)

@@ -3,6 +3,8 @@
 A request leaves its decoder when that is lost or drains, or when its client falls far behind. It is then
 stranded until a sweep starts it again, oldest first, on a decoder with the weights that began its answer.
 A new call waits in the same way, with no deadline, while the decoders are paused or change their weights.
+
+A stream whose decoder drains, takes the other role or runs short of pages sends its KV ahead in a `Move`.
 """
 
 import asyncio
@@ -10,19 +12,23 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 import grpc
 
 from kvbaton.core import logs
+from kvbaton.core.config import LEAST_FETCH
 from kvbaton.core.errors import RequestError
 from kvbaton.router.crashes import CrashRecord
 from kvbaton.router.generation import Generation
 from kvbaton.router.limits import MAX_UNREAD_TOKENS, READ_SECONDS, Limits
 from kvbaton.router.metrics import RouterMetrics
+from kvbaton.router.move import Move
 from kvbaton.router.request_state import RequestState
 from kvbaton.router.routing.cluster import Cluster
-from kvbaton.router.routing.placement import place
+from kvbaton.router.routing.placement import Placement, place
 from kvbaton.router.routing.policy import Policy
+from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.router.routing.remote_node import RemoteNode
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,8 @@ HURRIED_SWEEP_SECONDS = 0.03
 """While suspects wait for their turns."""
 BLOCKED_SECONDS = 2.0
 """A decoder whose queue has stood still for this long gets new requests only if no other has room."""
+MOVE_FULLNESS = 0.85
+"""A stream that could stay goes only to a decoder that it leaves less full than this."""
 
 
 @dataclass(slots=True)
@@ -48,6 +56,9 @@ class _ResumeState:
     stranded_at: float = 0.0
     num_call_tokens: int = 0
     """What its whole call had at the last sweep."""
+    move: Move | None = None
+    failed_move: str = ""
+    """The cause of a move that did not bring its KV, which is not tried again."""
 
 
 class Dispatcher:
@@ -107,8 +118,18 @@ class Dispatcher:
         self._queue_next(request.generation)
 
     def on_end(self, request: RequestState) -> None:
-        del self._states[request]
+        if move := self._states.pop(request).move:
+            move.cancel()
         self.waiting.pop(request, None)
+
+    def on_answer(self, request: RequestState, output: list[int]) -> None:
+        """The next turn may come before its decoder has reported those pages."""
+        if request.decoder and request.decoder.info.pulls and request.decoder.cache.capacity:
+            whole = HashedPrompt([*request.prompt, *output], request.prefix.scope)
+            self._policy.decoded(request.decoder, whole)
+
+    def on_crowded(self, request: RequestState) -> None:
+        self._send_ahead(request, "preemption")
 
     def on_refusal(self, request: RequestState, error: RequestError) -> None:
         assert request.decoder
@@ -161,6 +182,10 @@ class Dispatcher:
     def _strand(self, request: RequestState, cause: str, why: str, since: float) -> None:
         request.withdraw()
         state = self._states[request]
+        if state.move:
+            state.move.cancel()
+        state.move = None
+        state.failed_move = ""
         state.cause = cause
         state.why = why
         state.stranded_at = since
@@ -197,7 +222,63 @@ class Dispatcher:
         prefillers = [] if is_local else self._cluster.prefillers_for(decoder, longest)
         # No step has room for the vision encoder beside its streams.
         is_fixed = decoder.info.fixes_placement or request.generation.inputs.image_hash is not None
-        request.start(place(self._policy, decoder, held, prefillers, request.prefix, is_fixed))
+        holders = [] if is_local else self._cluster.holders_for(decoder)
+        self._start_at(
+            request, place(self._policy, decoder, held, prefillers, request.prefix, is_fixed, holders)
+        )
+
+    def _send_ahead(self, request: RequestState, cause: str) -> bool:
+        """Starts a move to the emptiest decoder that has room. Returns whether one is under way."""
+        state, source = self._states[request], request.decoder
+        if state.move or state.failed_move == cause or not (source and request.num_output_tokens):
+            return bool(state.move)
+        if not (source.info.pulls and source.info.caches_prefixes) or source.state not in (
+            "ready",
+            "stopping",
+        ):
+            return False
+        length = sum(len(request.prompt) + len(each.output) for each in request.sequences.values())
+
+        def fullness(node: RemoteNode) -> float:
+            return node.report.fullness + length / max(1, node.info.pages_total * node.info.page_size)
+
+        targets = [
+            node
+            for node in self._decoders_for(request)
+            if node is not source and node.info.pulls and node.info.caches_prefixes
+            if node.load + len(request.sequences) <= node.max_num_seqs
+            and (cause == "drain" or fullness(node) < MOVE_FULLNESS)
+        ]
+        if targets:
+            target = min(targets, key=lambda node: (node.load, fullness(node)))
+            target.report.fullness = fullness(target)  # Until its next report.
+            state.move = Move(request, target, cause, time.monotonic(), partial(self._finish_move, request))
+        return bool(targets)
+
+    def _finish_move(self, request: RequestState, has_kv: bool) -> None:
+        state, source = self._states[request], request.decoder
+        move, state.move = state.move, None
+        assert move and source
+        # One that is about to lose its pages would be computed again anyway.
+        goes = has_kv or (move.is_answered and move.cause == "preemption")
+        if not (goes and move.target in self._decoders_for(request)):
+            state.failed_move = move.cause
+            self._sweep_soon()
+            return
+        self._strand(request, move.cause, f"it moved from the decoder at {source.address}", time.monotonic())
+        if not has_kv:
+            self._start(request, [move.target])
+            return
+        self.metrics.moves.labels(move.cause).inc()
+        # What it has made since is pulled too, if that is much.
+        length = len(request.prompt) + max(len(each.output) for each in request.sequences.values())
+        self._start_at(
+            request, Placement(move.target, holder=source, holder_tokens=max(0, length - LEAST_FETCH))
+        )
+
+    def _start_at(self, request: RequestState, placement: Placement[RemoteNode]) -> None:
+        decoder = placement.decoder
+        request.start(placement)
         if cause := self._states[request].cause:
             self.metrics.resumes.labels(cause).inc()
             about = logs.about(request.generation.inputs.request_id, decoder=decoder.address)
@@ -226,6 +307,10 @@ class Dispatcher:
                 self._strand(request, "slow_client", "the client read slowly", now)
             elif not request.decoder or request.decoder.state != "ready":
                 self._move(request, state, trying, now)
+            elif request.decoder.role != "decoder":
+                self._send_ahead(request, "role")
+            if state.move and now > state.move.deadline:
+                state.move.end(has_kv=False)
 
     def _time_queue(self, now: float) -> None:
         """A prompt of a batch makes progress, too, while the others get tokens."""
@@ -258,7 +343,7 @@ class Dispatcher:
         free = [node for node in ready if not (suspect and node in trying)]
         if request.decoder:  # It drains, and is still a better place than another's queue.
             free = [node for node in free if node.load + len(request.sequences) <= node.info.max_num_seqs]
-            if not free:
+            if self._send_ahead(request, "drain") or not free:
                 return
             self._strand(request, "drain", f"the decoder at {request.decoder.address} is stopping", now)
         if now - state.stranded_at > self._limits.resume_timeout and (not ready or state.cause == "refused"):

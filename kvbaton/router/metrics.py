@@ -47,12 +47,14 @@ class RouterMetrics:
         self.failures = counter("request_failure", "Submitted prompts that failed, by gRPC status.", "code")
         self.refusals = counter("request_refusal", "Calls turned away by the router, by gRPC status.", "code")
         self.resumes = counter("request_resume", "Prompts started again on a decoder, by cause.", "cause")
+        self.moves = counter("request_move", "Those of them whose KV went with them, by cause.", "cause")
         # A series that appears only with its first event hides that event from rate().
         for family, labels in (
             (self.successes, ("stop", "length")),
             (self.failures, ("CANCELLED", "INTERNAL", "ABORTED", "UNAVAILABLE")),
             (self.refusals, ("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "UNAVAILABLE")),
-            (self.resumes, ("loss", "drain", "refused", "slow_client")),
+            (self.resumes, ("loss", "drain", "refused", "slow_client", "role", "preemption")),
+            (self.moves, ("drain", "role", "preemption")),
         ):
             for label in labels:
                 family.labels(label)

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 import grpc
 
 from kvbaton.core import logs
+from kvbaton.core.config import LEAST_FETCH
 from kvbaton.core.errors import RequestError
 from kvbaton.core.sampling import Sampling
 from kvbaton.router.generation import FINISH_REASONS, Delta, Generation
-from kvbaton.router.routing.exchange import Exchange
+from kvbaton.router.routing.exchange import Exchange, OutputHandler
 from kvbaton.router.routing.placement import Placement
 from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.router.routing.remote_node import RemoteNode
@@ -101,6 +102,9 @@ class RequestState:
             if self.num_output_tokens or not self._submits:
                 submit = self._submit(number, sequence.output, address)
                 submit.head = placement.head
+                if placement.holder:
+                    submit.holder.address = placement.holder.info.fabric_address
+                    submit.holder.tokens = placement.holder_tokens
                 self._submits.append(exchange.submit(self, submit, encoded))
             sequence.submit = self._submits[-1]
         self.decoder = decoder
@@ -108,6 +112,19 @@ class RequestState:
         self._exchange = exchange
         self._route = decoder.address, prefiller.address if prefiller else None
         decoder.load += len(self.sequences)
+
+    def prefetch(self, exchange: Exchange, handler: OutputHandler) -> list[int]:
+        """Has another decoder pull each sequence's KV from this one's. Returns the submits' numbers."""
+        assert self.decoder
+        inputs, submits = self.generation.inputs, []
+        for number, sequence in self.sequences.items():
+            submit = self._submit(number, sequence.output, prefiller="")
+            submit.prefetch = True
+            submit.holder.address = self.decoder.info.fabric_address
+            submit.holder.tokens = len(self.prompt) + len(sequence.output)
+            encoded = inputs.encoded_prompts[self._index], inputs.encoded_settings
+            submits.append(exchange.submit(handler, submit, encoded))
+        return submits
 
     def withdraw(self) -> None:
         """Takes it off its decoder. Tokens on their way are dropped; the next decoder makes them again."""
@@ -177,6 +194,12 @@ class RequestState:
     def on_progress(self, now: float) -> None:
         self.progressed_at = now
 
+    def on_prefetched(self, is_whole: bool) -> None:
+        """Only a `Move` hears that."""
+
+    def on_crowded(self) -> None:
+        self._dispatcher.on_crowded(self)
+
     def on_failure(self, error: RequestError) -> None:
         self._dispatcher.on_refusal(self, error)
 
@@ -193,6 +216,7 @@ class RequestState:
             adapter=inputs.adapter,
             streams_prompt_logprobs=True,
             weights=self.generation.weights,
+            cache_scope=self.prefix.scope,
             continues_call=self.generation.completion_tokens > 0,
         )
         if trace := self.generation.trace:
@@ -225,6 +249,8 @@ class RequestState:
         sequence = self.sequences.pop(number)
         self._metrics.output_length.observe(len(sequence.output))
         self.decoder.load -= 1
+        if len(sequence.output) >= LEAST_FETCH:
+            self._dispatcher.on_answer(self, sequence.output)
         self._metrics.successes.labels(FINISH_REASONS[reason]).inc()
         if not self.sequences:
             self._metrics.e2e_request_latency.observe(time.monotonic() - self.generation.arrived_at)

@@ -48,6 +48,8 @@ class Batch:
     """How many drafts each decode makes for the next step."""
     draft_chunks: list[Chunk] = field(default_factory=list)
     """Chunks of the decodes that only the draft model runs, to catch up."""
+    awaited_load: int = 0
+    """Unless zero, each layer waits on the device until that load from the host has brought its pages."""
     on_decode_lane: bool = False
     """Whether it has only a part of the GPU, because prompts run on the rest."""
 

@@ -3,6 +3,7 @@
 A sequence is admitted with room for all that it will ever need there, so nobody is preempted for such pages.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 from kv_messenger import KvKind
@@ -33,8 +34,21 @@ class BoundedGroup(Protocol):
     @property
     def usage(self) -> float: ...
 
-    def reach(self, hashes: list[bytes], count: int) -> int:
-        """The most pages, up to `count`, after which a prompt can go on with what is cached."""
+    def reach(self, hashes: list[bytes], count: int, has: Callable[[KvKind, bytes], bool]) -> int:
+        """The most pages, up to `count`, after which a prompt can go on with what the cache `has`."""
+
+    def needed(self, hashes: list[bytes]) -> list[bytes]:
+        """Those of its pages that a prompt needs to go on after all of these."""
+
+    def can_lend(self, count: int) -> bool:
+        """Whether that many pages may be held for a while for something other than a sequence."""
+
+    def lend(self, count: int) -> None: ...
+
+    def give_back(self, count: int) -> None: ...
+
+    def worth_keeping(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+        """Of the pages that it has just offered."""
 
     def room(self, sequence: Sequence, num_cached_pages: int, fetch_end: int | None) -> int:
         """For how many of its samples."""

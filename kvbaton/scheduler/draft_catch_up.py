@@ -9,13 +9,16 @@ class DraftCatchUp:
         self._page_size = page_size
         self._pages_with_gaps: set[int] = set()
 
-    def count_whole(self, pages: list[int]) -> int:
+    def count_whole(self, pages: list[int] | list[int | None]) -> int:
         """How many of these cached pages come before the first with a gap."""
         return next((index for index, page in enumerate(pages) if page in self._pages_with_gaps), len(pages))
 
     def inherit(self, sequence: Sequence, cached_pages: list[int]) -> None:
         num_whole = self.count_whole(cached_pages)
         sequence.draft_gap = num_whole * self._page_size if num_whole < len(cached_pages) else None
+
+    def loaded(self, pages: list[int]) -> None:
+        self._pages_with_gaps.difference_update(pages)
 
     def offered(self, sequence: Sequence, first: int, end: int) -> None:
         """These of its pages have been offered to the prefix cache."""

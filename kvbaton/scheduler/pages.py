@@ -6,10 +6,15 @@ A cached page that nobody holds counts as free. It is evicted, least recently us
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
+from kvbaton.scheduler.cache_log import CacheLog
+
 
 class PagePool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, log: CacheLog | None = None) -> None:
         self.total = total
+        self.versions = [0] * total
+        """How often each page has left the cache."""
+        self._log = log
         self._refs = [0] * total
         # A stack that hands out ascending runs: neighbouring pages travel as one write.
         self._empty = list(reversed(range(total)))
@@ -24,6 +29,10 @@ class PagePool:
     @property
     def in_use(self) -> int:
         return self.total - self.free
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._hashes)
 
     def is_shared(self, page: int) -> bool:
         return self._refs[page] > 1
@@ -44,17 +53,19 @@ class PagePool:
     def find(self, name: Hashable) -> int | None:
         return self._by_hash.get(name)
 
-    def cache(self, page: int, name: Hashable) -> None:
+    def cache(self, page: int, name: Hashable, labels: list[int] | None = None) -> None:
         """The page is held, complete, and never written again. Of two equal pages the first stays."""
         if name not in self._by_hash and page not in self._hashes:
             self._by_hash[name], self._hashes[page] = page, name
+            if self._log:
+                self._log.cached(name, labels)
 
     def clear_cache(self) -> None:
         """Pages that are held stay with their holders."""
         self._empty = sorted([*self._empty, *self._idle], reverse=True)
         self._idle.clear()
-        self._by_hash.clear()
-        self._hashes.clear()
+        for page in list(self._hashes):
+            self._forget(page)
 
     def allocate(self, count: int) -> list[int]:
         pages = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
@@ -80,6 +91,13 @@ class PagePool:
             else:
                 self._empty.append(page)
 
+    def touch(self, name: Hashable) -> bool:
+        """Makes a page the last to be evicted. Returns whether it is cached."""
+        page = self._by_hash.get(name)
+        if page is not None and page in self._idle:
+            self._idle.move_to_end(page)
+        return page is not None
+
     def evict_first(self, page: int) -> None:
         """If nobody holds it: a cached page that is unlikely to be asked for."""
         if page in self._idle:
@@ -87,5 +105,12 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hashes.pop(page)]
+        self._forget(page)
         return page
+
+    def _forget(self, page: int) -> None:
+        name = self._hashes.pop(page)
+        del self._by_hash[name]
+        self.versions[page] += 1
+        if self._log:
+            self._log.evicted(name)

@@ -2,8 +2,10 @@
 
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
+
+from kvbaton.core.blocks import Block
 
 
 @dataclass
@@ -19,6 +21,13 @@ class PageHashes:
     lookahead: int = 0
     """1 where a draft head's KV is in the pages: at each position it depends on the next token."""
     values: list[bytes] = field(default_factory=list)
+    block: Block | None = None
+    """The last one so far, if its pages are reported to routers."""
+    labels: dict[int, list[int]] = field(default_factory=dict)
+    """By page index: of the blocks that end there."""
+
+    def copy(self) -> "PageHashes":
+        return replace(self, values=list(self.values), labels=dict(self.labels))
 
     def extend(self, tokens: list[int], pages: int) -> list[bytes]:
         """Makes sure that `values` has the first `pages` hashes, and returns it."""
@@ -29,6 +38,9 @@ class PageHashes:
             for index in range(pages - first):
                 own = data[4 * index * size : 4 * ((index + 1) * size + self.lookahead)]
                 values.append(last := sha256(last + own + self.marks.get(first + index, b"")).digest())
+            for block in self.block.following(tokens, pages * size) if self.block else ():
+                self.labels.setdefault((block.end - 1) // size, []).append(block.label)
+                self.block = block
         return values
 
     def of_prompt(self, tokens: list[int]) -> list[bytes]:

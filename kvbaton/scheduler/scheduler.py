@@ -16,21 +16,26 @@ import itertools
 import math
 from bisect import insort
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kv_messenger import KvKind, Layout
 from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
 from kvbaton.scheduler.bounded import BoundedGroup, resume_points
+from kvbaton.scheduler.cache_log import CacheLog
 from kvbaton.scheduler.draft_catch_up import DraftCatchUp
+from kvbaton.scheduler.host_tier import HostCopy, HostTier, TierSize
 from kvbaton.scheduler.lora_slots import LoraSlots
 from kvbaton.scheduler.pages import PagePool
+from kvbaton.scheduler.prefix_cache import PrefixCache
 from kvbaton.scheduler.sequence import Sequence, Status
 from kvbaton.scheduler.states import StatePages
 from kvbaton.scheduler.windows import WindowPages
 
 PATIENCE = 4
 """A prompt can be overtaken until this many times its length has arrived, counting its own tokens."""
+CROWDED_PAGES = 2
+"""With fewer free pages than this for each sequence, a preemption is near."""
 ChunkLimit = Callable[[Batch, int], int]
 """How many tokens a chunk from some position may add to a batch."""
 _RANK = attrgetter("priority", "arrival")
@@ -50,28 +55,38 @@ class Scheduler:
     max_loras: int = 0
     bounded_groups: list[Layout] = field(default_factory=list)
     """The window and state groups, each with as many pages as sequences can have."""
+    log: CacheLog | None = None
 
     def __post_init__(self) -> None:
         assert self.max_num_seqs <= self.max_num_batched_tokens, "every decode must fit in a step"
-        self.pool = PagePool(self.num_pages)
+        self.pool = PagePool(self.num_pages, self.log)
         self._groups: list[BoundedGroup] = [
             WindowPages(each, self.max_drafts, self.max_num_batched_tokens)
             if each.kind is KvKind.WINDOW
             else StatePages(each)
             for each in self.bounded_groups
         ]
-        self.pools = {KvKind.FULL: self.pool} | {group.kind: group.pool for group in self._groups}
         self.waiting: list[Sequence] = []
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.num_reserved_seqs = 0
-        self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = 0
+        self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = self.num_host_hit_tokens = 0
         self._lora_slots = LoraSlots(self.max_loras)
         self._catch_up = DraftCatchUp(self.page_size) if self.draft_rests else None
+        self.cache = PrefixCache(self.pool, self._groups, self._catch_up)
+        self.pools = self.cache.pools
+        self._awaited_load = 0
+        """The last one that brings pages to a sequence that runs already."""
         self._free_rows = list(reversed(range(self.max_num_seqs)))
         self._zombies: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._num_arrived_tokens = 0
+
+    def add_host_tier(
+        self, sizes: dict[KvKind, TierSize], byte_seconds: float, token_seconds: Callable[[], float]
+    ) -> None:
+        """See `HostTier`."""
+        self.cache.host = HostTier(sizes, byte_seconds, token_seconds, self.pools, self.log)
 
     @property
     def load(self) -> int:
@@ -104,13 +119,16 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Gives pages to waiting sequences, in turn. For each that is now RECEIVING, call `received`."""
         admitted = []
-        index = 0  # Those before it wait for a LoRA slot, which only others with adapters could delay.
+        index = 0  # Those before it wait for pages from the host, or for a LoRA slot.
+        lacks_slot = False  # Only others with adapters could delay that.
+        worst_priority = math.inf  # A worse one than that of a loading sequence would be preempted for it.
         while index < len(self.waiting):
             sequence = self.waiting[index]
             num_seqs = min(1 + len(sequence.siblings), self.max_num_seqs - self.num_reserved_seqs)
-            if sequence.inflight_refs:
+            if sequence.inflight_refs or sequence.priority > worst_priority:
                 break
-            if sequence.lora and (index or not self._lora_slots.has_room(sequence.lora)):
+            if sequence.lora and (lacks_slot or not self._lora_slots.has_room(sequence.lora)):
+                lacks_slot = True
                 index += 1
                 continue
             cached = self.match(sequence) if num_seqs else []
@@ -126,6 +144,17 @@ class Scheduler:
                     break
                 self._preempt(victim)
                 continue
+            if self.load_from_host(sequence, len(cached)):
+                continue
+            awaited = self.cache.awaited(sequence, len(cached))
+            # Its first chunk can run as the layers arrive, unless streams would wait with it.
+            has_chunk = fetch_end is None and len(cached) * self.page_size < len(sequence.tokens) - 1
+            if awaited and (self.has_streams or not has_chunk):
+                worst_priority = sequence.priority
+                index += 1
+                continue
+            sequence.awaits_load = bool(awaited)
+            self._awaited_load = max(self._awaited_load, awaited)
             admitted.append(self.waiting.pop(index))
             self._reuse(sequence, cached)
             self._hold_lora(sequence)
@@ -133,6 +162,8 @@ class Scheduler:
             sequence.num_reserved_seqs = num_seqs
             self.num_reserved_seqs += num_seqs
             self._admit_to_groups(sequence, fetch_end)
+            if fetch_end is None:
+                sequence.pull = None
             if fetch_end is not None:
                 sequence.status = Status.RECEIVING
                 sequence.inflight_refs = 1
@@ -142,26 +173,59 @@ class Scheduler:
         return admitted
 
     def match(self, sequence: Sequence) -> list[int]:
-        """The pages that the prefix cache has for it now."""
-        if not sequence.hashes or sequence.wants_prompt_logprobs:
-            return []
-        hashes = sequence.hashes.of_prompt(sequence.tokens)
-        pages = self.pool.match(hashes)
-        if self._catch_up and sequence.serves_peer:  # A peer would not know to fill the draft's gaps.
-            del pages[self._catch_up.count_whole(pages) :]
-        while (count := min([len(pages), *(each.reach(hashes, len(pages)) for each in self._groups)])) < len(
-            pages
-        ):
-            del pages[count:]
-        return pages
+        return self.cache.match(sequence)
 
-    def clear_cache(self) -> None:
-        for pool in self.pools.values():
-            pool.clear_cache()
+    def load_from_host(self, sequence: Sequence, num_cached_pages: int) -> bool:
+        """Once for each time that it is queued: starts to load what the host has beyond those pages."""
+        if sequence.has_loaded or not (host := self.cache.host):
+            return False
+        sequence.has_loaded = True
+        if not self.cache.load(sequence, num_cached_pages, self.num_reserved_seqs):
+            return False
+        if self._catch_up:
+            self._catch_up.loaded(host.started[-1].device_pages[KvKind.FULL])
+        sequence.num_loaded_tokens = (len(self.match(sequence)) - num_cached_pages) * self.page_size
+        return True
+
+    def take_copies(self) -> list[HostCopy]:
+        """Those between the tiers that should start now."""
+        if not (host := self.cache.host):
+            return []
+        host.store(is_busy=bool(self.running))
+        copies, host.started = host.started, []
+        return copies
+
+    def copied(self, number: int) -> None:
+        assert self.cache.host
+        self.cache.release(self.cache.host.finish(number))
+        if number == self._awaited_load:
+            self._awaited_load = 0
+
+    def pin(self, sequence: Sequence, num_pages: int) -> dict[KvKind, list[int]] | None:
+        """Holds cached pages for a peer until `unpin`, if the sequences here can spare them."""
+        return self.cache.hold(sequence, num_pages, self.num_reserved_seqs)
+
+    def unpin(self, held: dict[KvKind, list[int]]) -> None:
+        self.cache.release(held)
+
+    def at_risk(self) -> list[Sequence]:
+        """The streams that have been preempted, or will be within a few dozen steps unless they leave."""
+        found = [each for each in self.waiting if each.output_length and each.was_preempted]
+        short = CROWDED_PAGES * len(self.running) - self.pool.free
+        if short > 0:
+            wanted = sum(-(-each.max_length // self.page_size) - len(each.pages) for each in self.running)
+            short = min(short, wanted - self.pool.free)
+        for sequence in self.running[:0:-1] if short > 0 else ():
+            if sequence.output_length and short > 0:
+                found.append(sequence)
+                short -= len(sequence.pages)
+        return found
 
     def fetch_end(self, sequence: Sequence) -> int:
         """Up to where its peer is asked for KV. The last token is always computed here."""
         last = len(sequence.tokens) - 1
+        if sequence.pull:
+            return min(last, sequence.pull.end) // self.page_size * self.page_size
         return min(last, sequence.head - sequence.head % self.page_size) if sequence.head else last
 
     def received(self, sequence: Sequence, *, complete: bool) -> None:
@@ -175,6 +239,13 @@ class Scheduler:
                 sequence.num_computed_tokens = self.fetch_end(sequence)
                 self._offer(sequence, sequence.num_computed_tokens)
             self._run(sequence)
+        self._unref(sequence)
+
+    def admit_again(self, sequence: Sequence) -> None:
+        """In place of `received`, for a transfer that should be asked for anew."""
+        self.receiving.remove(sequence)
+        sequence.status = Status.WAITING
+        self._requeue(sequence)
         self._unref(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -191,7 +262,7 @@ class Scheduler:
 
     def schedule(self, query_len: int = 1, num_drafts: int = 0, limit: ChunkLimit | None = None) -> Batch:
         """Every decode that can have its pages, and then as many prompt tokens as fit in the step."""
-        batch = Batch(query_len=query_len, num_drafts=num_drafts)
+        batch = Batch(query_len=query_len, num_drafts=num_drafts, awaited_load=self._awaited_load)
         prefilling = []
         for sequence in self.running:  # Forks and preemptions change only the part of the list still to come.
             if sequence.num_computed_tokens >= len(sequence.tokens) - 1:
@@ -252,7 +323,9 @@ class Scheduler:
         return counts
 
     def prompts(self) -> list[Sequence]:
-        """Those that have chunks to come, in turn."""
+        """Those that have chunks to come, in turn. Only the node's own steps wait for a load."""
+        if self._awaited_load:
+            return []
         return sorted((each for each in self.running if each.num_uncomputed_tokens > 0), key=_prompt_turn)
 
     def schedule_lane(self, prompts: list[Sequence], budget: int) -> Batch:
@@ -298,6 +371,8 @@ class Scheduler:
     def _prefills_remotely(self, sequence: Sequence, num_cached_pages: int) -> bool:
         """A few tokens are sooner computed here, unless the vision encoder would have to run for them."""
         start = num_cached_pages * self.page_size
+        if pull := sequence.pull:
+            return min(pull.num_tokens, self.fetch_end(sequence)) - start >= max(1, self.min_remote_prefill)
         is_long = self.fetch_end(sequence) + 1 - start >= max(2, self.min_remote_prefill)
         return sequence.has_prefiller and (is_long or bool(sequence.images_from(start)))
 
@@ -310,6 +385,9 @@ class Scheduler:
         if sequence.hashes:
             self.num_queried_tokens += len(sequence.tokens)
             self.num_hit_tokens += sequence.num_cached_tokens
+            self.num_host_hit_tokens += min(sequence.num_loaded_tokens, sequence.num_cached_tokens)
+        sequence.has_loaded = False
+        sequence.num_loaded_tokens = 0
 
     def _hold_lora(self, sequence: Sequence) -> None:
         if sequence.lora:
@@ -322,9 +400,13 @@ class Scheduler:
         if sequence.hashes:
             hashes = sequence.hashes.extend(sequence.tokens, end)
             for index in range(first, end):
-                self.pool.cache(sequence.pages[index], hashes[index])
+                self.pool.cache(sequence.pages[index], hashes[index], sequence.hashes.labels.get(index))
             if self._catch_up:
                 self._catch_up.offered(sequence, first, end)
+            if self.cache.host:
+                self.cache.keep(KvKind.FULL, hashes[first:end])
+                for group in self._groups:
+                    self.cache.keep(group.kind, group.worth_keeping(sequence, first, end))
         for group in self._groups:
             group.offer(sequence, first, end)
 
@@ -363,7 +445,7 @@ class Scheduler:
         num_forks = sequence.num_reserved_seqs - 1
         for sibling in sequence.siblings:
             if sequence.hashes:
-                sibling.hashes = replace(sequence.hashes, values=list(sequence.hashes.values))
+                sibling.hashes = sequence.hashes.copy()
         if unforked := sequence.siblings[num_forks:]:
             unforked[0].siblings = unforked[1:]
             self._requeue(unforked[0])
@@ -413,6 +495,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         self.running.remove(victim)
         victim.status = Status.WAITING
+        victim.was_preempted = True
         self._requeue(victim)
         self.num_preemptions += 1
         self._free(victim)
@@ -431,6 +514,11 @@ class Scheduler:
             self._zombies.add(sequence)
             return
         self._zombies.discard(sequence)
+        if self.cache.host and sequence.hashes and sequence.pages:
+            hashes = sequence.hashes.values[: sequence.num_offered_pages]
+            self.cache.keep(KvKind.FULL, hashes)
+            for group in self._groups:
+                self.cache.keep(group.kind, group.needed(hashes))
         self.pool.release(sequence.pages)
         sequence.pages = []
         for group in self._groups:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,17 @@ class Status(Enum):
     """It has its pages, and a peer is writing KV into them."""
     RUNNING = auto()
     FINISHED = auto()
+
+
+class Pull(NamedTuple):
+    """A peer should hold the beginning of a sequence."""
+
+    num_tokens: int
+    """At least."""
+    end: int
+    """Up to where it is asked."""
+    dp_rank: int | None = None
+    is_retry: bool = False
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -38,6 +50,8 @@ class Sequence:
     """Whether a peer can compute the KV of all its tokens but the last."""
     head: int = 0
     """If not 0, the peer is asked for no more than this many positions, and the rest is computed here."""
+    pull: Pull | None = None
+    """In place of a prefiller. It counts for one admission."""
     priority: int = 0
     """Lower goes first."""
     wants_prompt_logprobs: bool = False
@@ -71,6 +85,12 @@ class Sequence:
     """Positions whose KV is there, or is being computed by a step in flight."""
     num_cached_tokens: int = 0
     """Positions that it found in the prefix cache when it was last admitted."""
+    was_preempted: bool = False
+    has_loaded: bool = False
+    """Whether the host tier has been asked for it since it was queued."""
+    num_loaded_tokens: int = 0
+    awaits_load: bool = False
+    """Whether it was admitted with cached pages that are still on their way from the host."""
     num_offered_pages: int = 0
     """How many of its pages the prefix cache has seen."""
     inflight_refs: int = 0

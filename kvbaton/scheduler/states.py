@@ -4,6 +4,8 @@ The prefix cache holds snapshots, which chunks leave at a prompt's resume points
 one, or from its request's first sample, copies that in its first step.
 """
 
+from collections.abc import Callable
+
 from kv_messenger import KvKind, Layout
 from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
 from kvbaton.scheduler.pages import PagePool
@@ -22,8 +24,24 @@ class StatePages:
     def usage(self) -> float:
         return self.pool.in_use / self.pool.total
 
-    def reach(self, hashes: list[bytes], count: int) -> int:
-        return next((each for each in range(count, 0, -1) if self.pool.find(hashes[each - 1]) is not None), 0)
+    def reach(self, hashes: list[bytes], count: int, has: Callable[[KvKind, bytes], bool]) -> int:
+        return next((each for each in range(count, 0, -1) if has(self.kind, hashes[each - 1])), 0)
+
+    def needed(self, hashes: list[bytes]) -> list[bytes]:
+        return hashes[-1:]
+
+    def can_lend(self, count: int) -> bool:
+        """Whatever is free may be taken."""
+        return True
+
+    def lend(self, count: int) -> None: ...
+
+    def give_back(self, count: int) -> None: ...
+
+    def worth_keeping(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+        points = [each // self._page_size for each in sequence.resume_points]
+        assert sequence.hashes
+        return [sequence.hashes.values[count - 1] for count in points if first < count <= end]
 
     def room(self, sequence: Sequence, num_cached_pages: int, fetch_end: int | None) -> int:
         """Several samples need one page more, for the state that they all copy."""
@@ -41,6 +59,8 @@ class StatePages:
         """After a failure the source overwrites what has landed. From position zero, no state is read."""
         if complete:
             self._drop_source(sequence)
+            if sequence.hashes and not sequence.serves_peer:  # With no snapshot here, routers need not know.
+                sequence.hashes.block, sequence.hashes.labels = None, {}
 
     def limit(self, sequence: Sequence) -> int:
         return sequence.max_length + self._page_size

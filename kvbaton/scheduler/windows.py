@@ -4,6 +4,7 @@ Each sequence claims a window's worth for as long as it is admitted, and a chunk
 room. The claims never add up to more than the pool, so a page is always there when it is needed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kv_messenger import KvKind, Layout
@@ -40,13 +41,34 @@ class WindowPages:
     def usage(self) -> float:
         return 1 - self._num_unclaimed / self.pool.total
 
-    def reach(self, hashes: list[bytes], count: int) -> int:
+    def reach(self, hashes: list[bytes], count: int, has: Callable[[KvKind, bytes], bool]) -> int:
         for index in reversed(range(count)):
             if index < self._first_page(count):
                 break
-            if self.pool.find(hashes[index]) is None:
+            if not has(self.kind, hashes[index]):
                 count = index
         return count
+
+    def needed(self, hashes: list[bytes]) -> list[bytes]:
+        return hashes[self._first_page(len(hashes)) :]
+
+    def can_lend(self, count: int) -> bool:
+        return count <= self._num_unclaimed
+
+    def lend(self, count: int) -> None:
+        self._num_unclaimed -= count
+
+    def give_back(self, count: int) -> None:
+        self._num_unclaimed += count
+
+    def worth_keeping(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
+        assert sequence.hashes
+        wanted = self._resume_windows(sequence)
+        return [
+            sequence.hashes.values[index]
+            for index in range(first, end)
+            if any(index in each for each in wanted)
+        ]
 
     def room(self, sequence: Sequence, num_cached_pages: int, fetch_end: int | None) -> int:
         num_held = num_cached_pages - self._first_page(num_cached_pages)
@@ -103,10 +125,7 @@ class WindowPages:
         if not behind:
             return
         self._release(sequence, pages[behind.start : behind.stop])
-        wanted = [
-            range(self._layout.first_page(each), each // self._page_size + 1)
-            for each in sequence.resume_points
-        ]
+        wanted = self._resume_windows(sequence)
         for index in behind:
             # Or one long prompt would push out the last windows of all earlier ones.
             if not any(index in window for window in wanted):
@@ -119,6 +138,11 @@ class WindowPages:
             self._release(sequence, sequence.window_pages)
             self._num_unclaimed += self._claims.pop(sequence).size
             sequence.window_pages = []
+
+    def _resume_windows(self, sequence: Sequence) -> list[range]:
+        """Each has one page more, for a prompt that is sent again whole."""
+        size = self._page_size
+        return [range(self._layout.first_page(each), each // size + 1) for each in sequence.resume_points]
 
     def _first_page(self, num_pages: int) -> int:
         return self._layout.first_page(num_pages * self._page_size)

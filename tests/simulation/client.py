@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from decoder.request import Connection, RequestFailure, RequestProgress
+from decoder.request import Connection, Crowded, Prefetched, RequestFailure, RequestProgress
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 from tests.simulation.device import next_token
 
@@ -12,6 +12,7 @@ class Client:
 
     def __init__(self, prompt, sampling, adapter, tally):
         self.prompt, self.sampling, self.adapter, self._tally = prompt, sampling, adapter, tally
+        self.prefetches = False
         self.connection = Connection(self._receive)
         self.open = {sample: list(prompt) for sample in range(sampling.n)}
         """The prompt and the output of each sample that has neither ended nor been cancelled."""
@@ -21,7 +22,12 @@ class Client:
         return Client(self.prompt[::-1], replace(self.sampling, n=1), self.adapter, self._tally)
 
     def _receive(self, outputs):
-        outputs = [output for output in outputs if not isinstance(output, RequestProgress)]
+        outputs = [output for output in outputs if not isinstance(output, RequestProgress | Crowded)]
+        if self.prefetches and outputs:
+            [output] = outputs
+            assert isinstance(output, Prefetched) and self.open.pop(0), "a prefetch got a wrong answer"
+            self._tally["prefetches"] += 1
+            return
         for output in outputs:
             # A request fails when the device cannot draw a token, because the KV that it reads is garbled.
             assert not isinstance(output, RequestFailure), f"a wrong token: {output.error}"

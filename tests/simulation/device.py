@@ -120,6 +120,7 @@ class Step:
 
     def __init__(self, batch, counts_layers):
         self.copies, self.loras = batch.copies[:], dict(batch.loras)
+        self.awaited_load = batch.awaited_load
         self.query_len, self.num_drafts, self.counts_layers = batch.query_len, batch.num_drafts, counts_layers
         self.new_rows = {
             each.row: Row(
@@ -160,12 +161,16 @@ class Device:
             )
         self._order = planner.layer_order(kv_groups)
         self.num_layers = sum(layout.layers for layout in kv_groups)
+        self.host_memory = None
         self._rows, self._adapters, self.queue = {}, {-1: NO_ADAPTER}, deque()
 
     def run(self, step, layers):
         """Get as far as the end of that many layers of `step`. The draft's follow the target's."""
         while step.layer < layers:
             first = self.queue[0]
+            if first.awaited_load:
+                self._tally["layers that ran as they came from the host"] += 1
+                self.host_memory.wait(first.awaited_load, self.num_layers if first.copies else first.layer)
             if not first.layer:
                 self._begin(first)
             self._forward(first)

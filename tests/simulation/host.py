@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from random import Random
 
 from prometheus_client import CollectorRegistry
 
@@ -12,7 +13,7 @@ from kv_messenger import Duplex, Fetch, Fetched, Messenger, Refuse, Relay, Reque
 from kv_messenger.receiver import Pending
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError
-from kvbaton.core.prompt_extras import PromptExtras
+from kvbaton.core.prompt_extras import Holder, PromptExtras
 from kvbaton.core.sizes import Sizes
 from kvbaton.daemon.input_processor import InputProcessor
 from kvbaton.node.draft_planner import DraftPlanner
@@ -20,11 +21,13 @@ from kvbaton.node.metrics import NodeMetrics
 from kvbaton.node.node import Node
 from kvbaton.node.step_sizer import StepSizer
 from kvbaton.node.tick import PipelinedLoop, StepLoop
+from kvbaton.scheduler.host_tier import TierSize
 from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.sequence import Status
 from prefiller.duty import Prefiller
 from tests.simulation.clock import PACES, Channel, Process
 from tests.simulation.device import VOCABULARY, Device, Executor, bounded_pages
+from tests.simulation.host_memory import HostMemory
 from tests.simulation.lanes import RandomLanes
 from tests.simulation.rank import Rank
 
@@ -67,9 +70,10 @@ class Host(Process):
         speculation = self._speculation = config.speculation
         self._inputs = InputProcessor(config, vision=None, loras=Adapters())
         self.sizes = self._draw_sizes(rng)
-        self.node = Node(self._draw_schedulers(rng), METRICS, driver=self)
+        self.node = Node(self._draw_schedulers(rng), METRICS, driver=self, address=f"{name}/0")
         self.decoder, self.prefiller = Decoder(self.node), Prefiller(self.node)
         self._devices = [self.make_device(dp_rank) for dp_rank in range(self.layout.dp)]
+        self._add_host_tier(Random(f"tier {self.clock.seed} {name}"))
         self._executor = Executor(self._devices, self.clock, self)
         drafts = DraftPlanner(speculation, self.sizes, METRICS) if speculation else None
         sizer = StepSizer(
@@ -142,6 +146,16 @@ class Host(Process):
         )
         return [scheduler() for _ in range(self.layout.dp)]
 
+    def _add_host_tier(self, rng):
+        if rng.random() < 0.5:
+            return
+        for dp_rank, (scheduler, device) in enumerate(zip(self.node.schedulers, self._devices, strict=True)):
+            # Pages so large that each is stored at once, or so small that a busy node gathers them.
+            sizes = {kind: TierSize(rng.randint(2, 12), rng.choice((1, 1 << 27))) for kind in scheduler.pools}
+            scheduler.add_host_tier(sizes, byte_seconds=0, token_seconds=float)
+            pools = [rank.pool for rank in self.ranks if rank.dp_rank == dp_rank]
+            device.host_memory = HostMemory(self, pools, partial(self.call, scheduler.copied))
+
     def _start_messenger(self, rng):
         clock, first = self.clock, self.ranks[0]
         self.duplex = Duplex(
@@ -177,7 +191,11 @@ class Host(Process):
         self._observe(command)
         self._channels[0].put(self.ranks[0].driver.post, command)
 
-    def submit(self, client, prefiller):
+    def copy(self, dp_rank, copy):
+        self._devices[dp_rank].host_memory.start(copy)
+
+    def submit(self, client, prefiller, holder=""):
+        guess = Holder(holder, self.clock.rng.randint(1, len(client.prompt))) if holder else None
         request = Request(
             connection=client.connection,
             number=0,
@@ -186,7 +204,13 @@ class Host(Process):
             arrived_at=self.clock.now,
             prefiller=prefiller,
             head=self.clock.rng.choice((0, 0, 0, 0, 3, 6)),
-            extras=PromptExtras(lora_digest=str(client.adapter or ""), priority=self.clock.rng.randrange(3)),
+            extras=PromptExtras(
+                lora_digest=str(client.adapter or ""),
+                priority=self.clock.rng.randrange(3),
+                holder=guess,
+                cache_scope=b"",
+            ),
+            prefetches=client.prefetches,
         )
         self._clients.append(client)
         client.connection.requests[request.number] = request
@@ -199,7 +223,7 @@ class Host(Process):
     def _notify(self, notice):
         if type(notice) is Fetched:
             self._fetched(notice)
-            self.call(self.decoder.fetched, notice, self.clock.now)
+            self.call(self.node.fetches.fetched, notice, self.clock.now)
         elif type(notice) is Pending:
             self.tally["reports of a prefiller's progress"] += 1
             self.call(self.decoder.pending, notice)
@@ -236,7 +260,7 @@ class Host(Process):
 
     def _add_job(self, number, inputs):
         self.prefiller.add(number, inputs)
-        if job := self.prefiller._jobs.get(number):
+        if (job := self.prefiller._jobs.get(number)) and job.sequence:
             self._sequences.append(job.sequence)
             if number in self._serving:
                 self._serving[number] = job.sequence
@@ -280,6 +304,18 @@ class Host(Process):
                     device.bounded.store(page, tokens[: (index + 1) * self.layout.page_size])
                     pool.cache(page, name)
                     pool.release([page])
+            if device.host_memory and self.clock.rng.random() < 0.7:
+                self._leave_only_on_the_host(scheduler, device, hashes)
+
+    def _leave_only_on_the_host(self, scheduler, device, hashes):
+        for kind in scheduler.pools:
+            scheduler.cache.keep(kind, hashes)
+        while copies := scheduler.take_copies():
+            for copy in copies:
+                device.host_memory.store_at_once(copy)
+                scheduler.copied(copy.number)
+        for pool in scheduler.pools.values():
+            pool.clear_cache()
 
     def race_with_arrival(self, rank, transfer):
         """A count is reached. If the news is slow to reach the first rank, a cancel can overtake it."""
@@ -291,7 +327,7 @@ class Host(Process):
             self.clock.soon(4 * self.clock.pace(), self, self.call, self._cancel, client)
 
     def _cancel(self, client):
-        if not (request := client.connection.requests.get(0)):
+        if not (request := client and client.connection.requests.get(0)):
             return
         rng, sequences = self.clock.rng, request.sequences
         is_receiving = sequences and sequences[0].status is Status.RECEIVING
@@ -307,20 +343,26 @@ class Host(Process):
         client.open = {each: tokens for each, tokens in client.open.items() if sample not in (None, each)}
 
     def _client_of(self, sequence):
-        return next(each for each in self._clients if each.sampling is sequence.sampling)
+        """None for a peer's."""
+        return next((each for each in self._clients if each.sampling is sequence.sampling), None)
 
     # The rules, and the count of hazards.
 
     def _observe(self, command):
         if type(command) is Fetch:
-            sequence, _ = self.decoder._fetches[command.transfer]
+            sequence = self.node.fetches.transfers[command.transfer].sequence
             self._receiving[command.transfer] = sequence
-            self._prefillers[command.transfer] = command.address
+            self._prefillers[command.transfer] = None if sequence.pull else command.address
+            self.tally["pulls that were asked for again"] += bool(sequence.pull and sequence.pull.is_retry)
             self.tally["fetches of a head alone"] += command.end < len(command.tokens) - 1
             self._maybe_cancel(self._client_of(sequence), self._weather.cancel_rate / 2)
         elif type(command) is Refuse and command.reason not in (TOO_LONG, "refused"):
-            sequence = self.prefiller._jobs[command.job].sequence
-            waits = any(each.dp_rank == sequence.dp_rank for each, _ in self.decoder._fetches.values())
+            if not (sequence := self.prefiller._jobs[command.job].sequence):  # It was a pull.
+                self.network.fair_refusals.add(command.reason)
+                return
+            waits = any(
+                each.sequence.dp_rank == sequence.dp_rank for each in self.node.fetches.transfers.values()
+            )
             assert waits and sequence not in self._admitted, f"a peer was refused for no cause: {command}"
             self.tally["refusals by a node that waits for KV"] += 1
             self.network.fair_refusals.add(command.reason)
@@ -328,9 +370,15 @@ class Host(Process):
     def _fetched(self, fetched):
         sequence = self._receiving.pop(fetched.transfer)
         has_cause = fetched.error in (None, TOO_LONG, *self.network.fair_refusals) or not self._weather.calm
+        has_cause |= not self._prefillers[fetched.transfer] and "within 2" in str(
+            fetched.error
+        )  # A slow pull.
         assert has_cause, f"a transfer failed for no cause: {fetched}"
         self.tally["transfers" if fetched.error is None else "transfers cut short"] += 1
-        if fetched.error == "cancelled" and self._weather.late_cancels:  # The next one meets what is stale.
+        if not self._prefillers[fetched.transfer]:
+            who = "a prefiller" if sequence.serves_peer else "a decoder"
+            self.tally[f"pulls by {who}" if fetched.error is None else "pulls cut short"] += 1
+        elif fetched.error == "cancelled" and self._weather.late_cancels:  # The next one meets what is stale.
             self.submit(self._client_of(sequence).reversed(), self._prefillers[fetched.transfer])
 
     def _count_admissions(self):
@@ -357,6 +405,8 @@ class Host(Process):
     def check_read(self, rank, job, offset):
         sequence, (kind, page) = self._serving.get(job), self._page_at(offset)
         held = sequence and sequence.dp_rank == rank.dp_rank and page in _held(sequence, kind)
+        if pull := self.prefiller.pulls.pulls.get(job):
+            held = pull.sequence.dp_rank == rank.dp_rank and page in pull.held[kind]
         assert held, "a write read a source page that its job does not hold"
 
     def check_write(self, rank, transfer, offset):
@@ -388,6 +438,17 @@ class Host(Process):
                 pages += [copy.source for step in steps for copy in step.copies if copy.kind is kind]
                 if kind:
                     pages += [page for step in steps for span in step.chunks for _, page in span.snapshots]
+                pins = [
+                    each.held
+                    for each in self.prefiller.pulls.pulls.values()
+                    if each.sequence.dp_rank == dp_rank
+                ]
+                loads = (
+                    [each.held for each in scheduler.cache.host._running.values()]
+                    if scheduler.cache.host
+                    else []
+                )
+                pages += [page for each in (*pins, *loads) if each for page in each[kind]]
                 held = [0] * pool.total
                 for page in pages:
                     held[page] += 1
@@ -408,6 +469,9 @@ class Host(Process):
             return "a sequence has not ended"
         if any(each.kv_usage or each.load or each._lora_slots._holders for each in self.node.schedulers):
             return "pages, places in the batch or LoRA slots have not come back"
+        tiers = [each.cache.host for each in self.node.schedulers if each.cache.host]
+        if not all(tier.is_idle and not any(pool.in_use for pool in tier.pools.values()) for tier in tiers):
+            return "a copy between the tiers has not ended"
         if any(end.counters for rank in self.ranks for end in rank.fabric.ends.values() if end.open):
             return "a counter is still armed"
         peers = [*self.duplex.sender._by_link.values(), *self.duplex.receiver._by_link.values()]

@@ -177,7 +177,12 @@ class Schedule:
         address = f"{prefiller}/0" if rng.random() < remote_rate else ""
         if address and prefiller == host.name:
             self.tally["requests that name their own node"] += 1
-        host.call(host.submit, Client(prompt, sampling, rng.choice(self._adapters), self.tally), address)
+        client = Client(prompt, sampling, rng.choice(self._adapters), self.tally)
+        holder = f"{rng.choice(self._prefillers + self._decoders)}/0" if rng.random() < 0.4 else ""
+        if holder and rng.random() < 0.5:
+            address = ""
+            client.prefetches = sampling.n == 1 and rng.random() < 0.3
+        host.call(host.submit, client, address, holder)
 
     def _victim(self):
         node = self.nodes.get(self._pick(self.rng.choice((self._prefillers, self._decoders))))

@@ -96,6 +96,15 @@ class Cluster:
         broken = decoder.info.broken_paths
         return [node for node in ready if not node.is_updating and node.info.fabric_address not in broken]
 
+    def holders_for(self, decoder: RemoteNode) -> list[RemoteNode]:
+        """The nodes from which a prompt on that decoder could be pulled. One that drains still serves."""
+        return [
+            node
+            for node in self.nodes
+            if decoder.info.pulls and node.info.pulls and node.state in ("ready", "stopping")
+            if node.info.weights == decoder.info.weights and not node.is_updating
+        ]
+
     def broken_paths(self, decoder: RemoteNode) -> dict[str, str]:
         """By the prefiller's address: why the decoder cannot fetch from it, though both are ready."""
         if not (

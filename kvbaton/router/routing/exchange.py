@@ -27,6 +27,10 @@ class OutputHandler(Protocol):
 
     def on_prompt_logprobs(self, start: int, rows: Sequence[generation_pb2.Logprobs]) -> None: ...
 
+    def on_prefetched(self, is_whole: bool) -> None: ...
+
+    def on_crowded(self) -> None: ...
+
     def on_failure(self, error: RequestError) -> None: ...
 
     def on_loss(self, why: str) -> None: ...
@@ -106,6 +110,12 @@ class Exchange:
                 for request in outputs.progressing:
                     if handler := handlers.get(request):
                         handler.on_progress(now)
+                for prefetched in outputs.prefetched:
+                    if handler := handlers.get(prefetched.request):
+                        handler.on_prefetched(prefetched.is_whole)
+                for request in outputs.crowded:
+                    if handler := handlers.get(request):
+                        handler.on_crowded()
                 for failure in outputs.failures:
                     if handler := handlers.get(failure.request):
                         code = _CODES.get(failure.code, grpc.StatusCode.INTERNAL)

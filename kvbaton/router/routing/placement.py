@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+from kvbaton.core.config import LEAST_FETCH
 from kvbaton.router.routing.policy import NodeLoad, Policy, T
 from kvbaton.router.routing.prefixes import HashedPrompt
 
@@ -22,6 +23,9 @@ class Placement(Generic[T]):
     prefiller: T | None = None
     head: int = 0
     """If not 0, the prefiller sends only this many tokens, and the decoder computes the rest."""
+    holder: T | None = None
+    holder_tokens: int = 0
+    """The node that computes the prompt should pull this much from the holder."""
 
     @property
     def kind(self) -> str:
@@ -35,15 +39,30 @@ class Placement(Generic[T]):
 
 
 def place(
-    policy: Policy, decoder: T, held: int, prefillers: Sequence[T], prompt: HashedPrompt, is_fixed: bool
+    policy: Policy,
+    decoder: T,
+    held: int,
+    prefillers: Sequence[T],
+    prompt: HashedPrompt,
+    is_fixed: bool,
+    holders: Sequence[T] = (),
 ) -> Placement[T]:
-    """`held` tokens should be in the decoder's cache. `is_fixed`: it goes to a prefiller if it can."""
+    """`held` tokens should be in the decoder's cache. `is_fixed`: it goes to a prefiller if it can.
+    `holders` are the nodes that can be pulled from."""
     length = len(prompt.tokens)
+    holder, most = policy.holder(holders, prompt)
     placement, cached = Placement(decoder), 0
     if prefillers:
         prefiller, cached = policy.prefiller(prefillers, prompt)
-        kind = "prefiller" if is_fixed else _soonest(decoder, held, prefiller, cached, length)
+        pulled = most if holder and _pays(prefiller, holder, most - cached) else cached
+        here = most if holder and _pays(decoder, holder, most - held) and holder is not prefiller else held
+        kind = "prefiller" if is_fixed else _soonest(decoder, here, prefiller, pulled, length)
+        if kind == "shared" and pulled > cached:  # Its head would pass through the prefiller for nothing.
+            kind = "decoder"
         if kind == "prefiller":
+            if pulled > cached:
+                placement.holder, placement.holder_tokens = holder, pulled
+            cached = pulled
             placement.prefiller = prefiller
             prefiller.prompts[placement] = length - cached
             policy.charge(prefiller, prefillers, prompt, length - cached)
@@ -51,9 +70,18 @@ def place(
         if kind == "shared":
             placement.prefiller = prefiller
             placement.head = held = cached
+    if holder and not placement.prefiller and _pays(decoder, holder, most - held):
+        placement.holder = holder
+        placement.holder_tokens = held = most
     decoder.prompts[placement] = length - held
     policy.prefills_here(decoder, prompt)
     return placement
+
+
+def _pays(node: NodeLoad, holder: NodeLoad, num_tokens: int) -> bool:
+    """Whether to pull those tokens instead of computing them. A near tie is a pull, which saves work."""
+    lost = num_tokens * (holder.report.link_token_seconds - node.report.token_seconds)
+    return num_tokens >= LEAST_FETCH and (lost < PREFERRED_SECONDS or not node.report.token_seconds)
 
 
 def _soonest(decoder: NodeLoad, held: int, prefiller: NodeLoad, cached: int, length: int) -> str:

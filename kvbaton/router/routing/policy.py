@@ -88,9 +88,13 @@ class Policy:
 
         node, cached = self._choose(nodes, prompt, cost)
         node.decode_turn = max(each.decode_turn for each in nodes) + 1
+        self.decoded(node, prompt)
+        return node, cached
+
+    def decoded(self, node: T, prompt: HashedPrompt) -> None:
+        """That decoder gets the KV of those tokens without prefilling them."""
         if self._caches_fetched:
             self._remember(node, prompt)
-        return node, cached
 
     def prefills_here(self, decoder: T, prompt: HashedPrompt) -> None:
         if not self._caches_fetched:
@@ -108,6 +112,13 @@ class Policy:
             return work if self._weighs_load else 0, node.prefill_turn
 
         return self._choose(nodes, prompt, cost)
+
+    def holder(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T | None, int]:
+        """The one that has the most of the prompt, and how much. Of equals, the least busy."""
+        offers = [(node, node.cache.match(prompt)) for node in nodes]
+        return max(
+            offers, key=lambda offer: (offer[1], -offer[0].load - len(offer[0].prompts)), default=(None, 0)
+        )
 
     def charge(self, node: T, nodes: Sequence[T], prompt: HashedPrompt, num_tokens: int) -> None:
         """That prefiller, of those, computes this many tokens of the prompt."""

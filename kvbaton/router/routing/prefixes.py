@@ -1,68 +1,85 @@
-"""A router's guess at a node's prefix cache, made from what it has sent there.
+"""What a router knows of a node's prefix cache: what the node reports, and what was sent there since."""
 
-A wrong guess costs time and never an answer, so the hashes are fast ones, and of blocks longer than a page.
-"""
-
-from array import array
-from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
 
-from xxhash import xxh3_64_intdigest
+from kvbaton.core.blocks import Block
+from kvbaton.wire.v1.node_pb2 import CacheCursor, CacheReport
 
-SMALLEST_BLOCK, LARGEST_BLOCK = 16, 512
-"""In between, a block is at most a sixteenth of what comes before it. 100,000 tokens make 275 blocks."""
-MAX_BLOCKS = 1 << 18
-"""Of one node's estimate, whatever the node says that it holds."""
+MAX_GUESSES, MAX_REPORTED = 1 << 18, 1 << 20
+"""The blocks that are kept for one node, whatever it says that it holds."""
+GUESS_REPORTS = 20
+"""A guess lasts for this many reports, by when its prompt has most likely been computed."""
 
 
 class HashedPrompt:
     """Hashed when first asked, which is never if no node has a cache."""
 
     def __init__(self, tokens: Sequence[int], scope: bytes = b"") -> None:
-        """`scope` is all else that its KV depends on. Prompts of different scopes share nothing."""
         self.tokens = tokens
-        self._scope = scope
+        self.scope = scope
 
     @cached_property
-    def blocks(self) -> list[tuple[int, int]]:
-        """The chained hash and the length of each full block before the last token."""
-        data = memoryview(array("i", self.tokens))
-        blocks = []
-        block_hash = xxh3_64_intdigest(self._scope)
-        start = 0
-        size = SMALLEST_BLOCK
-        while start + size < len(data):
-            block_hash = xxh3_64_intdigest(data[start : start + size], block_hash)
-            blocks.append((block_hash, size))
-            start += size
-            if start == 32 * size and size < LARGEST_BLOCK:
-                size *= 2
-        return blocks
+    def blocks(self) -> list[Block]:
+        """The full ones before the last token."""
+        return Block.root(self.scope).following(self.tokens, len(self.tokens) - 1)
 
 
 class CacheEstimate:
+    """A node of an earlier release reports nothing. Its guesses last until they outgrow its capacity."""
+
     def __init__(self, capacity: int = 0) -> None:
         self.capacity = capacity
         """In tokens. 0 for a node with no prefix cache."""
-        self._sizes: OrderedDict[int, int] = OrderedDict()
-        self._tokens = 0
+        self.cursor = CacheCursor()
+        """Where the node's next report must begin."""
+        self._guesses: OrderedDict[int, tuple[int, int]] = OrderedDict()
+        """By label: a block's tokens, and the number of reports before it was guessed."""
+        self._num_guessed_tokens = self._num_reports = 0
+        self._reported: set[int] = set()
+        self._arriving = self._reported
+        """Another set while a new log is being read, since that may take several reports."""
 
     def match(self, prompt: HashedPrompt) -> int:
         """How many of its first tokens the node should have."""
-        if not self._sizes:
-            return 0
-        # A block outlives those after it, so the ones that are here come first.
-        count = bisect_left(prompt.blocks, True, key=lambda block: block[0] not in self._sizes)
-        return sum(size for _, size in prompt.blocks[:count])
+        guesses, reported, length = self._guesses, self._reported, 0
+        for label, end in prompt.blocks if guesses or reported else ():
+            if label not in reported and label not in guesses:
+                break
+            length = end
+        return length
 
     def add(self, prompt: HashedPrompt) -> None:
         if not self.capacity:
             return
-        sizes = self._sizes
-        for block_hash, size in reversed(prompt.blocks):
-            self._tokens += size - sizes.pop(block_hash, 0)
-            sizes[block_hash] = size
-        while self._tokens > self.capacity or len(sizes) > MAX_BLOCKS:
-            self._tokens -= sizes.popitem(last=False)[1]
+        guesses, blocks = self._guesses, prompt.blocks
+        for index in reversed(range(len(blocks))):  # So a block outlives those after it.
+            label, end = blocks[index]
+            size = end - blocks[index - 1].end if index else end
+            self._num_guessed_tokens += size - guesses.pop(label, (0, 0))[0]
+            guesses[label] = size, self._num_reports
+        while self._num_guessed_tokens > self.capacity or len(guesses) > MAX_GUESSES:
+            self._drop_oldest_guess()
+
+    def take_report(self, report: CacheReport) -> None:
+        if report.start != self.cursor:
+            if report.start.offset:  # It answers an earlier question, which another report has too.
+                return
+            self._arriving = set()
+        for change in report.changes:
+            if not change & 1:
+                self._arriving.discard(change)
+            elif len(self._arriving) < MAX_REPORTED:
+                self._arriving.add(change - 1)
+        self.cursor = CacheCursor(log=report.start.log, offset=report.start.offset + len(report.changes))
+        if report.has_more:
+            return
+        self._reported = self._arriving
+        self._num_reports += 1
+        while self._guesses and next(iter(self._guesses.values()))[1] < self._num_reports - GUESS_REPORTS:
+            self._drop_oldest_guess()
+
+    def _drop_oldest_guess(self) -> None:
+        _, (size, _) = self._guesses.popitem(last=False)
+        self._num_guessed_tokens -= size

@@ -69,7 +69,8 @@ class RemoteNode(NodeLoad):
 
     async def refresh(self) -> None:
         try:
-            info = await self._call(self._stub.Describe, node_pb2.DescribeRequest(), DESCRIBE_SECONDS)
+            request = node_pb2.DescribeRequest(cache=self.cache.cursor)
+            info = await self._call(self._stub.Describe, request, DESCRIBE_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() in _MISMATCHES:
                 self._enter("incompatible", _MISMATCHES[error.code()])
@@ -141,10 +142,14 @@ class RemoteNode(NodeLoad):
         if info is None:
             self._enter("incompatible", _MISMATCHES[grpc.StatusCode.UNAUTHENTICATED])
             return
-        capacity = info.pages_total * info.page_size if info.caches_prefixes else 0
+        capacity = (
+            max(info.pages_total, info.host_pages_total) * info.page_size if info.caches_prefixes else 0
+        )
         is_same = self.state == "ready" and (info.pid, info.weights) == (self.info.pid, self.info.weights)
         if not is_same or capacity != self.cache.capacity:
             self.cache = CacheEstimate(capacity)  # It may have started again.
+        if info.HasField("cache"):
+            self.cache.take_report(info.cache)
         took_new_calls = self.takes_new_calls
         self.info = info
         self.max_num_seqs = info.max_num_seqs
@@ -226,7 +231,7 @@ class RemoteNode(NodeLoad):
         while True:
             await self.refresh()
             is_steady = self.state in ("ready", "incompatible") and self.takes_new_calls
-            await asyncio.sleep(0.5 if is_steady else 0.1)
+            await asyncio.sleep(0.5 if is_steady and not self.info.cache.has_more else 0.1)
 
     async def _count_silence(self) -> None:
         while True:

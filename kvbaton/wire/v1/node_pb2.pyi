@@ -7,8 +7,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("cache",)
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    cache: CacheCursor
+    def __init__(self, cache: _Optional[_Union[CacheCursor, _Mapping]] = ...) -> None: ...
+
+class CacheCursor(_message.Message):
+    __slots__ = ("log", "offset")
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    log: int
+    offset: int
+    def __init__(self, log: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class CacheReport(_message.Message):
+    __slots__ = ("start", "changes", "has_more")
+    START_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    start: CacheCursor
+    changes: _containers.RepeatedScalarFieldContainer[int]
+    has_more: bool
+    def __init__(self, start: _Optional[_Union[CacheCursor, _Mapping]] = ..., changes: _Optional[_Iterable[int]] = ..., has_more: bool = ...) -> None: ...
 
 class SetRoleRequest(_message.Message):
     __slots__ = ("role",)
@@ -39,7 +59,7 @@ class SwapWeightsRequest(_message.Message):
     def __init__(self, weights: _Optional[str] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("role", "state", "pid", "http_port", "fabric_address", "config_digest", "max_model_len", "max_num_seqs", "pages_total", "pages_in_use", "page_size", "caches_prefixes", "weights", "broken_paths", "load", "fixes_placement", "current_role", "version", "paused", "updating", "has_requests", "staged_weights")
+    __slots__ = ("role", "state", "pid", "http_port", "fabric_address", "config_digest", "max_model_len", "max_num_seqs", "pages_total", "pages_in_use", "page_size", "caches_prefixes", "weights", "broken_paths", "load", "fixes_placement", "current_role", "version", "paused", "updating", "has_requests", "staged_weights", "cache", "pulls", "host_pages_total")
     class BrokenPathsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +89,9 @@ class NodeInfo(_message.Message):
     UPDATING_FIELD_NUMBER: _ClassVar[int]
     HAS_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     STAGED_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGES_TOTAL_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -91,7 +114,10 @@ class NodeInfo(_message.Message):
     updating: bool
     has_requests: bool
     staged_weights: str
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., http_port: _Optional[int] = ..., fabric_address: _Optional[str] = ..., config_digest: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., page_size: _Optional[int] = ..., caches_prefixes: bool = ..., weights: _Optional[str] = ..., broken_paths: _Optional[_Mapping[str, str]] = ..., load: _Optional[_Union[LoadReport, _Mapping]] = ..., fixes_placement: bool = ..., current_role: _Optional[str] = ..., version: _Optional[str] = ..., paused: bool = ..., updating: bool = ..., has_requests: bool = ..., staged_weights: _Optional[str] = ...) -> None: ...
+    cache: CacheReport
+    pulls: bool
+    host_pages_total: int
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., http_port: _Optional[int] = ..., fabric_address: _Optional[str] = ..., config_digest: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., pages_total: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., page_size: _Optional[int] = ..., caches_prefixes: bool = ..., weights: _Optional[str] = ..., broken_paths: _Optional[_Mapping[str, str]] = ..., load: _Optional[_Union[LoadReport, _Mapping]] = ..., fixes_placement: bool = ..., current_role: _Optional[str] = ..., version: _Optional[str] = ..., paused: bool = ..., updating: bool = ..., has_requests: bool = ..., staged_weights: _Optional[str] = ..., cache: _Optional[_Union[CacheReport, _Mapping]] = ..., pulls: bool = ..., host_pages_total: _Optional[int] = ...) -> None: ...
 
 class LoadReport(_message.Message):
     __slots__ = ("backlog_tokens", "step_tokens", "token_seconds", "link_token_seconds", "fullness", "role_seconds", "step_overhead", "stream_seconds")
@@ -122,7 +148,7 @@ class Commands(_message.Message):
     def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., cancels: _Optional[_Iterable[_Union[Cancel, _Mapping]]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output", "request_id", "adapter", "images", "weights", "head", "streams_prompt_logprobs", "traceparent", "continues_call")
+    __slots__ = ("request", "prompt", "sampling", "prefiller", "first_sample", "output", "request_id", "adapter", "images", "weights", "head", "streams_prompt_logprobs", "traceparent", "continues_call", "cache_scope", "holder", "prefetch")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +163,9 @@ class Submit(_message.Message):
     STREAMS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CONTINUES_CALL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _generation_pb2.Sampling
@@ -151,7 +180,18 @@ class Submit(_message.Message):
     streams_prompt_logprobs: bool
     traceparent: str
     continues_call: bool
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., weights: _Optional[str] = ..., head: _Optional[int] = ..., streams_prompt_logprobs: bool = ..., traceparent: _Optional[str] = ..., continues_call: bool = ...) -> None: ...
+    cache_scope: bytes
+    holder: Holder
+    prefetch: bool
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_generation_pb2.Sampling, _Mapping]] = ..., prefiller: _Optional[str] = ..., first_sample: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., request_id: _Optional[str] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., weights: _Optional[str] = ..., head: _Optional[int] = ..., streams_prompt_logprobs: bool = ..., traceparent: _Optional[str] = ..., continues_call: bool = ..., cache_scope: _Optional[bytes] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ..., prefetch: bool = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("address", "tokens")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    tokens: int
+    def __init__(self, address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("data", "edge", "tiles")
@@ -180,16 +220,28 @@ class Cancel(_message.Message):
     def __init__(self, request: _Optional[int] = ..., sample: _Optional[int] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("tokens", "failures", "progressing", "prompt_logprobs")
+    __slots__ = ("tokens", "failures", "progressing", "prompt_logprobs", "prefetched", "crowded")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     PROGRESSING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PREFETCHED_FIELD_NUMBER: _ClassVar[int]
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     progressing: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[PromptLogprobs]
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progressing: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ...) -> None: ...
+    prefetched: _containers.RepeatedCompositeFieldContainer[Prefetched]
+    crowded: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., progressing: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[PromptLogprobs, _Mapping]]] = ..., prefetched: _Optional[_Iterable[_Union[Prefetched, _Mapping]]] = ..., crowded: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Prefetched(_message.Message):
+    __slots__ = ("request", "is_whole")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    IS_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    is_whole: bool
+    def __init__(self, request: _Optional[int] = ..., is_whole: bool = ...) -> None: ...
 
 class PromptLogprobs(_message.Message):
     __slots__ = ("request", "start", "rows")

@@ -1,0 +1,70 @@
+"""Takes a running request's KV to another decoder. The request keeps decoding where it is meanwhile."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from kvbaton.core.errors import RequestError
+from kvbaton.router.routing.remote_node import RemoteNode
+from kvbaton.wire.v1 import generation_pb2, node_pb2
+
+if TYPE_CHECKING:
+    from kvbaton.router.request_state import RequestState
+
+MOVE_SECONDS = 10.0
+
+
+class Move:
+    """It hears the target's answers to the prefetches."""
+
+    def __init__(
+        self,
+        request: "RequestState",
+        target: RemoteNode,
+        cause: str,
+        now: float,
+        done: Callable[[bool], None],
+    ) -> None:
+        """`done` is told whether the target has the KV, unless `cancel` comes first."""
+        assert target.exchange
+        self.target = target
+        self.cause = cause
+        self.deadline = now + MOVE_SECONDS
+        self.is_answered = False
+        """Whether the target has pulled what there was."""
+        self._exchange = target.exchange
+        self._done = done
+        self._submits = request.prefetch(self._exchange, self)
+        self._num_left = len(self._submits)
+        target.load += len(self._submits)
+
+    def cancel(self) -> None:
+        self.target.load -= len(self._submits)
+        while self._submits:
+            submit = self._submits.pop()
+            self._exchange.forget(submit)
+            self._exchange.cancel(submit)
+
+    def end(self, has_kv: bool) -> None:
+        self.cancel()
+        self._done(has_kv)
+
+    def on_prefetched(self, is_whole: bool) -> None:
+        self._num_left -= 1
+        if not (is_whole and self._num_left):
+            self.is_answered = True
+            self.end(is_whole)
+
+    def on_failure(self, error: RequestError) -> None:
+        self.end(has_kv=False)
+
+    def on_loss(self, why: str) -> None:
+        self.end(has_kv=False)
+
+    def on_token(self, token: node_pb2.Token, now: float) -> None:
+        """A prefetch has none, nor any of the next two."""
+
+    def on_progress(self, now: float) -> None: ...
+
+    def on_prompt_logprobs(self, start: int, rows: Sequence[generation_pb2.Logprobs]) -> None: ...
+
+    def on_crowded(self) -> None: ...

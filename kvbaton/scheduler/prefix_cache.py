@@ -1,0 +1,122 @@
+"""A DP rank's pools as one prefix cache: how far a prompt can go on with what all groups and tiers hold."""
+
+from collections.abc import Callable
+
+from kv_messenger import KvKind
+from kvbaton.scheduler.bounded import BoundedGroup
+from kvbaton.scheduler.draft_catch_up import DraftCatchUp
+from kvbaton.scheduler.host_tier import HostTier, Names
+from kvbaton.scheduler.pages import PagePool
+from kvbaton.scheduler.sequence import Sequence
+
+
+class PrefixCache:
+    def __init__(self, pool: PagePool, groups: list[BoundedGroup], catch_up: DraftCatchUp | None) -> None:
+        self.pools = {KvKind.FULL: pool} | {group.kind: group.pool for group in groups}
+        self.host: HostTier | None = None
+        self._pool = pool
+        self._groups = groups
+        self._catch_up = catch_up
+
+    def match(self, sequence: Sequence) -> list[int]:
+        """The pages that the device has for it now, or is loading."""
+        hashes = _hashes(sequence)
+        pages = self._pool.match(hashes)
+        if self._catch_up and sequence.serves_peer:  # A peer would not know to fill the draft's gaps.
+            del pages[self._catch_up.count_whole(pages) :]
+        del pages[
+            self._reach(hashes, len(pages), lambda kind, name: self.pools[kind].find(name) is not None) :
+        ]
+        return pages
+
+    def count_held(self, sequence: Sequence) -> int:
+        """How many pages it could have after a load."""
+        if not (host := self.host):
+            return len(self.match(sequence))
+        hashes = _hashes(sequence)
+        count = next(
+            (index for index, name in enumerate(hashes) if not host.has(KvKind.FULL, name)), len(hashes)
+        )
+        if self._catch_up and sequence.serves_peer:
+            count = self._catch_up.count_whole(list(map(self._pool.find, hashes[:count])))
+        return self._reach(hashes, count, host.has)
+
+    def load(self, sequence: Sequence, num_cached: int, num_spare: int) -> bool:
+        """Loads what the host has beyond that many pages, if that pays and leaves `num_spare` free."""
+        if not (host := self.host) or (count := self.count_held(sequence)) <= num_cached:
+            return False
+        assert sequence.hashes
+        names = self._names(sequence, count)
+        missing = host.missing(names)
+        if not host.pays(missing, (count - num_cached) * sequence.hashes.page_size):
+            return False
+        if not self._borrow(names, num_spare):
+            return False
+        host.load(names)
+        return True
+
+    def awaited(self, sequence: Sequence, num_pages: int) -> int:
+        """The last load that brings any of what it needs after that many pages, or 0."""
+        return self.host.awaited(self._names(sequence, num_pages)) if self.host and num_pages else 0
+
+    def hold(self, sequence: Sequence, num_pages: int, num_spare: int) -> dict[KvKind, list[int]] | None:
+        """What it needs after that many pages, all on the device. None if there is no room to hold that."""
+        names = self._names(sequence, num_pages)
+        if not self._borrow(names, num_spare):
+            return None
+        held = {kind: self.pools[kind].match(own) for kind, own in names.items()}
+        for kind, pages in held.items():
+            self.pools[kind].retain(pages)
+        return held
+
+    def release(self, held: dict[KvKind, list[int]]) -> None:
+        """Of `hold`, or of a load."""
+        for kind, pages in held.items():
+            self.pools[kind].release(pages)
+        for group in self._groups if held else ():
+            group.give_back(len(held[group.kind]))
+
+    def keep(self, kind: KvKind, names: list[bytes]) -> None:
+        """They are cached, and worth keeping on the host too."""
+        if not self.host:
+            return
+        if self._catch_up and kind is KvKind.FULL:  # The host would not remember a draft's gaps.
+            names = names[: self._catch_up.count_whole(list(map(self._pool.find, names)))]
+        self.host.keep(kind, reversed(names))
+
+    def clear(self) -> None:
+        for pool in self.pools.values():
+            pool.clear_cache()
+        if self.host:
+            self.host.clear()
+
+    def _reach(self, hashes: list[bytes], count: int, has: Callable[[KvKind, bytes], bool]) -> int:
+        while (
+            least := min((each.reach(hashes, count, has) for each in self._groups), default=count)
+        ) < count:
+            count = least
+        return count
+
+    def _names(self, sequence: Sequence, num_pages: int) -> Names:
+        hashes = _hashes(sequence)[:num_pages]
+        return {KvKind.FULL: hashes} | {group.kind: group.needed(hashes) for group in self._groups}
+
+    def _borrow(self, names: Names, num_spare: int) -> bool:
+        """Whether the pools can hold all of these at once. If so, `release` must follow."""
+        for kind, own in names.items():
+            pool = self.pools[kind]
+            found = [page for page in map(pool.find, own) if page is not None]
+            num_taken = len(own) - len(found) + pool.unheld(found)
+            if num_taken and num_taken + (0 if kind else num_spare) > pool.free:
+                return False
+        if not all(group.can_lend(len(names[group.kind])) for group in self._groups):
+            return False
+        for group in self._groups:
+            group.lend(len(names[group.kind]))
+        return True
+
+
+def _hashes(sequence: Sequence) -> list[bytes]:
+    if not sequence.hashes or sequence.wants_prompt_logprobs:
+        return []
+    return sequence.hashes.of_prompt(sequence.tokens)
