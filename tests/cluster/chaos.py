@@ -3,7 +3,8 @@
     python -m tests.cluster.chaos SECONDS [--fabric tcp [--partitions]] [--seed N]
 
 Two prefillers and two decoders serve a tiny random model that drafts for itself, and one decoder is always
-left. Prompts share prefixes. In the first half, rollouts go back and forth between two sets of weights. Every
+left. Prompts share prefixes, in pools so small that pages go to the host and streams run short.
+In the first half, rollouts go back and forth between two sets of weights. Every
 stream must equal an undisturbed run on the weights that it names, which is itself checked against
 transformers. In the second half one node of each role is never restarted, so that its memory, like the
 router's, has time to show a leak.
@@ -117,6 +118,11 @@ class Chaos:
         for index, answer in self._unchecked:
             self._compare(index, answer)
         self.counts["prompts resumed"] = int(cluster.metric("router", "request_resume_total"))
+        self.counts["those that moved with their KV"] = int(cluster.metric("router", "request_move_total"))
+        for what, name in (("peers", "kv_pulled_tokens"), ("host memory", "prefix_cache_host_hits")):
+            self.counts[f"tokens that the last nodes took from {what}"] = int(
+                cluster.metric(None, f"{name}_total")
+            )
         return {
             name: (size, after[name, pid]) for (name, pid), size in before.items() if (name, pid) in after
         }
@@ -250,6 +256,7 @@ class Chaos:
 def run_chaos(models, seconds, fabric, seed, partitions):
     drafts = json.dumps({"method": "draft_model", "model": str(models[0]), "num_speculative_tokens": 2})
     flags = ("--fabric", fabric, "--max-num-seqs", 16, "--speculative-config", drafts)
+    flags += ("--num-blocks", 128, "--kv-offloading-size", 0.01)
     settings = {
         "prefillers": 2,
         "decoders": 2,

@@ -55,6 +55,7 @@ def launch_attention(fp8):
         cuda.tiled_attention.TiledChunks(shape, layout, CPU).run(queries, kv, queries, sinks)
     cuda.gates.sigmoid_gate(queries, queries)
     launch_delta_net()
+    cuda.page_copy.load_pages(integers(2, 16384), integers(2, 16384), empty(1, 2, dtype=torch.int64))
     if fp8:
         cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)
     kv, shape = empty(4, 1, 1, 16, 576, dtype=dtype), ModelConfig.parse(DEEPSEEK_R1).attention[KvKind.FULL]

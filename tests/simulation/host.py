@@ -154,7 +154,7 @@ class Host(Process):
             sizes = {kind: TierSize(rng.randint(2, 12), rng.choice((1, 1 << 27))) for kind in scheduler.pools}
             scheduler.add_host_tier(sizes, byte_seconds=0, token_seconds=float)
             pools = [rank.pool for rank in self.ranks if rank.dp_rank == dp_rank]
-            device.host_memory = HostMemory(self, pools, partial(self.call, scheduler.copied))
+            device.host_memory = HostMemory(self, pools, scheduler.copied)
 
     def _start_messenger(self, rng):
         clock, first = self.clock, self.ranks[0]

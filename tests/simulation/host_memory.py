@@ -25,7 +25,7 @@ class HostMemory:
             else:
                 self._loads.append((copy.number, place, copy))
                 channel.put(self.wait, copy.number, place)
-        channel.put(self._copied, copy.number)
+        channel.put(self._host.call, self._copied, copy.number)
 
     def store_at_once(self, copy):
         for place in range(len(self._order)):

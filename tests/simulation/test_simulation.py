@@ -11,7 +11,9 @@ from kv_messenger import Receiver, Sender
 from kv_messenger.peers import Side
 from kvbaton.daemon.input_processor import InputProcessor
 from kvbaton.scheduler.batch import PageCopy
+from kvbaton.scheduler.host_tier import HostTier
 from kvbaton.scheduler.lora_slots import LoraSlots
+from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.scheduler import Scheduler
 from kvbaton.scheduler.states import StatePages
 from kvbaton.scheduler.windows import WindowPages
@@ -44,6 +46,8 @@ def test_no_schedule_breaks_a_rule():
         for each in ("copies of {} pages", "{} pages written")
         for kind in ("window", "state")
     ]
+    hazards += ["loads from the host", "layers that ran as they came from the host", "prefetches"]
+    hazards += ["pulls by a prefiller", "pulls by a decoder", "pulls cut short"]
     assert [hazard for hazard in hazards if tally[hazard] < 20] == [], "the schedules have grown tame"
     assert tally["transfers"] > len(QUICK_SHARE)
 
@@ -93,7 +97,7 @@ def without_the_zombies_reference(patch):
 def without_the_senders_wait_for_its_writes(patch):
     stop = Sender._stop
 
-    def stop_at_once(self, job, reason):
+    def stop_at_once(self, job, reason, *_):
         job.num_reads = 0
         stop(self, job, reason)
 
@@ -234,7 +238,23 @@ def without_keeping_a_window_until_the_commit(patch):
     patch.setattr(WindowPages, "add_chunk", free_at_once)
 
 
+def without_dropping_a_store_whose_page_was_evicted(patch):
+    forget = PagePool._forget
+
+    def forget_unnoticed(self, page):
+        forget(self, page)
+        self.versions[page] = 0
+
+    patch.setattr(PagePool, "_forget", forget_unnoticed)
+
+
+def without_waiting_for_a_load(patch):
+    patch.setattr(HostTier, "awaited", lambda self, names: 0)
+
+
 MUTATIONS = {
+    without_dropping_a_store_whose_page_was_evicted: "a wrong token|a draft head read wrong KV",
+    without_waiting_for_a_load: "a wrong token|a draft head read wrong KV",
     without_copying_a_snapshot: "what a state holds",
     without_going_back_to_the_snapshot_after_a_failed_transfer: "what a state holds",
     without_keeping_a_window_until_the_commit: "a step touched a page that its sequence does not hold",

@@ -133,6 +133,7 @@ class Nodes:
         images=(),
         to=None,
         head=0,
+        holder=None,
         **sampling,
     ):
         """`to` is the node that decodes it, by default the decoder. The other one prefills, if `remote`."""
@@ -156,6 +157,7 @@ class Nodes:
                 lora_digest=lora_digest,
                 images=tuple(images),
                 priority=wire.priority,
+                holder=holder,
             ),
             first_sample=first_sample,
             output=list(output),

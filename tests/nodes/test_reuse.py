@@ -1,0 +1,212 @@
+"""KV from host memory and from peers, against transformers."""
+
+import math
+import threading
+
+import pytest
+
+from kvbaton.core.prompt_extras import Holder
+from kvbaton.node import fetches
+from tests.support.adapters import reference, save_adapter
+from tests.support.checkpoints import GPU_SHAPES, random_prompt, retrain
+from tests.support.drafts import FEW, Eagle, QwenMtp, Smaller, speculative_config
+from tests.support.nodes import Nodes
+from tests.support.oracle import Oracle
+
+SMALL = {"num_blocks": 16, "max_num_seqs": 4, "kv_offloading_size": 0.02, "max_num_batched_tokens": 64}
+PROMPT = random_prompt(200)
+
+
+def hosts(nodes):
+    return [node.node.schedulers[0].cache.host for node in (nodes.decoder, nodes.prefiller) if node]
+
+
+def push_out(nodes, **options):
+    """Until the first prompt is only on the host."""
+    for seed in range(1, 7):
+        nodes.run_until(lambda: all(host.is_idle for host in hosts(nodes)))
+        nodes.generate(random_prompt(200, seed), max_tokens=1, **options)
+
+
+def holder(node, tokens):
+    return Holder(node.engine.port.fabric.address, tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "ministral", "mistral", "qwen3_5_text"])
+@pytest.mark.parametrize("remote", [False, True], ids=["on a decoder", "on a prefiller"])
+def test_a_prompt_comes_back_from_the_host(tiny, family, remote):
+    settings = SMALL | {"max_num_seqs": 2, "enable_prefix_caching": not remote}
+    with Nodes(tiny(family), prefiller={"enable_prefix_caching": True}, **settings) as nodes:
+        node = nodes.prefiller if remote else nodes.decoder
+        node.node.schedulers[0].cache.host._token_seconds = float  # However fast this tiny model is.
+        nodes.generate(PROMPT, remote=remote)
+        nodes.run_until(lambda: node.node.schedulers[0].cache.host.is_idle)
+        for pool in node.node.schedulers[0].pools.values():
+            node.call(pool.clear_cache)
+        before = nodes.metric(node, "prompt_tokens_total")
+        reply = nodes.generate(PROMPT + [7] * 30, remote=remote, n=2, temperature=1, seed=0)
+        assert nodes.metric(node, "prefix_cache_host_hits_total") >= 176
+        assert nodes.metric(node, "prompt_tokens_total") - before <= 56
+    reply.check(Oracle(tiny(family)), greedy=False)
+
+
+@pytest.mark.parametrize("kind", [Smaller, Eagle, QwenMtp])
+def test_a_drafts_kv_comes_back_too(pairs, kind):
+    pair, options = pairs(kind), {"max_tokens": 30, "temperature": 2, "seed": 0, **FEW}
+    with Nodes(pair.target, prefiller=None, speculative_config=speculative_config(pair), **SMALL) as nodes:
+        hosts(nodes)[0]._token_seconds = float
+
+        def accepted():
+            before = nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total")
+            nodes.generate(PROMPT, **options).check(pair.oracle, greedy=False)
+            return nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total") - before
+
+        first = accepted()
+        push_out(nodes)
+        assert accepted() == first > 0
+        assert nodes.metric(nodes.decoder, "prefix_cache_host_hits_total") >= 176
+
+
+def test_the_host_keeps_salts_adapters_and_weights_apart(tiny, tmp_path):
+    adapted = save_adapter(tmp_path / "lora", tiny(), r=4, target_modules=["k_proj", "v_proj"])
+    folders = {"lora_folder": str(tmp_path), "weights_folder": str(tmp_path)}
+    with Nodes(tiny(), prefiller=None, **SMALL, **folders) as nodes:
+        nodes.generate(PROMPT)
+        push_out(nodes)
+        nodes.generate(PROMPT, cache_salt="other")
+        nodes.generate(PROMPT, adapter=reference(tmp_path, "lora", tiny())).check(adapted)
+        nodes.update(retrain(tiny(), tmp_path / "trained"))
+        assert nodes.metric(nodes.decoder, "kv_host_pages") == 0
+        nodes.generate(PROMPT).check(Oracle(tmp_path / "trained"))
+        assert nodes.metric(nodes.decoder, "prefix_cache_hits_total") == 0
+
+
+def test_a_load_that_would_be_slower_than_computing_is_not_made(tiny):
+    with Nodes(tiny(), prefiller=None, **SMALL) as nodes:
+        nodes.generate(PROMPT)
+        push_out(nodes)
+        hosts(nodes)[0]._byte_seconds = 1e-3
+        nodes.generate(PROMPT).check(Oracle(tiny()))
+        assert nodes.metric(nodes.decoder, "prefix_cache_hits_total") == 0
+
+
+def test_steps_go_on_while_a_store_stands_and_what_was_evicted_meanwhile_is_dropped(tiny):
+    with Nodes(tiny(), prefiller=None, **SMALL) as nodes:
+        hosts(nodes)[0]._token_seconds = float
+        go_on = threading.Event()
+        nodes.decoder.engine.host_pool._storer.submit(go_on.wait)
+        try:
+            for seed in range(3):
+                nodes.generate(random_prompt(200, seed))
+        finally:
+            go_on.set()
+        push_out(nodes)
+        nodes.generate(PROMPT).check(Oracle(tiny()))
+
+
+def test_streams_go_on_while_a_load_stands_and_a_cancel_keeps_its_pages(tiny):
+    with Nodes(tiny(), prefiller=None, **SMALL | {"num_blocks": 24}) as nodes:
+        hosts(nodes)[0]._token_seconds = float
+        nodes.generate(PROMPT)
+        push_out(nodes)
+        stream = nodes.submit([1, 2, 3], max_tokens=40)
+        nodes.run_until(stream.tokens)
+        go_on = threading.Event()
+        nodes.decoder.engine.host_pool._loader.submit(go_on.wait)
+        try:
+            loading = nodes.submit(PROMPT)
+            nodes.finish(stream)[0].check(Oracle(tiny()))
+        finally:
+            threading.Timer(0.1, go_on.set).start()
+        nodes.cancel(loading)
+        assert nodes.decoder.node.pages_in_use >= 12
+        nodes.generate(PROMPT).check(Oracle(tiny()))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "ministral"])
+def test_a_chat_computes_only_each_turns_new_tokens_and_at_most_a_page_more(tiny, family):
+    model, chat = tiny(family, max_position_embeddings=2048), []
+    with Nodes(model, min_remote_prefill=None) as nodes:
+        for turn in range(10):
+            new = random_prompt(70 + turn, turn)
+            chat += new
+            before = sum(
+                nodes.metric(node, "prompt_tokens_total") for node in (nodes.decoder, nodes.prefiller)
+            )
+            reply = nodes.generate(list(chat), max_tokens=90)
+            computed = sum(
+                nodes.metric(node, "prompt_tokens_total") for node in (nodes.decoder, nodes.prefiller)
+            )
+            assert computed - before <= len(new) + 16
+            chat += reply.tokens()
+        assert nodes.metric(nodes.prefiller, "kv_pulled_tokens_total") > 9 * 64
+        assert nodes.metric(nodes.prefiller, "kv_pulled_bytes_total") == nodes.metric(
+            nodes.decoder, "kv_sent_bytes_total"
+        )
+    reply.check(Oracle(model))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "ministral", "qwen3_5_text"])
+@pytest.mark.parametrize("from_host", [False, True])
+def test_a_peer_says_how_much_it_holds_and_sends_that(tiny, family, from_host):
+    with Nodes(tiny(family), **SMALL | {"num_blocks": 32}) as nodes:
+        source = nodes.prefiller.node.schedulers[0]
+        source.cache.host._token_seconds = float
+        nodes.generate(PROMPT, to=nodes.prefiller, remote=False)
+        nodes.run_until(lambda: source.cache.host.is_idle and not source.load)
+        for pool in source.pools.values() if from_host else ():
+            nodes.prefiller.call(pool.clear_cache)
+        before = nodes.metric(nodes.prefiller, "prompt_tokens_total")
+        reply = nodes.generate(PROMPT + [7] * 60, remote=False, holder=holder(nodes.prefiller, 64), n=2)
+        assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") >= 176
+        assert nodes.metric(nodes.prefiller, "prompt_tokens_total") == before
+    reply.check(Oracle(tiny(family)))
+
+
+@pytest.mark.parametrize("fault", ["miss", "slow", "broken"])
+def test_a_pull_that_fails_costs_only_time(tiny, monkeypatch, fault):
+    monkeypatch.setattr(fetches, "PULL_SECONDS", 0.2)
+    monkeypatch.setattr("kv_messenger.receiver.DRAIN_SECONDS", 0.1)
+    with Nodes(tiny()) as nodes:
+        if fault != "miss":
+            nodes.generate(PROMPT, to=nodes.prefiller, remote=False)
+        fabric = nodes.prefiller.engine.port.fabric
+        setattr(fabric, "hold_from" if fault == "slow" else "fail_at", 2)
+        nodes.generate(PROMPT, remote=False, holder=holder(nodes.prefiller, 192)).check(Oracle(tiny()))
+        assert nodes.metric(nodes.decoder, "kv_pull_misses_total") == 1
+        assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 0
+        fabric.release()
+
+
+def test_a_full_node_still_serves_a_pull(tiny):
+    with Nodes(tiny(), prefiller={"max_num_seqs": 1}) as nodes:
+        nodes.generate(PROMPT, to=nodes.prefiller, remote=False)
+        busy = nodes.submit([1], to=nodes.prefiller, remote=False, max_tokens=500)
+        nodes.run_until(busy.tokens)
+        nodes.generate(PROMPT, remote=False, holder=holder(nodes.prefiller, 192), max_tokens=1)
+        assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") == 192 and not busy.done
+        nodes.finish(busy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_loads_and_pulls_hold_on_the_gpu(tiny, family, enforce_eager):
+    model = tiny(family, gain=0.8, **GPU_SHAPES[family])
+    settings = SMALL | {"num_blocks": 32, "kv_offloading_size": 0.25, "itl_target": math.inf}
+    with Nodes(model, device="cuda", enforce_eager=enforce_eager, **settings) as nodes:
+        nodes.generate(PROMPT, remote=False)
+        nodes.generate(PROMPT[::-1], to=nodes.prefiller, remote=False)
+        nodes.run_until(lambda: all(host.is_idle for host in hosts(nodes)))
+        for node in (nodes.decoder, nodes.prefiller):
+            node.node.schedulers[0].cache.host._token_seconds = float
+            for pool in node.node.schedulers[0].pools.values():
+                node.call(pool.clear_cache)
+        replies = [
+            nodes.generate(PROMPT + [7] * 30, remote=False),
+            nodes.generate(PROMPT[::-1] + [7] * 30, remote=False, holder=holder(nodes.prefiller, 64)),
+        ]
+        assert nodes.metric(nodes.decoder, "prefix_cache_host_hits_total") >= 176
+        assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") >= 176
+    for reply in replies:
+        reply.check(Oracle(model), bf16=True)
