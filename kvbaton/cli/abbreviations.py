@@ -9,6 +9,7 @@ _SHORTEST = {
     "--gpu-memory-utilization": "--g",
     "--grpc-port": "--g",
     "--help": "--h",
+    "--kv-cache-dtype": "--k",
     "--log-format": "--log",
     "--no-enable-log-requests": "--n",
     "--no-enable-prefix-caching": "--no-",

@@ -159,6 +159,8 @@ def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device, for_
     free, total = torch.cuda.mem_get_info(device)
     activations = 2 * num_tokens * model.activation_bytes(config.shard(0))  # Half is for fragmentation.
     activations += EXPANSION_BYTES if model.mla or config.kv_cache_dtype != "auto" else 0
+    if model.quantization and model.quantization.kind == "int4":  # Long steps widen one matrix at a time.
+        activations += 4 * model.intermediate_size * model.hidden_size
     # Twelve float32 tables: the fixed ones, and the scratch of top-p and logprobs.
     sampling = 12 * _max_decode_tokens(config, max_num_seqs) * model.vocab_size * 4
     share = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)

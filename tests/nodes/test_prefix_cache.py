@@ -31,8 +31,8 @@ def test_the_second_turn_of_a_chat_sends_only_its_new_pages(pairs, kind):
         first = nodes.generate(random_prompt(70), max_tokens=30)
         assert (cached(first), totals(nodes)) == (0, (5, 69))
         second = nodes.generate(first.request.prompt + first.tokens() + random_prompt(25))
-        # The decoder has the answer's pages too. The prefiller has only those of the first prompt.
-        assert (cached(second), totals(nodes)) == (96, (5 + 2, 69 + 124 - 64))
+        # The decoder has the answer's pages too, and the prefiller pulls those.
+        assert (cached(second), totals(nodes)) == (96, (5 + 2, 69 + 124 - 96))
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 0
         assert nodes.metric(nodes.decoder, "prefix_cache_hits_total") == 96
         assert nodes.metric(nodes.prefiller, "prefix_cache_hits_total") == 64

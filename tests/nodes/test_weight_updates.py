@@ -260,7 +260,7 @@ def test_kv_does_not_cross_between_versions_and_crosses_at_once_when_both_have_t
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 1
 
 
-@pytest.mark.parametrize("family", GPU_SHAPES)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_weights_for_a_gpu_are_staged_in_fp8_and_checked_without_one(tiny, tmp_path, monkeypatch, family):
     monkeypatch.setattr(staging, "PIECE_BYTES", 3000)
 

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -31,7 +32,7 @@ class Timed:
         self._registry = CollectorRegistry()
         metrics = NodeMetrics(self._registry)
         scheduler = Scheduler(num_pages=4096, page_size=16, max_num_seqs=8, max_num_batched_tokens=2048)
-        node = Node([scheduler], metrics, driver=None)
+        node = Node([scheduler], metrics, driver=SimpleNamespace(post=None))
         sizer = StepSizer(target=target, max_tokens=2048, batch_sizes=[], chunk_lengths=[], metrics=metrics)
         self._lanes = Lanes(
             scheduler=scheduler, sizer=sizer, max_tokens=1024, first_slowdown=2.0, launch=self._launch
