@@ -75,7 +75,7 @@ def test_a_dense_fp8_model_holds_in_the_kernels_for_many_tokens(tiny, eager):
 def test_quantized_weights_hold_in_graphs_and_beside_chunks(tiny, tmp_path, name, family):
     shape = GPU_SHAPES["qwen3_moe"] | ALL_EXPERTS["qwen3_moe"] if family == "qwen3_moe" else GPU_SHAPE
     if family == "gpt_oss":
-        shape = GPU_SHAPE | {"intermediate_size": 320, "num_local_experts": 4, "num_experts_per_tok": 4}
+        shape = GPU_SHAPES[family] | {"num_local_experts": 4, "num_experts_per_tok": 4}
     pair = WRITERS[name](tiny(family, gain=0.8, **shape), tmp_path)
     with Nodes(
         pair.quantized, prefiller=None, device="cuda", max_num_seqs=2, max_num_batched_tokens=56

@@ -102,7 +102,9 @@ GPU_DELTA_NET = {
 GPU_SHAPES = {
     "mistral": GPU_SHAPE,
     "mixtral": GPU_SHAPE,
-    "gpt_oss": GPU_SHAPE | {"head_dim": 64, "hidden_size": 320, "intermediate_size": 320},
+    # Older releases of transformers know only this limit.
+    "gpt_oss": GPU_SHAPE
+    | {"head_dim": 64, "hidden_size": 320, "intermediate_size": 320, "swiglu_limit": 7.0},
     "gemma3_text": GPU_SHAPE | {"query_pre_attn_scalar": 168},
     "gemma4_text": GPU_SHAPE | {"head_dim": 256, "global_head_dim": 512},
     "glm4_moe": GPU_SHAPE | GPU_EXPERTS,
