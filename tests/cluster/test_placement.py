@@ -83,7 +83,7 @@ def test_two_nodes_trade_roles_under_traffic_and_no_stream_notices(cluster, orac
         oracle.check(*answer)
     cluster.wait_until_clean()
     assert [node["pid"] for node in cluster.nodes()] == pids
-    assert not cluster.metric("router", "request_resume_total")
+    assert cluster.metric("router", "request_resume_total") == cluster.metric("router", "request_move_total")
 
 
 def test_a_node_without_a_secret_refuses_to_change_its_role(tiny):

@@ -60,6 +60,14 @@ def set_role(cluster, node, role):
     assert cluster.client.post("/v1/cluster/role", json=body, headers=ADMIN).is_success
 
 
+def test_a_prompt_that_no_node_has_is_not_pulled(cluster):
+    misses, before = cluster.metric(None, "kv_pull_misses_total"), computed(cluster)
+    for seed in range(40, 45):
+        cluster.complete(random_prompt(600, seed), max_tokens=1)
+    assert cluster.metric(None, "kv_pull_misses_total") == misses
+    assert computed(cluster) - before == 5 * 600
+
+
 def test_ten_turns_compute_only_their_new_tokens_and_a_page_even_when_the_decoder_changes(cluster, model):
     chat = []
     for turn in range(10):

@@ -49,6 +49,26 @@ def test_a_prompt_goes_where_its_first_token_is_soonest(length, decoder, prefill
     assert place(Policy(), decoder, 0, [prefiller], HashedPrompt(tokens), is_fixed=True).kind == "prefiller"
 
 
+@pytest.mark.parametrize("has_prefiller", [True, False])
+@pytest.mark.parametrize(("on_decoder", "on_bystander"), [(0, 0), (0, 8192), (4096, 8192), (8192, 4096)])
+def test_the_holder_is_the_node_that_had_most_before_the_prompt_came(has_prefiller, on_decoder, on_bystander):
+    tokens, policy = text(0, 9000), Policy()
+    decoder, prefiller, bystander = nodes = [node(**IDLE) for _ in range(3)]
+    decoder.cache.add(HashedPrompt(tokens[: on_decoder + 1]))
+    bystander.cache.add(HashedPrompt(tokens[: on_bystander + 1]))
+    prompt = HashedPrompt(tokens)
+    _, held = policy.decoder([decoder], prompt)
+    prefillers = [prefiller] if has_prefiller else []
+    placement = place(policy, decoder, held, prefillers, prompt, is_fixed=True, holders=nodes)
+    if on_bystander > on_decoder:
+        expected = (bystander, on_bystander)
+    else:
+        expected = (decoder, on_decoder) if on_decoder and has_prefiller else (None, 0)
+    assert (placement.holder, placement.holder_tokens) == expected
+    charged = prefiller if has_prefiller else decoder
+    assert charged.prompts == {placement: 9000 - max(on_decoder, on_bystander)}
+
+
 @pytest.mark.parametrize(
     ("prefiller", "decoder", "expected"),
     [

@@ -50,7 +50,10 @@ def place(
     """`held` tokens should be in the decoder's cache. `is_fixed`: it goes to a prefiller if it can.
     `holders` are the nodes that can be pulled from."""
     length = len(prompt.tokens)
-    holder, most = policy.holder(holders, prompt)
+    # The decoder's estimate has had the whole prompt since it was chosen, so only `held` says what is there.
+    holder, most = policy.holder([node for node in holders if node is not decoder], prompt)
+    if decoder in holders and held >= most:
+        holder, most = decoder, held
     placement, cached = Placement(decoder), 0
     if prefillers:
         prefiller, cached = policy.prefiller(prefillers, prompt)
