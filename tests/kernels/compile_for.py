@@ -1,4 +1,5 @@
-"""Compiles the Triton kernels for a GPU that need not be there, and checks that they fit its shared memory.
+"""Compiles the Triton kernels for a GPU that need not be there, and checks that they fit its shared memory
+and have no race with their matrix instructions.
 
     python -m tests.kernels.compile_for 80 89 90 100
 
@@ -25,6 +26,7 @@ from kvbaton.kernels.kv_interface import Rows
 from kvbaton.kernels.shapes import SILU, Activation
 from kvbaton.models.config import ModelConfig
 from tests.kernels.launch_kv import empty, integers, launch_attention
+from tests.kernels.wgmma_races import disassemble, find_races
 from tests.support.big_models import DEEPSEEK_R1
 
 GPUS = {80: (108, 163), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
@@ -118,8 +120,11 @@ def pretend(capability):
     taken, run = {}, JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
-        shared = run(kernel, *arguments, warmup=True, **options).metadata.shared
-        taken[kernel.fn] = max(shared, taken.get(kernel.fn, 0))
+        compiled = run(kernel, *arguments, warmup=True, **options)
+        taken[kernel.fn] = max(compiled.metadata.shared, taken.get(kernel.fn, 0))
+        if "wgmma" in compiled.asm["ptx"]:
+            races = find_races(disassemble(compiled.asm["cubin"]))
+            assert not races, f"{kernel.fn.__name__} with {options} overwrites an operand in use: {races}"
 
     JITFunction.run = compile_only
     return taken
@@ -136,7 +141,9 @@ def all_kernels():
 
 def check(capability, quick):
     taken, kernels, has_fp8 = pretend(capability), all_kernels(), capability >= 89
-    if quick:
+    if quick and capability == 90:
+        launch_packed()
+    elif quick:
         launch_experts(fp8=False, lengths=[4096])
     else:
         for fp8 in (False, True)[: 1 + has_fp8]:
@@ -155,7 +162,7 @@ def check(capability, quick):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("capabilities", type=int, nargs="+", choices=GPUS)
-    parser.add_argument("--quick", action="store_true", help="only the largest tile of experts")
+    parser.add_argument("--quick", action="store_true", help="only the kernels that are most at risk")
     arguments = parser.parse_args()
     if len(arguments.capabilities) == 1:
         check(arguments.capabilities[0], arguments.quick)

@@ -152,3 +152,16 @@ def test_a_ranks_pieces_of_a_checkpoint_are_packed_as_the_cpu_widens_them(tmp_pa
     for packed, plain in zip(matrices(DEVICE, "cuda"), matrices(torch.device("cpu"), "cpu"), strict=True):
         rows = {key: each.flatten(0, -2) for key, each in vars(packed).items() if torch.is_tensor(each)}
         assert widen(replace(packed, **rows), DTYPE).cpu().equal(plain.values.flatten(0, -2))
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 64, 128, 300])
+def test_a_projection_that_fills_the_gpu_is_right_every_time(tokens):
+    """Programs that share an SM delay each other's matrix instructions."""
+    from kvbaton.kernels.cuda import linear, unpack
+
+    torch.manual_seed(0)
+    weight, _ = random_weights("int4", 24576, 4096)
+    x = torch.randn(tokens, 4096).to(DEVICE, DTYPE)
+    first, *others = (linear.linear(x, weight) for _ in range(20))
+    assert worst_error(first, (x.float() @ unpack.widen(weight, DTYPE).float().T).cpu()) < 0.01
+    assert all(map(first.equal, others))

@@ -20,6 +20,7 @@ from kvbaton.kernels.shapes import SILU, Activation
 
 TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile(128, 256, 64, 8, 4)}
 FP8_TILES = {
+    0.1: Tile(16, 64, 128, 4, 8),
     10: Tile(16, 128, 128, 4, 4),
     20: Tile(32, 128, 128, 4, 4),
     64: Tile(64, 128, 128, 4, 3),

@@ -51,6 +51,14 @@ def _prefetch(address: tl.tensor, num_bytes: tl.tensor) -> None:
 
 
 @triton.jit
+def _finish_products() -> None:
+    """Hopper's products read their left operand's registers while the program goes on. Triton's own waits
+    let the next weights be unpacked into registers that are still being read."""
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def _add_up(
     y: tl.tensor, valid: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, SPLIT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -132,11 +140,15 @@ def _packed_gemm(
     tokens = x + (pair // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
     strip = expert * (N // STRIP) + _strip(n_tile, tl.arange(0, STRIPS), STRIPS, N, GATED)
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for start in tl.range(begin, end, BLOCK_K, num_stages=STAGES):
-        at = start + tl.arange(0, BLOCK_K)[None, :]
-        right = tl.load(tokens + at, valid[:, None] & (at < K) if K % BLOCK_K else valid[:, None], 0.0)
-        left = unpack(values, scales, offsets, strip, start, K, BLOCK_K, GROUP, x.dtype.element_ty)
-        acc = tl.dot(left, tl.trans(right), acc)
+    HALF: tl.constexpr = BLOCK_K // 2
+    for step in tl.range(begin, end, BLOCK_K, num_stages=STAGES):
+        for half in tl.static_range(2):  # One is unpacked while the other is multiplied.
+            start = step + half * HALF
+            at = start + tl.arange(0, HALF)[None, :]
+            right = tl.load(tokens + at, valid[:, None] & (at < K) if K % BLOCK_K else valid[:, None], 0.0)
+            left = unpack(values, scales, offsets, strip, start, K, HALF, GROUP, x.dtype.element_ty, BLOCK_K)
+            _finish_products()
+            acc = tl.dot(left, tl.trans(right), acc)
     y = tl.trans(acc)
     if SPLIT > 1:
         y, is_last = _add_up(y, valid, partial, arrivals, SPLIT)

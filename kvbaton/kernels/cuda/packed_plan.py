@@ -23,21 +23,18 @@ class Plan(NamedTuple):
 
 
 PROJECTIONS = {
-    4: Plan(Tile(16, 64, 128, 4, 5), 4, 1024),
     16: Plan(Tile(16, 64, 256, 4, 3), 4, 1024),
-    32: Plan(Tile(32, 128, 128, 8, 4), 3, 1024),
-    64: Plan(Tile(64, 128, 128, 8, 4), 2, 512),
-    256: Plan(Tile(128, 128, 64, 8, 4), 1),
-    767: Plan(Tile(256, 128, 64, 8, 4), 1),
+    32: Plan(Tile(32, 64, 256, 4, 3), 3, 1024),
+    64: Plan(Tile(64, 128, 128, 4, 3), 2, 512),
+    767: Plan(Tile(128, 128, 128, 8, 3), 1),
 }
 """By the most tokens that each is for. For more, a matrix is widened for cuBLAS."""
 EXPERTS = {
-    2: Plan(Tile(16, 64, 128, 4, 4), 6),
-    10: Plan(Tile(16, 128, 128, 4, 4)),
+    2: Plan(Tile(16, 64, 256, 4, 5), 3),
+    10: Plan(Tile(16, 128, 128, 4, 3)),
     24: Plan(Tile(32, 128, 128, 4, 3)),
     56: Plan(Tile(64, 128, 128, 4, 3)),
-    400: Plan(Tile(128, 128, 64, 8, 4)),
-    1 << 31: Plan(Tile(256, 128, 64, 8, 4)),
+    1 << 31: Plan(Tile(128, 128, 128, 8, 3)),
 }
 """By the most pairs that an expert gets on average."""
 

@@ -74,12 +74,17 @@ MXFP4 = tl.constexpr("""{
 
 @triton.jit
 def _load(
-    table: tl.tensor, strip: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr
+    table: tl.tensor,
+    strip: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    FITS: tl.constexpr,
 ) -> tl.tensor:
     """From a table with WIDTH entries for each strip. Beyond those it gives zeros."""
     at = first + tl.arange(0, COUNT)[None, :]
     own = table + strip[:, None] * WIDTH + at
-    return tl.load(own) if WIDTH % COUNT == 0 else tl.load(own, at < WIDTH, 0)
+    return tl.load(own) if FITS else tl.load(own, at < WIDTH, 0)
 
 
 @triton.jit
@@ -98,15 +103,17 @@ def unpack(
     BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr,
     DTYPE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tensor:
     """[output, input] of some strips. The tensors are those of `operands`, and a GROUP of zero is MXFP4,
-    whose weights come out too small by MXFP4_GAIN."""
+    whose weights come out too small by MXFP4_GAIN. The caller goes on to the next multiple of STEP."""
+    FITS: tl.constexpr = K % STEP == 0
     STRIPS: tl.constexpr = strip.shape[0]
     SPAN: tl.constexpr = GROUP if GROUP else BLOCK  # The inputs that have one word of scales.
     SPANS: tl.constexpr = triton.cdiv(BLOCK_K, SPAN)
     WIDTH: tl.constexpr = triton.cdiv(K, SPAN) * 8
-    codes = _load(values, strip, 4 * start, 4 * K, 4 * BLOCK_K)
-    words = _load(scales, strip, start // SPAN * 8, WIDTH, 8 * SPANS)
+    codes = _load(values, strip, 4 * start, 4 * K, 4 * BLOCK_K, FITS)
+    words = _load(scales, strip, start // SPAN * 8, WIDTH, 8 * SPANS, FITS)
     if GROUP:
         scale = _spread(_halves(words, DTYPE), BLOCK_K)
     else:
@@ -121,7 +128,8 @@ def unpack(
             PLAIN, "=r,=r,=r,=r,r,r", [codes, scale], FOUR_BF16 if IS_BF16 else FOUR_F16, True, 2
         )
     else:
-        offset = _spread(_halves(_load(offsets, strip, start // SPAN * 8, WIDTH, 8 * SPANS), DTYPE), BLOCK_K)
+        words = _load(offsets, strip, start // SPAN * 8, WIDTH, 8 * SPANS, FITS)
+        offset = _spread(_halves(words, DTYPE), BLOCK_K)
         SHIFTED: tl.constexpr = OFFSET_BF16 if IS_BF16 else OFFSET_F16
         a, b, c, d = tl.inline_asm_elementwise(
             SHIFTED, "=r,=r,=r,=r,r,r,r", [codes, scale, offset], FOUR_BF16 if IS_BF16 else FOUR_F16, True, 2
@@ -163,7 +171,7 @@ def _widen(
 ) -> None:
     start, first = tl.program_id(0) * WIDEN_K, tl.program_id(1).to(tl.int64) * WIDEN_STRIPS
     strip = tl.minimum(first + tl.arange(0, WIDEN_STRIPS), N // STRIP - 1)
-    weights = unpack(values, scales, offsets, strip, start, K, WIDEN_K, GROUP, out.dtype.element_ty)
+    weights = unpack(values, scales, offsets, strip, start, K, WIDEN_K, GROUP, out.dtype.element_ty, WIDEN_K)
     if GROUP == 0:
         weights = weights.to(tl.float32) * MXFP4_GAIN
     row = first * STRIP + tl.arange(0, WIDEN_STRIPS * STRIP)[:, None]
