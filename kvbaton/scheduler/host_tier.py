@@ -8,7 +8,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from kvbaton.scheduler.pages import PagePool
 LEAST_STORE_BYTES, MOST_STORE_BYTES = 16 << 20, 256 << 20
 """A busy node gathers this much for one copy, and a copy takes no more pages from this much on."""
 Names = dict[KvKind, list[bytes]]
+_Prefixes = dict[int, tuple[KvKind, list[bytes]]]
+"""Lists that were given to `keep`, by their `id`."""
 
 
 class TierSize(NamedTuple):
@@ -45,6 +47,8 @@ class _Running:
     """Of a store's device pages, when it began."""
     held: dict[KvKind, list[int]] = field(default_factory=dict)
     """A load's device pages, and those that it completes to a prefix."""
+    prefixes: _Prefixes = field(default_factory=dict)
+    """Those that a store's pages belong to."""
 
 
 class HostTier:
@@ -67,7 +71,8 @@ class HostTier:
         self._device_pools = device_pools
         self._numbers = itertools.count(1)
         self._running: dict[int, _Running] = {}
-        self._unstored: OrderedDict[tuple[KvKind, bytes], None] = OrderedDict()
+        self._unstored: OrderedDict[tuple[KvKind, bytes], list[bytes]] = OrderedDict()
+        """Each page with all that it was last kept with."""
         self._is_storing = False
         self._arriving: dict[KvKind, dict[Hashable, int]] = {kind: {} for kind in sizes}
         """By hash: the load that brings it."""
@@ -83,12 +88,12 @@ class HostTier:
         """In either tier."""
         return self._device_pools[kind].find(name) is not None or self.pools[kind].find(name) is not None
 
-    def keep(self, kind: KvKind, names: Iterable[bytes]) -> None:
-        """They are worth having here, the last the longest."""
+    def keep(self, kind: KvKind, names: list[bytes]) -> None:
+        """They are worth having here, the first the longest."""
         pool = self.pools[kind]
-        for name in names:
+        for name in reversed(names):
             if not pool.touch(name):
-                self._unstored[kind, name] = None
+                self._unstored[kind, name] = names
         while len(self._unstored) > sum(each.total for each in self._device_pools.values()):
             self._unstored.popitem(last=False)  # The device cannot have them all any more.
 
@@ -134,17 +139,20 @@ class HostTier:
         if is_busy and len(self._unstored) * max(self._page_bytes.values()) < LEAST_STORE_BYTES:
             return
         names: Names = {kind: [] for kind in self.pools}
+        prefixes: _Prefixes = {}
         num_bytes = 0
         while self._unstored and num_bytes < MOST_STORE_BYTES:
-            (kind, name), _ = self._unstored.popitem(last=False)
+            (kind, name), prefix = self._unstored.popitem(last=False)
+            prefixes[id(prefix)] = kind, prefix
             host = self.pools[kind]
             is_here = self._device_pools[kind].find(name) is not None and name not in self._arriving[kind]
             if is_here and host.find(name) is None and len(names[kind]) < host.free:
                 names[kind].append(name)
                 num_bytes += self._page_bytes[kind]
         if not any(names.values()):
+            self._put_in_order(prefixes)
             return
-        running = _Running(HostCopy(next(self._numbers), True, {}, {}), names)
+        running = _Running(HostCopy(next(self._numbers), True, {}, {}), names, prefixes=prefixes)
         for kind, own in names.items():
             device = self._device_pools[kind]
             pages = running.copy.device_pages[kind] = device.match(own)
@@ -168,6 +176,7 @@ class HostTier:
                     host.cache(copy.host_pages[kind][index], name)
                     self.num_stored_bytes += self._page_bytes[kind]
             host.release(copy.host_pages[kind])
+        self._put_in_order(running.prefixes)
         self._is_storing &= not copy.to_host
         return running.held
 
@@ -175,3 +184,9 @@ class HostTier:
         self._unstored.clear()
         for pool in self.pools.values():
             pool.clear_cache()
+
+    def _put_in_order(self, prefixes: _Prefixes) -> None:
+        """A tail is stored after its head, but is of no use without it, so it must be evicted first."""
+        for kind, names in prefixes.values():
+            for name in reversed(names):
+                self.pools[kind].touch(name)

@@ -82,7 +82,7 @@ class PrefixCache:
             return
         if self._catch_up and kind is KvKind.FULL:  # The host would not remember a draft's gaps.
             names = names[: self._catch_up.count_whole(list(map(self._pool.find, names)))]
-        self.host.keep(kind, reversed(names))
+        self.host.keep(kind, names)
 
     def clear(self) -> None:
         for pool in self.pools.values():
