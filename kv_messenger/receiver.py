@@ -94,6 +94,8 @@ class Fetched:
     group: int = 0
     """If the sender refused for lack of the whole range: the positions that it holds, and their dp_rank."""
     bytes: int = field(default=0, compare=False)
+    timed_out: bool = field(default=False, compare=False)
+    """Whether its deadline passed."""
 
 
 @dataclass(eq=False)
@@ -110,6 +112,7 @@ class _Transfer:
     bytes: int = 0
     asked: bool = False
     cancelled: str | None = None
+    timed_out: bool = False
     sent_sums: list[int] | None = None
     own_sums: dict[tuple[int, planner.Route], int] = field(default_factory=dict)
 
@@ -333,6 +336,7 @@ class Receiver(Caller):
             if transfer.cancelled:
                 self._fence(transfer.peer, f"the sender did not drain within {DRAIN_SECONDS:g} s")
             else:
+                transfer.timed_out = True
                 seconds = transfer.fetch.seconds or self._timeout
                 self._cancel(transfer, f"no KV, and no progress at its sender, within {seconds:g} s")
 
@@ -354,4 +358,6 @@ class Receiver(Caller):
         transfer.peer.used_at = self._now
         del self._transfers[transfer.fetch.transfer], self._by_tag[transfer.tag]
         self._out += [Forget(link, transfer.tag) for link in transfer.awaited]
-        self._out.append(Fetched(transfer.fetch.transfer, error, held, group, transfer.bytes))
+        self._out.append(
+            Fetched(transfer.fetch.transfer, error, held, group, transfer.bytes, timed_out=transfer.timed_out)
+        )

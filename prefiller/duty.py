@@ -129,14 +129,15 @@ class Prefiller:
             _end_trace(job.trace, job, notice, now)
         self.pulls.end(notice.job)
         self._metrics.sent_bytes.inc(notice.bytes)
+        if notice.computed_at is not None:  # Pulls count too, since a decoder sends nothing else.
+            self._link_seconds = LINK_MEMORY * self._link_seconds + notice.link_seconds
+            self._link_tokens = LINK_MEMORY * self._link_tokens + notice.num_tokens
+            self._sent_at = now
         if not job or not (sequence := job.sequence):
             return
         del self._by_sequence[sequence]
         self._node.finish(sequence)
         if notice.computed_at is not None:
-            self._link_seconds = LINK_MEMORY * self._link_seconds + notice.link_seconds
-            self._link_tokens = LINK_MEMORY * self._link_tokens + notice.num_tokens
-            self._sent_at = now
             began_at = notice.computed_at if job.launched_at is None else job.launched_at
             self._metrics.prefill_time.observe(notice.computed_at - began_at)
             self._metrics.transfer_tail.observe(now - notice.computed_at)

@@ -18,6 +18,8 @@ from kvbaton.scheduler.sequence import Sequence, Status
 
 PULL_SECONDS, PULL_TOKEN_SECONDS = 2.0, 20e-6
 """A pull is given up after the first, and the second for each token. Computing would be done by then."""
+SLOW_PEER_SECONDS = 30.0
+"""After a pull has timed out, nothing is pulled from that peer for this long."""
 OnFetched = Callable[[Sequence, str | None, float], None]
 """(the sequence, why the transfer failed if it did, the time)"""
 
@@ -25,6 +27,7 @@ OnFetched = Callable[[Sequence, str | None, float], None]
 @dataclass(frozen=True)
 class _Transfer:
     sequence: Sequence
+    address: str
     asked_at: float
     done: OnFetched
 
@@ -38,6 +41,8 @@ class Fetches:
         self._post = post
         self._numbers = itertools.count()
         self.transfers: dict[int, _Transfer] = {}
+        self._slow_until: dict[str, float] = {}
+        """By address."""
 
     def start(
         self,
@@ -49,10 +54,17 @@ class Fetches:
         traceparent: str = "",
     ) -> None:
         """For a sequence that is RECEIVING. `done` follows, unless it is admitted again."""
-        end = self._schedulers[sequence.dp_rank].fetch_end(sequence)
+        scheduler = self._schedulers[sequence.dp_rank]
         pull = sequence.pull
+        if pull and address in self._slow_until and now < self._slow_until[address]:
+            scheduler.received(sequence, complete=False)
+            sequence.pull = None
+            done(sequence, "a pull from that peer has lately timed out", now)
+            return
+        end = scheduler.fetch_end(sequence)
         if pull:
-            extras = structs.replace(extras, only_held=True, holder=None)
+            images = tuple(image.file for image in sequence.images if image.positions[-1] < end)
+            extras = structs.replace(extras, only_held=True, holder=None, images=images)
         fetch = Fetch(
             transfer=next(self._numbers),
             address=address,
@@ -69,7 +81,9 @@ class Fetches:
             source_group=pull.dp_rank if pull else None,
             seconds=PULL_SECONDS + end * PULL_TOKEN_SECONDS if pull else None,
         )
-        self.transfers[fetch.transfer] = _Transfer(sequence, now, done)
+        self.transfers[fetch.transfer] = _Transfer(
+            sequence=sequence, address=address, asked_at=now, done=done
+        )
         self._post(fetch)
 
     def abandon(self, sequence: Sequence) -> None:
@@ -85,6 +99,9 @@ class Fetches:
         scheduler = self._schedulers[sequence.dp_rank]
         is_live, start = sequence.status is Status.RECEIVING, sequence.num_computed_tokens
         pull = sequence.pull
+        if pull and notice.timed_out:
+            self._slow_until = {address: until for address, until in self._slow_until.items() if now < until}
+            self._slow_until[transfer.address] = now + SLOW_PEER_SECONDS
         if pull and is_live and notice.held and not pull.is_retry:
             sequence.pull = pull._replace(
                 num_tokens=notice.held, end=notice.held, dp_rank=notice.group, is_retry=True

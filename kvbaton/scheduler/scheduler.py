@@ -225,7 +225,11 @@ class Scheduler:
         """Up to where its peer is asked for KV. The last token is always computed here."""
         last = len(sequence.tokens) - 1
         if sequence.pull:
-            return min(last, sequence.pull.end) // self.page_size * self.page_size
+            end = min(last, sequence.pull.end) // self.page_size * self.page_size
+            for image in reversed(sequence.images):  # A peer finds an image only by all of its tokens.
+                if image.positions[0] < end <= image.positions[-1]:
+                    end = int(image.positions[0]) // self.page_size * self.page_size
+            return end
         return min(last, sequence.head - sequence.head % self.page_size) if sequence.head else last
 
     def received(self, sequence: Sequence, *, complete: bool) -> None:
@@ -382,7 +386,8 @@ class Scheduler:
         sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * self.page_size
         if self._catch_up:
             self._catch_up.inherit(sequence, cached)
-        if sequence.hashes:
+        is_counted = sequence.pull and sequence.pull.is_retry
+        if sequence.hashes and not is_counted:
             self.num_queried_tokens += len(sequence.tokens)
             self.num_hit_tokens += sequence.num_cached_tokens
             self.num_host_hit_tokens += min(sequence.num_loaded_tokens, sequence.num_cached_tokens)
