@@ -204,9 +204,9 @@ class Decoder:
             self._node.process_images(sequence, partial(self._fail_sequence, sequence))
             return
         scheduler = self._node.schedulers[sequence.dp_rank]
-        is_whole = sequence.num_uncomputed_tokens <= scheduler.page_size + max(
-            MOVED_TAIL, scheduler.min_remote_prefill
-        )
+        # Only what is in the prefix cache outlasts this sequence. A recurrent state that it pulled is not.
+        num_missing = len(sequence.tokens) - 1 - len(scheduler.match(sequence)) * scheduler.page_size
+        is_whole = num_missing <= scheduler.page_size + max(MOVED_TAIL, scheduler.min_remote_prefill)
         self.cancel(request)
         request.connection.send([Prefetched(request.number, is_whole)])
 

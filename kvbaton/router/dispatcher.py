@@ -232,10 +232,10 @@ class Dispatcher:
         state, source = self._states[request], request.decoder
         if state.move or state.failed_move == cause or not (source and request.num_output_tokens):
             return bool(state.move)
-        if not (source.info.pulls and source.info.caches_prefixes) or source.state not in (
-            "ready",
-            "stopping",
-        ):
+        if not self._policy.caches_fetched:  # The target would not keep a recurrent state that it pulled.
+            return False
+        serves_pulls = source.info.pulls and source.info.caches_prefixes
+        if not serves_pulls or source.state not in ("ready", "stopping"):
             return False
         length = sum(len(request.prompt) + len(each.output) for each in request.sequences.values())
 

@@ -33,9 +33,11 @@ class Move:
         """Whether the target has pulled what there was."""
         self._exchange = target.exchange
         self._done = done
-        self._submits = request.prefetch(self._exchange, self)
-        self._num_left = len(self._submits)
-        target.load += len(self._submits)
+        self._request = request
+        self._may_retry = True
+        self._submits: list[int] = []
+        self._num_left = 0
+        self._ask()
 
     def cancel(self) -> None:
         self.target.load -= len(self._submits)
@@ -50,7 +52,11 @@ class Move:
 
     def on_prefetched(self, is_whole: bool) -> None:
         self._num_left -= 1
-        if not (is_whole and self._num_left):
+        if not is_whole and self._may_retry:  # The stream may have left behind the window that was asked for.
+            self._may_retry = False
+            self.cancel()
+            self._ask()
+        elif not (is_whole and self._num_left):
             self.is_answered = True
             self.end(is_whole)
 
@@ -68,3 +74,8 @@ class Move:
     def on_prompt_logprobs(self, start: int, rows: Sequence[generation_pb2.Logprobs]) -> None: ...
 
     def on_crowded(self) -> None: ...
+
+    def _ask(self) -> None:
+        self._submits = self._request.prefetch(self._exchange, self)
+        self._num_left = len(self._submits)
+        self.target.load += len(self._submits)

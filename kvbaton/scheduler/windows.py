@@ -4,14 +4,19 @@ Each sequence claims a window's worth for as long as it is admitted, and a chunk
 room. The claims never add up to more than the pool, so a page is always there when it is needed.
 """
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.sizes import window_claim
 from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
 from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.sequence import Sequence
+
+LINGER_TOKENS = 64
+"""A stream's pages are not the first to be evicted until they are this far behind its window. A decoder that
+it moves to asks for the window that it had a few steps ago."""
 
 
 @dataclass(slots=True)
@@ -22,6 +27,8 @@ class _Claim:
     """It holds no page before this index."""
     num_held: int = 0
     size: int = 0
+    lingering: deque[bytes] = field(default_factory=deque)
+    """The hashes of the pages that it has lately left behind, oldest first."""
 
 
 class WindowPages:
@@ -127,11 +134,15 @@ class WindowPages:
         self._release(sequence, pages[behind.start : behind.stop])
         wanted = self._resume_windows(sequence)
         for index in behind:
-            # Or one long prompt would push out the last windows of all earlier ones.
-            if not any(index in window for window in wanted):
-                self.pool.evict_first(pages[index])
+            if sequence.hashes and pages[index] >= 0 and not any(index in window for window in wanted):
+                claim.lingering.append(sequence.hashes.values[index])
             pages[index] = -1
         claim.first = behind.stop
+        num_lingering = self._layout.pages_for(LINGER_TOKENS) if sequence.row >= 0 else 0
+        # Or one long prompt would push out the last windows of all earlier ones.
+        while len(claim.lingering) > num_lingering:
+            if (page := self.pool.find(claim.lingering.popleft())) is not None:
+                self.pool.evict_first(page)
 
     def free(self, sequence: Sequence) -> None:
         if sequence in self._claims:

@@ -2,11 +2,15 @@
 
 import math
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 
+from kv_messenger import KvKind
 from kvbaton.core.prompt_extras import Holder
 from kvbaton.node import fetches
+from kvbaton.scheduler import host_tier
 from tests.support.adapters import reference, save_adapter
 from tests.support.checkpoints import GPU_SHAPES, random_prompt, retrain
 from tests.support.drafts import FEW, Eagle, QwenMtp, Smaller, speculative_config
@@ -176,6 +180,87 @@ def test_a_pull_that_fails_costs_only_time(tiny, monkeypatch, fault):
         assert nodes.metric(nodes.decoder, "kv_pull_misses_total") == 1
         assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 0
         fabric.release()
+
+
+def test_a_pull_that_is_asked_for_again_is_looked_up_once_and_times_the_holders_link(tiny):
+    with Nodes(tiny()) as nodes:
+        nodes.generate(PROMPT, to=nodes.prefiller, remote=False)
+        nodes.generate([*PROMPT[:32], 7], remote=False)
+        holders_duty = nodes.prefiller.prefiller
+        assert holders_duty.link_token_seconds(time.monotonic()) == 0
+        nodes.generate(PROMPT + [7] * 60, remote=False, holder=holder(nodes.prefiller, 64))
+        assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") == 192 - 32
+        assert nodes.metric(nodes.decoder, "prefix_cache_queries_total") == 33 + 260
+        assert nodes.metric(nodes.decoder, "prefix_cache_hits_total") == 32
+        nodes.run_until(lambda: holders_duty.link_token_seconds(time.monotonic()) > 0, seconds=5)
+        assert holders_duty._link_tokens == 192 - 32
+
+
+def test_a_peer_whose_pull_timed_out_is_left_alone_for_a_while(tiny, monkeypatch):
+    monkeypatch.setattr("kv_messenger.receiver.DRAIN_SECONDS", 30)
+    prompts = [random_prompt(200, seed) for seed in range(3)]
+    with Nodes(tiny()) as nodes:
+
+        def pull(prompt):
+            return nodes.submit(prompt, remote=False, holder=holder(nodes.prefiller, 192))
+
+        for prompt in prompts:
+            nodes.generate(prompt, to=nodes.prefiller, remote=False)
+        fabric = nodes.prefiller.engine.port.fabric
+        fabric.hold_from = 1
+        with monkeypatch.context() as patch:
+            patch.setattr(fetches, "PULL_SECONDS", 0.2)
+            threading.Timer(1.5, fabric.release).start()  # The link is slow, but sound.
+            nodes.finish(pull(prompts[0]))
+        pulled, writes = nodes.metric(nodes.decoder, "kv_pulled_tokens_total"), fabric.writes
+        nodes.finish(pull(prompts[1]))[0].check(Oracle(tiny()))
+        assert fabric.writes == writes
+        slow_until = nodes.decoder.node.fetches._slow_until
+        slow_until[fabric.address] -= fetches.SLOW_PEER_SECONDS
+        nodes.finish(pull(prompts[2]))
+        assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") == pulled + 192
+
+
+@pytest.mark.parametrize(
+    ("family", "is_whole"), [("qwen3", True), ("ministral", True), ("qwen3_5_text", False)]
+)
+def test_a_prefetch_is_whole_only_if_the_stream_will_find_its_kv(tiny, family, is_whole):
+    with Nodes(tiny(family)) as nodes:
+        output = nodes.generate(PROMPT, to=nodes.prefiller, remote=False, max_tokens=4).tokens()
+        options = {"remote": False, "output": output}
+        prefetch = nodes.generate(PROMPT, holder=holder(nodes.prefiller, 204), prefetches=True, **options)
+        assert prefetch.is_whole is is_whole
+        resumed = nodes.generate(PROMPT, **options)
+        assert resumed.request.cached_tokens == (192 if is_whole else 0)
+
+
+def test_a_streams_window_can_still_be_pulled_some_steps_later(tiny):
+    with Nodes(tiny("ministral", max_position_embeddings=2048), prefiller=None, max_num_seqs=2) as nodes:
+        scheduler = nodes.decoder.node.schedulers[0]
+        pool = scheduler.pools[KvKind.WINDOW]
+        for page in (pages := pool.allocate(pool.total)):  # So that each new page evicts one.
+            pool.cache(page, name=page)
+        pool.release(pages)
+        reply = nodes.submit(random_prompt(100), max_tokens=200)
+        for length in range(40, 190, 10):
+            nodes.run_until(lambda: len(reply.tokens()) >= length)  # noqa: B023
+            [stream] = reply.request.sequences
+            earlier = replace(stream, tokens=stream.tokens[:-40])
+            assert len(scheduler.match(earlier)) == (len(earlier.tokens) - 1) // 16
+        nodes.finish(reply)
+
+
+@pytest.mark.parametrize("step_tokens", [64, 256])
+@pytest.mark.parametrize("least_store_bytes", [0, host_tier.LEAST_STORE_BYTES])
+def test_the_host_evicts_a_prompt_from_its_end(tiny, monkeypatch, step_tokens, least_store_bytes):
+    monkeypatch.setattr(host_tier, "LEAST_STORE_BYTES", least_store_bytes)
+    with Nodes(tiny(), prefiller=None, **SMALL | {"max_num_batched_tokens": step_tokens}) as nodes:
+        [host] = hosts(nodes)
+        [sequence] = nodes.generate(PROMPT, max_tokens=1).request.sequences
+        nodes.run_until(lambda: host.is_idle)
+        pool = host.pools[KvKind.FULL]
+        pool.allocate(pool.total - 5)
+        assert len(pool.match(sequence.hashes.values)) == 5
 
 
 def test_a_full_node_still_serves_a_pull(tiny):

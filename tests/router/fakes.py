@@ -106,6 +106,7 @@ class FakeNode(node_pb2_grpc.NodeAdminServicer):
                 tokens=[item for item in items if isinstance(item, node_pb2.Token)],
                 failures=[item for item in items if isinstance(item, node_pb2.Failure)],
                 prompt_logprobs=[item for item in items if isinstance(item, node_pb2.PromptLogprobs)],
+                prefetched=[item for item in items if isinstance(item, node_pb2.Prefetched)],
                 progressing=progressing,
             )
         )

@@ -12,7 +12,7 @@ import torch
 from prometheus_client import CollectorRegistry
 
 import fabric_lib
-from decoder.request import Connection, Request, RequestFailure, TokenOutput
+from decoder.request import Connection, Prefetched, Request, RequestFailure, TokenOutput
 from fabric_lib import Written, open_fabric
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.prompt_extras import PromptExtras
@@ -65,6 +65,8 @@ class Reply:
     request: Request
     samples: dict = field(default_factory=lambda: defaultdict(list))
     error: Exception | None = None
+    is_whole: bool | None = None
+    """The answer to a prefetch."""
 
     @property
     def done(self):
@@ -134,6 +136,7 @@ class Nodes:
         to=None,
         head=0,
         holder=None,
+        prefetches=False,
         **sampling,
     ):
         """`to` is the node that decodes it, by default the decoder. The other one prefills, if `remote`."""
@@ -161,6 +164,7 @@ class Nodes:
             ),
             first_sample=first_sample,
             output=list(output),
+            prefetches=prefetches,
         )
         reply = self._replies[request.number] = Reply(request)
         node.submit(request)
@@ -212,6 +216,8 @@ class Nodes:
             reply = self._replies[output.request]
             if isinstance(output, RequestFailure):
                 reply.error = output.error
+            elif isinstance(output, Prefetched):
+                reply.is_whole = output.is_whole
             elif isinstance(output, TokenOutput):
                 reply.samples[output.sample].append(output)
 

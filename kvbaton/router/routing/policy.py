@@ -70,7 +70,7 @@ class Policy:
     def __init__(self, name: str = POLICIES[0], caches_fetched: bool = True) -> None:
         """`caches_fetched` is false with recurrent state, whose snapshots stay where they are made."""
         assert name in POLICIES, name
-        self._caches_fetched = caches_fetched
+        self.caches_fetched = caches_fetched
         self._weighs_cache = name == "cache-aware"
         self._weighs_load = name != "round-robin"
 
@@ -93,11 +93,11 @@ class Policy:
 
     def decoded(self, node: T, prompt: HashedPrompt) -> None:
         """That decoder gets the KV of those tokens without prefilling them."""
-        if self._caches_fetched:
+        if self.caches_fetched:
             self._remember(node, prompt)
 
     def prefills_here(self, decoder: T, prompt: HashedPrompt) -> None:
-        if not self._caches_fetched:
+        if not self.caches_fetched:
             self._remember(decoder, prompt)
 
     def prefiller(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T, int]:

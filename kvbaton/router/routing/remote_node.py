@@ -145,7 +145,8 @@ class RemoteNode(NodeLoad):
         capacity = (
             max(info.pages_total, info.host_pages_total) * info.page_size if info.caches_prefixes else 0
         )
-        is_same = self.state == "ready" and (info.pid, info.weights) == (self.info.pid, self.info.weights)
+        has_stayed_up = self.state == "ready" or self.state == info.state == "stopping"
+        is_same = has_stayed_up and (info.pid, info.weights) == (self.info.pid, self.info.weights)
         if not is_same or capacity != self.cache.capacity:
             self.cache = CacheEstimate(capacity)  # It may have started again.
         if info.HasField("cache"):

@@ -2,7 +2,7 @@
 conclusion about the same nodes. No I/O and no clock, so `kvbaton plan` runs it as it is.
 
 Decoders prefill too, so all that a prefiller saves is the overhead of small steps, and only once its last
-stream has ended. So a decoder is made in a hurry, and a prefiller with care.
+stream has left. So a decoder is made in a hurry, and a prefiller with care.
 """
 
 import math
@@ -54,7 +54,8 @@ class RoleBalancer:
             return []
         # One that is full of streams would have no room for a peer's prompt.
         chosen = [node for node in decoders if node.report.fullness < CROWDED][-count:]
-        # Their streams will likely go on for as long as they have, and so will the wait.
+        # The wait will likely go on for as long as it has, and so will their streams. Those cost a transfer
+        # each if they move, and slow the new prefiller until they end if they cannot.
         if any(node.report.stream_seconds > min(settled, now - self._quick_at) for node in chosen):
             return []
         self._busy += len(chosen)

@@ -1,0 +1,67 @@
+"""A stream's KV goes ahead of it. These decoders are scripted; tests/cluster has real ones."""
+
+import asyncio
+
+import pytest
+
+from kvbaton.client import Client
+from kvbaton.router.routing.prefixes import HashedPrompt
+from kvbaton.router.routing.remote_node import RemoteNode
+from kvbaton.wire.v1 import node_pb2
+from tests.router.fakes import FakeNode, RouterProcess, eventually, tokens
+from tests.router.test_routing import text
+
+CACHING = {"pulls": True, "caches_prefixes": True, "pages_total": 100}
+
+
+def drain_a_stream(model, own, answers):
+    """The second decoder gives those answers to prefetches. Returns what it was asked, and the moves."""
+    first = own(FakeNode(model, fabric_address="first", **CACHING))
+    second = own(FakeNode(model, fabric_address="second", state="loading", **CACHING))
+    router = own(RouterProcess(model, "--decode", first.address, second.address))
+    first.say([9], finish=None)
+    answers = iter(answers)
+    second.script = lambda submit: (
+        [node_pb2.Prefetched(request=submit.request, is_whole=next(answers))]
+        if submit.prefetch
+        else tokens(submit, [8])
+    )
+    eventually(lambda: router.states() == ["ready", "loading"])
+    with Client(router.grpc_address) as client:
+        responses = [next(stream := client.generate([5, 6], max_tokens=2))]
+        second.info.state = "ready"
+        first.info.state = "stopping"
+        responses += stream
+    assert [token for response in responses for token in response.token_ids] == [9, 8]
+    assert [node["load"].get("sequences", 0) for node in router.http.get("/v1/cluster").json()["nodes"]] == [
+        0,
+        0,
+    ]
+    return [submit.prefetch for submit in second.submits], router.metric("request_move_total")
+
+
+@pytest.mark.parametrize(("answers", "moves"), [([True], 1), ([False, True], 1), ([False, False], 0)])
+def test_a_move_that_brings_only_a_part_is_tried_once_more(model, own, answers, moves):
+    assert drain_a_stream(model, own, answers) == ([True] * len(answers) + [False], moves)
+
+
+def test_a_stream_with_recurrent_state_resumes_without_a_move(tiny, own):
+    assert drain_a_stream(tiny("qwen3_5_text", max_position_embeddings=2048), own, [True]) == ([False], 0)
+
+
+def test_what_a_node_has_cached_is_remembered_while_it_drains(model, own):
+    fake, prompt = own(FakeNode(model, "prefiller", **CACHING)), HashedPrompt(text(0, 161))
+
+    async def matches():
+        node = RemoteNode("prefiller", fake.address, fake.info.config_digest, b"", on_change=lambda: None)
+        await node.refresh()
+        node.cache.add(prompt)
+        found = []
+        for state in ("stopping", "stopping", "ready"):  # The last is a new process.
+            fake.info.state = state
+            await node.refresh()
+            found.append(node.cache.match(prompt))
+        await node.close()
+        return found
+
+    assert asyncio.run(matches()) == [160, 160, 0]
