@@ -204,7 +204,8 @@ def plan(tmp_path):
         )
         (tmp_path / "profile.json").write_text(json.dumps(content))
         files = [f"--profile={tmp_path}/profile.json", f"--output={tmp_path}/plan.json"]
-        status = main(["plan", str(model), *files, "--random-output-len=20", *flags.split()])
+        load = [] if "--trace" in flags else ["--random-output-len=20"]
+        status = main(["plan", str(model), *files, *load, *flags.split()])
         return None if status else json.loads((tmp_path / "plan.json").read_text())
 
     return run
@@ -229,6 +230,20 @@ def test_one_cluster_is_predicted_without_the_requests_that_no_node_would_take(p
     results = plan(flags, max_model_len=1044)
     assert 10 < results["too_long"] == 50 - results["requests"] < 40
     assert results["itl_ms"]["p50"] == 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "num_computed"),
+    [("", 3), ("--kv-offloading-size 1", 2), ("--kv-offloading-size 1 --host-gbps 0.0001", 3)],
+)
+def test_an_evicted_prompt_comes_back_from_the_host_if_that_is_sooner(plan, tmp_path, flags, num_computed):
+    records = [
+        {"timestamp": 2000 * index, "input_length": 1025, "output_length": 1, "hash_ids": blocks}
+        for index, blocks in enumerate([[0, 1], [2, 3], [0, 1]])
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    results = plan(f"--decoders 1 --num-blocks 66 --trace {tmp_path}/trace.jsonl {flags}", max_model_len=1040)
+    assert results["prefilled_tokens"] == num_computed * 1024
 
 
 @pytest.mark.parametrize(
