@@ -19,7 +19,7 @@ REPLAYED_DECODES = 16
 """Such a step may have any number of decodes. This many programs for each head share them out."""
 DECODE_WARPS = 4
 CONV_ROWS, CONV_WARPS = 16, 2
-SCAN_TILE, SCAN_WARPS, SCAN_STAGES = 64, 4, 3
+SCAN_TILE, SCAN_WARPS, SCAN_STAGES = 32, 4, 3
 
 
 class _Tables(NamedTuple):

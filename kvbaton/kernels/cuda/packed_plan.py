@@ -23,10 +23,11 @@ class Plan(NamedTuple):
 
 
 PROJECTIONS = {
-    16: Plan(Tile(16, 64, 256, 4, 3), 4, 1024),
+    16: Plan(Tile(16, 64, 512, 4, 3), 2, 1024),
     32: Plan(Tile(32, 64, 256, 4, 3), 3, 1024),
-    64: Plan(Tile(64, 128, 128, 4, 3), 2, 512),
-    767: Plan(Tile(128, 128, 128, 8, 3), 1),
+    64: Plan(Tile(64, 64, 256, 4, 3), 3, 512),
+    384: Plan(Tile(128, 128, 128, 8, 3), 1),
+    767: Plan(Tile(256, 128, 128, 8, 3), 1),
 }
 """By the most tokens that each is for. For more, a matrix is widened for cuBLAS."""
 EXPERTS = {
