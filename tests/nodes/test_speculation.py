@@ -296,8 +296,9 @@ def gpu_pair(pairs, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [*METHODS, Itself])
+@pytest.mark.parametrize("kind", [Ngram, Smaller, Mtp, Eagle, WindowDraft, Itself])
 def test_on_a_gpu_each_method_is_right_in_graphs(pairs, kind):
+    """Qwen's MTP needs other sizes, and is tested with its family."""
     pair = gpu_pair(pairs, kind)
     small = {"num_blocks": 20, "max_num_batched_tokens": 24, "max_num_seqs": 8}
     with start(pair, prefiller=None, device="cuda", **small) as nodes:
