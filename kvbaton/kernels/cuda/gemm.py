@@ -33,6 +33,8 @@ class Tile(NamedTuple):
         """With no more stages than the shared memory of their GPU holds. `weight_bits` is for packed
         weights, with their scales."""
         gpu: Any = torch.cuda.get_device_properties(weights.device)  # Its stub lacks the limit below.
+        if weight_bits and 4 * self.m * self.n > gpu.shared_memory_per_block_optin:  # Its sums pass through.
+            return self._replace(m=self.m // 2).fitted(weights, weight_bits)
         stage_bytes = (self.m * weights.itemsize + self.n * (weight_bits / 8 or weights.itemsize)) * self.k
         in_registers = gpu.major not in (9, 10)  # The others' matrix instructions read shared memory.
         most = (gpu.shared_memory_per_block_optin - SPARE_BYTES) // int(stage_bytes) + in_registers
