@@ -130,12 +130,12 @@ def test_streams_move_with_their_kv(cluster, references, cause):
 
 
 def test_streams_that_run_short_of_pages_go_to_a_decoder_with_room(cluster, model):
-    """Only three fit. The fifth may lose its pages before there is another decoder, but not the fourth."""
+    """All four have room to begin, even some seconds apart, but only three to end."""
     first, second = cluster.decoders
-    prompts = [random_prompt(380, seed) for seed in range(20, 25)]
+    prompts = [random_prompt(420, seed) for seed in range(20, 24)]
     moves = cluster.metric("router", "request_move_total")
     set_role(cluster, second, "prefiller")
-    options = {"max_tokens": 200, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    options = {"max_tokens": 140, "temperature": 0, "ignore_eos": True, "logprobs": 0}
     with first.holding("crawl"):
         streams = [cluster.grpc.generate(prompt, **options) for prompt in prompts]
         answers = [Answer().read([next(stream)]) for stream in streams]
