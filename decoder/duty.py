@@ -40,7 +40,7 @@ PROGRESS_SECONDS = 0.25
 """How often routers hear that a prompt is being computed."""
 CROWDED_SECONDS = 0.02
 """How often routers hear of the streams that are short of pages."""
-MOVED_TAIL = 64
+MOVED_TAIL = 128
 """A moved stream computes at most this many tokens and a page, beside its first step."""
 Outputs = dict[Connection, list[Output]]
 _ANYTHING = OutputConstraint()
@@ -204,7 +204,7 @@ class Decoder:
             self._node.process_images(sequence, partial(self._fail_sequence, sequence))
             return
         scheduler = self._node.schedulers[sequence.dp_rank]
-        # Only what is in the prefix cache outlasts this sequence. A recurrent state that it pulled is not.
+        # Only what is in the prefix cache outlasts this sequence.
         num_missing = len(sequence.tokens) - 1 - len(scheduler.match(sequence)) * scheduler.page_size
         is_whole = num_missing <= scheduler.page_size + max(MOVED_TAIL, scheduler.min_remote_prefill)
         self.cancel(request)

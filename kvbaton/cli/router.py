@@ -121,7 +121,7 @@ def make_router(checkpoint: Checkpoint, arguments: argparse.Namespace, secret: b
         names,
         limits,
         secret,
-        Policy(arguments.policy, caches_fetched=not checkpoint.config.delta_net),
+        Policy(arguments.policy, has_state=bool(checkpoint.config.delta_net)),
         dialect,
         adapters,
         media,

@@ -54,6 +54,8 @@ class ModelRunner:
             stream.run(partial(stages.await_load, step.awaited_load))
         if step.copies:
             stream.run(partial(stages.copy_pages, step.copies))
+        for snapshot in step.row_snapshots:
+            stream.run(partial(stages.snapshot_row, snapshot))
         if step.prefill:
             stream.run(partial(stages.forward, buffer, step.num_decode_tokens, step.prefill))
         else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kv_messenger import Layout
+from kv_messenger import KvKind, Layout
 from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.core.sizes import Sizes
@@ -22,7 +22,7 @@ from kvbaton.kernels.stream import Mirror
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import ForwardBatch, Model
-from kvbaton.scheduler.batch import PageCopy
+from kvbaton.scheduler.batch import PageCopy, RowSnapshot
 from kvbaton.spec_decode.drafters import Drafter, DraftRound
 
 if TYPE_CHECKING:
@@ -67,6 +67,20 @@ class Stages:
             for kind, source, target in copies:
                 if kind == layout.kind:
                     pool[:, target] = pool[:, source]
+
+    def snapshot_row(self, snapshot: RowSnapshot) -> None:
+        """The row's page has the convolution's inputs from before its first decode, and its ring the rest."""
+        net, recent = self.target.model.config.delta_net, self.rows.recent
+        assert net and recent is not None
+        [pool] = [pool for layout, pool in self.pools if layout.kind is KvKind.STATE]
+        source, target = pool[:, snapshot.source], pool[:, snapshot.target]
+        target.copy_(source)
+        ring = recent[:, snapshot.row, :, :, : net.conv_size]
+        old = source[:, :, net.matrix_size :].split(net.conv_size, 2)
+        new = target[:, :, net.matrix_size :].split(net.conv_size, 2)
+        for position, inputs in enumerate(new, snapshot.position - len(new)):
+            is_old = position < snapshot.start
+            inputs.copy_(old[position - snapshot.start] if is_old else ring[:, position % ring.shape[1]])
 
     def forward(self, buffer: int, num_decode_tokens: int, prefill: Prefill | None = None) -> None:
         """Stores the step's KV, scores its prompt logprobs, and leaves the decodes' logits for `sample`."""

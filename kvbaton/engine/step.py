@@ -17,7 +17,7 @@ from kvbaton.kernels import columns
 from kvbaton.kernels.kv_interface import Span
 from kvbaton.lora.cache import LoraWeights
 from kvbaton.multimodal.encoder_cache import EncoderCacheIndex, EncoderWork
-from kvbaton.scheduler.batch import Batch, Chunk, PageCopy, StepOutput, TokenLogprobs
+from kvbaton.scheduler.batch import Batch, Chunk, PageCopy, RowSnapshot, StepOutput, TokenLogprobs
 
 
 @dataclass(kw_only=True)
@@ -54,6 +54,7 @@ class Step:
     """The chunks whose KV the draft must store."""
     loads: list[RowLoad]
     copies: list[PageCopy]
+    row_snapshots: list[RowSnapshot]
     loras: dict[int, np.ndarray]
     """To load first, by slot."""
     images: EncoderWork | None
@@ -108,6 +109,7 @@ def write_steps(batches: list[Batch], sizes: Sizes, indexes: list[EncoderCacheIn
             draft_spans=spans if sizes.has_draft_kv else [],
             loads=RowLoad.of_all(batch.new_decodes, sizes),
             copies=batch.copies,
+            row_snapshots=list(batch.row_snapshots.values()),
             awaited_load=batch.awaited_load if batch.copies or replays else 0,
             loras={slot: cast(LoraWeights, lora).words for slot, lora in batch.loras.items()},
             images=indexes[dp_rank].assign(batch.chunks, inputs[first:])

@@ -126,7 +126,7 @@ class Dispatcher:
         """The next turn may come before its decoder has reported those pages."""
         if request.decoder and request.decoder.info.pulls and request.decoder.cache.capacity:
             whole = HashedPrompt([*request.prompt, *output], request.prefix.scope)
-            self._policy.decoded(request.decoder, whole)
+            self._policy.answered(request.decoder, whole, len(request.prompt))
 
     def on_crowded(self, request: RequestState) -> None:
         self._send_ahead(request, "preemption")
@@ -232,8 +232,6 @@ class Dispatcher:
         state, source = self._states[request], request.decoder
         if state.move or state.failed_move == cause or not (source and request.num_output_tokens):
             return bool(state.move)
-        if not self._policy.caches_fetched:  # The target would not keep a recurrent state that it pulled.
-            return False
         serves_pulls = source.info.pulls and source.info.caches_prefixes
         if not serves_pulls or source.state not in ("ready", "stopping"):
             return False

@@ -24,6 +24,18 @@ class PageCopy(NamedTuple):
     target: int
 
 
+class RowSnapshot(NamedTuple):
+    """A copy of the recurrent state of a sequence that decodes."""
+
+    row: int
+    source: int
+    target: int
+    position: int
+    """The source has taken in this many tokens."""
+    start: int
+    """The position of the row's first decode."""
+
+
 @dataclass(kw_only=True)
 class Batch:
     """Only decodes sample. A prompt's last token is a decode, even in the step of its own last chunk."""
@@ -40,6 +52,8 @@ class Batch:
     """Made before the step. The batch holds their sources."""
     snapshots: dict[Chunk, list[tuple[int, int]]] = field(default_factory=dict)
     """(position, page): where a chunk leaves a copy of its state, for the prefix cache."""
+    row_snapshots: dict[Sequence, RowSnapshot] = field(default_factory=dict)
+    """Taken before the step, for the prefix cache."""
     loras: dict[int, Hashable] = field(default_factory=dict)
     """The adapters to load before the step, by slot."""
     query_len: int = 1

@@ -55,7 +55,8 @@ class BoundedGroup(Protocol):
 
     def admit(self, sequence: Sequence, fetch_end: int | None) -> None: ...
 
-    def received(self, sequence: Sequence, complete: bool) -> None: ...
+    def received(self, sequence: Sequence, complete: bool) -> None:
+        """If the transfer is complete, the sequence counts its positions as computed already."""
 
     def limit(self, sequence: Sequence) -> int:
         """The position up to which it can have pages now."""
@@ -64,6 +65,9 @@ class BoundedGroup(Protocol):
 
     def add_decode(self, sequence: Sequence, batch: Batch) -> None:
         """It has its full pages for that. At its first decode it has no row yet."""
+
+    def commit(self, batch: Batch) -> None:
+        """Its chunks' pages have been offered."""
 
     def fork(self, sequence: Sequence, siblings: list[Sequence]) -> None: ...
 

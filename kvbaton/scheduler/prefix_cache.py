@@ -24,9 +24,7 @@ class PrefixCache:
         pages = self._pool.match(hashes)
         if self._catch_up and sequence.serves_peer:  # A peer would not know to fill the draft's gaps.
             del pages[self._catch_up.count_whole(pages) :]
-        del pages[
-            self._reach(hashes, len(pages), lambda kind, name: self.pools[kind].find(name) is not None) :
-        ]
+        del pages[self._reach(hashes, len(pages), self._is_on_device) :]
         return pages
 
     def count_held(self, sequence: Sequence) -> int:
@@ -84,11 +82,21 @@ class PrefixCache:
             names = names[: self._catch_up.count_whole(list(map(self._pool.find, names)))]
         self.host.keep(kind, names)
 
+    def keep_end(self, hashes: list[bytes]) -> None:
+        """Of a sequence that has ended: all that a later one needs to go on from as near there as it can."""
+        self.keep(KvKind.FULL, hashes)
+        for group in self._groups:
+            count = group.reach(hashes, len(hashes), self._is_on_device)
+            self.keep(group.kind, group.needed(hashes[:count]))
+
     def clear(self) -> None:
         for pool in self.pools.values():
             pool.clear_cache()
         if self.host:
             self.host.clear()
+
+    def _is_on_device(self, kind: KvKind, name: bytes) -> bool:
+        return self.pools[kind].find(name) is not None
 
     def _reach(self, hashes: list[bytes], count: int, has: Callable[[KvKind, bytes], bool]) -> int:
         while (

@@ -237,10 +237,11 @@ class Scheduler:
         self.receiving.remove(sequence)
         if sequence.status is Status.RECEIVING:
             complete = complete and self.fetch_end(sequence) > sequence.num_computed_tokens
+            if complete:
+                sequence.num_computed_tokens = self.fetch_end(sequence)
             for group in self._groups:
                 group.received(sequence, complete)
             if complete:
-                sequence.num_computed_tokens = self.fetch_end(sequence)
                 self._offer(sequence, sequence.num_computed_tokens)
             self._run(sequence)
         self._unref(sequence)
@@ -302,15 +303,13 @@ class Scheduler:
         has ended, and none after a stop token."""
         for chunk in batch.chunks:
             self._offer(chunk.sequence, chunk.end)
-            for position, page in batch.snapshots.get(chunk, ()):
-                assert chunk.sequence.hashes
-                states = self.pools[KvKind.STATE]
-                states.cache(page, chunk.sequence.hashes.values[position // self.page_size - 1])
-                states.release([page])
+        for group in self._groups:
+            group.commit(batch)
         counts = []
         for sequence, new_tokens in zip(batch.decodes, tokens, strict=True):
             sequence.num_computed_tokens -= batch.query_len - len(new_tokens)  # Rejected drafts.
             length = len(sequence.tokens)
+            sequence.last_decode_start = length - 1
             for token in new_tokens:
                 if sequence.status is Status.FINISHED:
                     break
@@ -520,10 +519,7 @@ class Scheduler:
             return
         self._zombies.discard(sequence)
         if self.cache.host and sequence.hashes and sequence.pages:
-            hashes = sequence.hashes.values[: sequence.num_offered_pages]
-            self.cache.keep(KvKind.FULL, hashes)
-            for group in self._groups:
-                self.cache.keep(group.kind, group.needed(hashes))
+            self.cache.keep_end(sequence.hashes.values[: sequence.num_offered_pages])
         self.pool.release(sequence.pages)
         sequence.pages = []
         for group in self._groups:

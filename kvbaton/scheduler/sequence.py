@@ -74,6 +74,8 @@ class Sequence:
     """The page of its recurrent state, and then those for its siblings."""
     state_source: int = -1
     """The page from which its next step copies its state, if that is not in its own yet."""
+    last_decode_start: int = 0
+    """The first position of its last decode that was committed."""
     resume_points: list[int] = field(default_factory=list)
     """The page boundaries at which a later prompt is likely to part from it."""
     row: int = -1

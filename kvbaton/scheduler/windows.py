@@ -116,6 +116,8 @@ class WindowPages:
         if len(pages) < len(sequence.pages):
             self._extend(sequence, len(sequence.pages))
 
+    def commit(self, batch: Batch) -> None: ...
+
     def fork(self, sequence: Sequence, siblings: list[Sequence]) -> None:
         self._count(sequence, 0)
         first = self._layout.first_page(sequence.num_computed_tokens)

@@ -1,6 +1,7 @@
 """KV that real processes keep, report, pull and move, with nodes that are split differently."""
 
 import contextlib
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ from tests.support.oracle import Oracle
 NGRAM = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}'
 FLAGS = ("--min-remote-prefill", 0, "--max-num-seqs", 16, "--num-blocks", 128, "--speculative-config", NGRAM)
 OPTIONS = {"prefiller": "--prefill", "decoder": "--decode"}
+BOUNDED = ("gpt_oss", "qwen3_5_text")
 ADMIN = {"Authorization": "Bearer key"}
 
 
@@ -26,7 +28,9 @@ def route(model, nodes):
     )
 
 
-@pytest.fixture(scope="module", params=["qwen3", pytest.param("gpt_oss", marks=pytest.mark.long)])
+@pytest.fixture(
+    scope="module", params=["qwen3", *(pytest.param(each, marks=pytest.mark.long) for each in BOUNDED)]
+)
 def model(request, tiny):
     return tiny(request.param, max_position_embeddings=2048)
 
@@ -49,6 +53,15 @@ def references(cluster, model):
     with ThreadPoolExecutor(len(REQUESTS)) as pool:
         answers = pool.map(lambda each: Answer().read(cluster.grpc.generate(each[0], **each[1])), REQUESTS)
     return [answer.check(Oracle(model), *request) for answer, request in zip(answers, REQUESTS, strict=True)]
+
+
+def has_state(model):
+    return "qwen3_5" in model.name
+
+
+def most_again(model):
+    """Of the tokens that the cluster has seen before, how many a prompt may compute."""
+    return 66 if has_state(model) else 16
 
 
 def computed(cluster):
@@ -78,7 +91,7 @@ def test_ten_turns_compute_only_their_new_tokens_and_a_page_even_when_the_decode
         tokens, logprobs = cluster.complete(chat, max_tokens=100)
         if turn % 3 == 2:
             set_role(cluster, away, "decoder")
-        assert computed(cluster) - before <= len(new) + 16
+        assert computed(cluster) - before <= len(new) + most_again(model)
         chat += tokens
     Oracle(model).check(chat[:-100], tokens, logprobs)
     cluster.wait_until_clean()
@@ -97,12 +110,33 @@ def test_a_new_router_finds_what_only_a_hosts_memory_has(cluster, model):
             Oracle(model).check(prompt, *other.complete(prompt))
     finally:
         set_role(cluster, cluster.decoders[0], "decoder")
-    assert computed(cluster) - before <= 16
+    assert computed(cluster) - before <= most_again(model)
     assert cluster.metric("prefiller", "prefix_cache_host_hits_total") > hits
 
 
+def test_a_stream_that_moves_computes_only_its_newest_tokens(cluster, model):
+    first, second = cluster.decoders
+    prompt = random_prompt(700, 30)
+    options = {"max_tokens": 500, "temperature": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
+    moves = cluster.metric("router", "request_move_total")
+    set_role(cluster, second, "prefiller")
+    stream = cluster.grpc.generate(prompt, **options)
+    answer = Answer().read(itertools.islice(stream, 40))
+    with first.holding("crawl"):
+        before = computed(cluster)
+        set_role(cluster, second, "decoder")
+        set_role(cluster, first, "prefiller")
+        wait_until(lambda: cluster.metric("router", "request_move_total") > moves, seconds=20)
+    answer.read(stream).check(Oracle(model), prompt, options)
+    assert computed(cluster) - before < 150
+    set_role(cluster, first, "decoder")
+    cluster.wait_until_clean()
+
+
 @pytest.mark.parametrize("cause", ["role", "drain"])
-def test_streams_move_with_their_kv(cluster, references, cause):
+def test_streams_move_with_their_kv(cluster, model, references, cause):
+    if has_state(model):
+        pytest.skip("streams this young have no snapshot")
     leaving, staying = cluster.decoders if cause == "role" else reversed(cluster.decoders)
     assert cluster.client.post("/reset_prefix_cache", headers=ADMIN).is_success
     moves = cluster.metric("router", "request_move_total")

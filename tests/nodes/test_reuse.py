@@ -127,8 +127,8 @@ def test_streams_go_on_while_a_load_stands_and_a_cancel_keeps_its_pages(tiny):
         nodes.generate(PROMPT).check(Oracle(tiny()))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "ministral"])
-def test_a_chat_computes_only_each_turns_new_tokens_and_at_most_a_page_more(tiny, family):
+@pytest.mark.parametrize(("family", "most_again"), [("qwen3", 16), ("ministral", 16), ("qwen3_5_text", 66)])
+def test_a_chat_computes_only_each_turns_new_tokens_and_the_end_of_the_last_answer(tiny, family, most_again):
     model, chat = tiny(family, max_position_embeddings=2048), []
     with Nodes(model, min_remote_prefill=None) as nodes:
         for turn in range(10):
@@ -141,13 +141,57 @@ def test_a_chat_computes_only_each_turns_new_tokens_and_at_most_a_page_more(tiny
             computed = sum(
                 nodes.metric(node, "prompt_tokens_total") for node in (nodes.decoder, nodes.prefiller)
             )
-            assert computed - before <= len(new) + 16
+            assert computed - before <= len(new) + most_again
             chat += reply.tokens()
         assert nodes.metric(nodes.prefiller, "kv_pulled_tokens_total") > 9 * 64
         assert nodes.metric(nodes.prefiller, "kv_pulled_bytes_total") == nodes.metric(
             nodes.decoder, "kv_sent_bytes_total"
         )
     reply.check(Oracle(model))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_streams_state_is_kept_however_soon_after_its_prompt_a_page_ends(tiny, depth):
+    """The convolution's inputs then come partly from the prompt, and partly from the decodes."""
+    model = tiny("qwen3_5_text")
+    with Nodes(model, pipeline_depth=depth) as nodes:
+        for length in range(76, 82):
+            prompt = random_prompt(length, length)
+            chat = prompt + nodes.generate(prompt, max_tokens=10).tokens()
+            reply = nodes.generate(chat[:81], remote=False)
+            assert reply.request.cached_tokens == 80
+            reply.check(Oracle(model))
+
+
+def test_each_samples_state_is_kept_while_drafts_are_verified(pairs):
+    pair, options = pairs(QwenMtp), {"temperature": 2, "seed": 0, **FEW}
+    with Nodes(pair.target, speculative_config=speculative_config(pair, 2)) as nodes:
+        first = nodes.generate(PROMPT, n=2, max_tokens=150, **options)
+        assert nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total") > 50
+        for sample in range(2):
+            reply = nodes.generate(PROMPT + first.tokens(sample), remote=False, **options)
+            assert reply.request.cached_tokens > len(PROMPT) + 40
+            reply.check(pair.oracle, greedy=False)
+
+
+def test_an_answers_state_comes_back_from_the_host(tiny):
+    model = tiny("qwen3_5_text")
+    with Nodes(model, prefiller=None, **SMALL | {"num_blocks": 32}) as nodes:
+        [host] = hosts(nodes)
+        host._token_seconds = float
+        chat = PROMPT + nodes.generate(PROMPT, max_tokens=100).tokens()
+        nodes.run_until(lambda: host.is_idle and not nodes.decoder.node.pages_in_use)
+        for pool in nodes.decoder.node.schedulers[0].pools.values():
+            pool.clear_cache()
+        nodes.generate(chat).check(Oracle(model))
+        assert nodes.metric(nodes.decoder, "prefix_cache_host_hits_total") == 272
+
+
+def test_long_answers_leave_the_state_of_earlier_prompts_in_the_cache(tiny):
+    with Nodes(tiny("qwen3_5_text", max_position_embeddings=2048), prefiller=None, max_num_seqs=4) as nodes:
+        nodes.generate(PROMPT, max_tokens=1)
+        nodes.finish(*(nodes.submit([seed], max_tokens=400) for seed in range(4)))
+        assert nodes.generate(PROMPT).request.cached_tokens == 176
 
 
 @pytest.mark.parametrize("family", ["qwen3", "ministral", "qwen3_5_text"])
@@ -221,17 +265,20 @@ def test_a_peer_whose_pull_timed_out_is_left_alone_for_a_while(tiny, monkeypatch
         assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") == pulled + 192
 
 
-@pytest.mark.parametrize(
-    ("family", "is_whole"), [("qwen3", True), ("ministral", True), ("qwen3_5_text", False)]
-)
-def test_a_prefetch_is_whole_only_if_the_stream_will_find_its_kv(tiny, family, is_whole):
+@pytest.mark.parametrize("family", ["qwen3", "ministral", "qwen3_5_text"])
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_prefetch_is_whole_only_if_the_stream_will_find_its_kv(tiny, family, is_held):
     with Nodes(tiny(family)) as nodes:
-        output = nodes.generate(PROMPT, to=nodes.prefiller, remote=False, max_tokens=4).tokens()
-        options = {"remote": False, "output": output}
-        prefetch = nodes.generate(PROMPT, holder=holder(nodes.prefiller, 204), prefetches=True, **options)
-        assert prefetch.is_whole is is_whole
+        salt = "" if is_held else "other"
+        output = nodes.generate(
+            PROMPT, to=nodes.prefiller, remote=False, max_tokens=12, cache_salt=salt
+        ).tokens()
+        options = {"remote": False, "output": output, "max_tokens": 20}
+        prefetch = nodes.generate(PROMPT, holder=holder(nodes.prefiller, 212), prefetches=True, **options)
+        assert prefetch.is_whole is is_held
         resumed = nodes.generate(PROMPT, **options)
-        assert resumed.request.cached_tokens == (192 if is_whole else 0)
+        assert nodes.metric(nodes.decoder, "prefix_cache_hits_total") == (208 if is_held else 0)
+    Oracle(tiny(family)).check(PROMPT + output, resumed.tokens(), resumed.logprobs())
 
 
 def test_a_streams_window_can_still_be_pulled_some_steps_later(tiny):
@@ -288,10 +335,12 @@ def test_loads_and_pulls_hold_on_the_gpu(tiny, family, enforce_eager):
             for pool in node.node.schedulers[0].pools.values():
                 node.call(pool.clear_cache)
         replies = [
-            nodes.generate(PROMPT + [7] * 30, remote=False),
+            nodes.generate(PROMPT + [7] * 30, remote=False, max_tokens=20),
             nodes.generate(PROMPT[::-1] + [7] * 30, remote=False, holder=holder(nodes.prefiller, 64)),
         ]
         assert nodes.metric(nodes.decoder, "prefix_cache_host_hits_total") >= 176
         assert nodes.metric(nodes.decoder, "kv_pulled_tokens_total") >= 176
+        replies.append(nodes.generate((replies[0].request.prompt + replies[0].tokens())[:241], remote=False))
+        assert replies[-1].request.cached_tokens == 240
     for reply in replies:
         reply.check(Oracle(model), bf16=True)

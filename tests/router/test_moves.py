@@ -45,10 +45,6 @@ def test_a_move_that_brings_only_a_part_is_tried_once_more(model, own, answers, 
     assert drain_a_stream(model, own, answers) == ([True] * len(answers) + [False], moves)
 
 
-def test_a_stream_with_recurrent_state_resumes_without_a_move(tiny, own):
-    assert drain_a_stream(tiny("qwen3_5_text", max_position_embeddings=2048), own, [True]) == ([False], 0)
-
-
 def test_what_a_node_has_cached_is_remembered_while_it_drains(model, own):
     fake, prompt = own(FakeNode(model, "prefiller", **CACHING)), HashedPrompt(text(0, 161))
 

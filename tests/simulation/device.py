@@ -87,6 +87,9 @@ class Row:
     state_length: int
     drafts: list[int] = field(default_factory=list)
 
+    def __post_init__(self):
+        self.start = self.state_length
+
 
 class Span(NamedTuple):
     sequence: Sequence
@@ -120,6 +123,7 @@ class Step:
 
     def __init__(self, batch, counts_layers):
         self.copies, self.loras = batch.copies[:], dict(batch.loras)
+        self.row_snapshots = list(batch.row_snapshots.values())
         self.awaited_load = batch.awaited_load
         self.query_len, self.num_drafts, self.counts_layers = batch.query_len, batch.num_drafts, counts_layers
         self.new_rows = {
@@ -196,6 +200,12 @@ class Device:
             self._tally[f"copies of {kind.name.lower()} pages"] += 1
             for group in filter(None, [self.bounded] if kind else (self._target, self._draft)):
                 group.copy(source, target)
+        for each in step.row_snapshots:
+            row = self._rows[each.row]
+            assert (each.position, each.start) == (row.state_length, row.start), "a snapshot is misnamed"
+            assert each.target not in self._page_pools[self.kind]._hashes, "a step wrote to a cached page"
+            self._tally["snapshots of streams"] += 1
+            self.bounded.copy(each.source, each.target)
         self._rows |= step.new_rows
         if step.counts_layers and step.decodes:
             self._tally["steps that decode and serve a peer"] += 1

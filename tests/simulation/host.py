@@ -438,6 +438,7 @@ class Host(Process):
                 pages += [copy.source for step in steps for copy in step.copies if copy.kind is kind]
                 if kind:
                     pages += [page for step in steps for span in step.chunks for _, page in span.snapshots]
+                    pages += [each.target for step in steps for each in step.row_snapshots]
                 pins = [
                     each.held
                     for each in self.prefiller.pulls.pulls.values()

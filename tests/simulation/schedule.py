@@ -4,9 +4,11 @@ import json
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from unittest import mock
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.sampling import Sampling
+from kvbaton.scheduler import states
 from tests.simulation.client import Client
 from tests.simulation.clock import PACES, Clock
 from tests.simulation.device import NO_ADAPTER, VOCABULARY
@@ -121,7 +123,7 @@ class Schedule:
         kv_groups = [Layout(LAYERS, pages, heads, size, 1, "float8_e4m3fn", 1, tp, dp, replicas)]
         draft = replace(kv_groups[0], layers=1, heads=1, replicas=tp)
         if self._kind:  # Its layer comes between the others.
-            own = {"pages": rng.randint(3, 6)}
+            own = {"pages": rng.choice((3, 4, 6, 12))}
             if self._kind is KvKind.WINDOW:
                 own = {"window": 3, "pages": rng.randint(pages + 1, 3 * pages)}
             bounded = replace(kv_groups[0], kind=self._kind, layers=1, order=(1,), **own)
@@ -223,6 +225,7 @@ class Schedule:
             self.rng.choice(self.network.ends).mute = True
 
 
+@mock.patch.multiple(states, SNAPSHOT_TOKENS=2, LINGER_TOKENS=2)  # Its answers are a few tokens long.
 def simulate(seeds, tally=None, trace=None):
     """Returns how often each kind of thing happened, or raises at the first rule that is broken."""
     tally = Counter() if tally is None else tally

@@ -40,7 +40,7 @@ def test_no_schedule_breaks_a_rule():
     hazards += ["tokens of an adapter", "adapters that replaced another", "requests that name their own node"]
     hazards += ["steps that decode and serve a peer", "peers served while waiting for KV"]
     hazards += ["refusals by a node that waits for KV", "steps on a prefill lane"]
-    hazards += ["snapshots of state", "steps after a window has moved on"]
+    hazards += ["snapshots of state", "snapshots of streams", "steps after a window has moved on"]
     hazards += [
         each.format(kind)
         for each in ("copies of {} pages", "{} pages written")
@@ -227,6 +227,16 @@ def without_going_back_to_the_snapshot_after_a_failed_transfer(patch):
     patch.setattr(StatePages, "received", lambda self, sequence, complete: self._drop_source(sequence))
 
 
+def without_allowing_for_the_lag_of_a_rows_state(patch):
+    add_decode = StatePages.add_decode
+
+    def take_it_for_current(self, sequence, batch):
+        sequence.last_decode_start = len(sequence.tokens) - 1
+        add_decode(self, sequence, batch)
+
+    patch.setattr(StatePages, "add_decode", take_it_for_current)
+
+
 def without_keeping_a_window_until_the_commit(patch):
     add_chunk = WindowPages.add_chunk
 
@@ -256,6 +266,7 @@ MUTATIONS = {
     without_dropping_a_store_whose_page_was_evicted: "a wrong token|a draft head read wrong KV",
     without_waiting_for_a_load: "a wrong token|a draft head read wrong KV",
     without_copying_a_snapshot: "what a state holds",
+    without_allowing_for_the_lag_of_a_rows_state: "a snapshot is misnamed",
     without_going_back_to_the_snapshot_after_a_failed_transfer: "what a state holds",
     without_keeping_a_window_until_the_commit: "a step touched a page that its sequence does not hold",
     without_the_drain_rule: "a write landed in a page that its transfer does not hold",

@@ -67,10 +67,11 @@ T = TypeVar("T", bound=NodeLoad)
 
 
 class Policy:
-    def __init__(self, name: str = POLICIES[0], caches_fetched: bool = True) -> None:
-        """`caches_fetched` is false with recurrent state, whose snapshots stay where they are made."""
+    def __init__(self, name: str = POLICIES[0], has_state: bool = False) -> None:
+        """With recurrent state, a decoder cannot go on from a prompt that was prefilled elsewhere, but only
+        from its answer."""
         assert name in POLICIES, name
-        self.caches_fetched = caches_fetched
+        self._has_state = has_state
         self._weighs_cache = name == "cache-aware"
         self._weighs_load = name != "round-robin"
 
@@ -88,16 +89,15 @@ class Policy:
 
         node, cached = self._choose(nodes, prompt, cost)
         node.decode_turn = max(each.decode_turn for each in nodes) + 1
-        self.decoded(node, prompt)
+        if not self._has_state:
+            self._remember(node, prompt)
         return node, cached
 
-    def decoded(self, node: T, prompt: HashedPrompt) -> None:
-        """That decoder gets the KV of those tokens without prefilling them."""
-        if self.caches_fetched:
-            self._remember(node, prompt)
+    def answered(self, decoder: T, with_answer: HashedPrompt, prompt_length: int) -> None:
+        self._remember(decoder, with_answer, start=prompt_length if self._has_state else 0)
 
     def prefills_here(self, decoder: T, prompt: HashedPrompt) -> None:
-        if not self.caches_fetched:
+        if self._has_state:
             self._remember(decoder, prompt)
 
     def prefiller(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T, int]:
@@ -115,7 +115,7 @@ class Policy:
 
     def holder(self, nodes: Sequence[T], prompt: HashedPrompt) -> tuple[T | None, int]:
         """The one that has the most of the prompt, and how much. Of equals, the least busy."""
-        offers = [(node, node.cache.match(prompt)) for node in nodes]
+        offers = [(node, self._match(node, prompt)) for node in nodes]
         return max(
             offers, key=lambda offer: (offer[1], -offer[0].load - len(offer[0].prompts)), default=(None, 0)
         )
@@ -128,14 +128,17 @@ class Policy:
         node.prefill_turn = by_work if self._weighs_cache else latest + 1
         self._remember(node, prompt)
 
-    def _remember(self, node: T, prompt: HashedPrompt) -> None:
+    def _match(self, node: T, prompt: HashedPrompt) -> int:
+        return node.cache.match_with_gaps(prompt) if self._has_state else node.cache.match(prompt)
+
+    def _remember(self, node: T, prompt: HashedPrompt, start: int = 0) -> None:
         if self._weighs_cache:
-            node.cache.add(prompt)
+            node.cache.add(prompt, start)
 
     def _choose(
         self, nodes: Sequence[T], prompt: HashedPrompt, cost: Callable[[T, int], tuple[float, int]]
     ) -> tuple[T, int]:
-        offers = [(node, node.cache.match(prompt) if self._weighs_cache else 0) for node in nodes]
+        offers = [(node, self._match(node, prompt) if self._weighs_cache else 0) for node in nodes]
         # What a node has of a prompt is often only an opening that all prompts share. Following that would
         # leave the other nodes, and their caches, empty for as long as the load is light.
         return min(offers, key=lambda offer: cost(offer[0], offer[1] * (offer[1] * 8 >= len(prompt.tokens))))

@@ -50,12 +50,22 @@ class CacheEstimate:
             length = end
         return length
 
-    def add(self, prompt: HashedPrompt) -> None:
+    def match_with_gaps(self, prompt: HashedPrompt) -> int:
+        """The same, for a node that tells only of some of the blocks that it has."""
+        known = (
+            end for label, end in reversed(prompt.blocks) if label in self._reported or label in self._guesses
+        )
+        return next(known, 0)
+
+    def add(self, prompt: HashedPrompt, start: int = 0) -> None:
+        """The blocks that end after `start`."""
         if not self.capacity:
             return
         guesses, blocks = self._guesses, prompt.blocks
         for index in reversed(range(len(blocks))):  # So a block outlives those after it.
             label, end = blocks[index]
+            if end <= start:
+                break
             size = end - blocks[index - 1].end if index else end
             self._num_guessed_tokens += size - guesses.pop(label, (0, 0))[0]
             guesses[label] = size, self._num_reports
