@@ -229,7 +229,11 @@ class Admission:
         self.check_ids("the prompt", tokens)
 
     def check_ids(self, name: str, ids: Sequence[int]) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+        if not ids:
+            return
+        # NumPy reads an array or a message's field in place, but would take longer to convert a list.
+        extremes = ids if isinstance(ids, list) else ((packed := np.asarray(ids)).min(), packed.max())
+        if not 0 <= min(extremes) <= max(extremes) < self.vocab_size:
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)
             raise RequestError(f"token id {bad} in {name} is out of range; use 0 to {self.vocab_size - 1}")
 

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 import grpc
+import numpy as np
 
 from decoder.request import (
     Connection,
@@ -107,8 +108,7 @@ def _read(runtime: "NodeRuntime", backlog: _Backlog, stream: Iterator[node_pb2.C
 def _read_request(
     submit: node_pb2.Submit, connection: Connection, admission: Admission, trace: tracing.Trace | None
 ) -> Request:
-    prompt = list(submit.prompt)
-    sampling = admission.check(prompt, submit.sampling)
+    sampling = admission.check(submit.prompt, submit.sampling)
     if submit.output or submit.first_sample:
         _check_resume(submit, sampling, admission.vocab_size)
     extras = PromptExtras(
@@ -124,7 +124,7 @@ def _read_request(
     return Request(
         connection=connection,
         number=submit.request,
-        prompt=prompt,
+        prompt=np.asarray(submit.prompt).tolist(),
         sampling=sampling,
         arrived_at=time.monotonic(),
         prefiller=submit.prefiller,

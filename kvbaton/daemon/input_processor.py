@@ -1,5 +1,6 @@
 """Prepares what a prompt needs besides its pages: their hashes, its adapter and the places of its images."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -41,7 +42,7 @@ class InputProcessor:
             hashes = PageHashes(page_size, root, marks, lookahead)
             if extras.cache_scope is not None:
                 hashes.block = Block.root(extras.cache_scope)
-            hashes.of_prompt(tokens)
+            hashes.of_prompt(array("i", tokens))  # Converted once, for both kinds of hash.
         lora = (
             self.loras.open(extras.lora_path, extras.lora_digest)
             if extras.lora_digest and not extras.only_held

@@ -1,7 +1,7 @@
 """Names a page by all that its KV depends on: its own tokens, and through a chain every token before them."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
@@ -29,7 +29,7 @@ class PageHashes:
     def copy(self) -> "PageHashes":
         return replace(self, values=list(self.values), labels=dict(self.labels))
 
-    def extend(self, tokens: list[int], pages: int) -> list[bytes]:
+    def extend(self, tokens: Sequence[int], pages: int) -> list[bytes]:
         """Makes sure that `values` has the first `pages` hashes, and returns it."""
         size, values, first = self.page_size, self.values, len(self.values)
         if pages > first:
@@ -43,7 +43,7 @@ class PageHashes:
                 self.block = block
         return values
 
-    def of_prompt(self, tokens: list[int]) -> list[bytes]:
+    def of_prompt(self, tokens: Sequence[int]) -> list[bytes]:
         """Of the pages that a prompt can find in a cache: the full ones before its last token."""
         pages = (len(tokens) - 1) // self.page_size
         return self.extend(tokens, pages)[:pages]
