@@ -1,5 +1,6 @@
 """Takes a running request's KV to another decoder. The request keeps decoding where it is meanwhile."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from kvbaton.router.request_state import RequestState
 
 MOVE_SECONDS = 10.0
+SWITCH_SECONDS = 0.05
+"""A stream changes decoders just after a token, so that its pause does not begin with part of a step. It
+waits this long for one."""
 
 
 class Move:
@@ -37,9 +41,13 @@ class Move:
         self._may_retry = True
         self._submits: list[int] = []
         self._num_left = 0
+        self._switch: asyncio.Handle | None = None
         self._ask()
 
     def cancel(self) -> None:
+        if self._switch:
+            self._switch.cancel()
+            self._request.after_token = None
         self.target.load -= len(self._submits)
         while self._submits:
             submit = self._submits.pop()
@@ -58,7 +66,11 @@ class Move:
             self._ask()
         elif not (is_whole and self._num_left):
             self.is_answered = True
-            self.end(is_whole)
+            if is_whole and self.cause != "preemption":  # A stream that has lost its pages makes no token.
+                self._switch = asyncio.get_running_loop().call_later(SWITCH_SECONDS, self.end, True)
+                self._request.after_token = self._switch_soon
+            else:
+                self.end(is_whole)
 
     def on_failure(self, error: RequestError) -> None:
         self.end(has_kv=False)
@@ -74,6 +86,11 @@ class Move:
     def on_prompt_logprobs(self, start: int, rows: Sequence[generation_pb2.Logprobs]) -> None: ...
 
     def on_crowded(self) -> None: ...
+
+    def _switch_soon(self) -> None:
+        """After the other samples' tokens of that step."""
+        self.cancel()
+        self._switch = asyncio.get_running_loop().call_soon(self.end, True)
 
     def _ask(self) -> None:
         self._submits = self._request.prefetch(self._exchange, self)

@@ -7,7 +7,7 @@ listens to one decoder at a time, so no token can come twice.
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -58,6 +58,7 @@ class RequestState:
         self.progressed_at = generation.arrived_at
         """When it was last known to be getting nearer to its first token."""
         self.decoder: RemoteNode | None = None
+        self.after_token: Callable[[], None] | None = None
         self.sequences = {
             number: _SequenceState(generation.detokenizer(index), generation.stop_strings())
             for number in range(inputs.n)
@@ -183,6 +184,8 @@ class RequestState:
         self.generation.put(Delta(self._first_index + number, token, text, offset, reason, matched))
         if reason:
             self._finish(number, reason)
+        elif self.after_token:
+            self.after_token()
 
     def on_prompt_logprobs(self, start: int, rows: Sequence[generation_pb2.Logprobs]) -> None:
         if not self.num_output_tokens:  # Or a resumed sample repeats what is whole.

@@ -1,10 +1,12 @@
 """A stream's KV goes ahead of it. These decoders are scripted; tests/cluster has real ones."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
 from kvbaton.client import Client
+from kvbaton.router import move
 from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.router.routing.remote_node import RemoteNode
 from kvbaton.wire.v1 import node_pb2
@@ -43,6 +45,25 @@ def drain_a_stream(model, own, answers):
 @pytest.mark.parametrize(("answers", "moves"), [([True], 1), ([False, True], 1), ([False, False], 0)])
 def test_a_move_that_brings_only_a_part_is_tried_once_more(model, own, answers, moves):
     assert drain_a_stream(model, own, answers) == ([True] * len(answers) + [False], moves)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_stream_changes_decoders_just_after_a_token(monkeypatch, is_cancelled):
+    monkeypatch.setattr(move, "SWITCH_SECONDS", 60)
+    request, target, ends = mock.Mock(prefetch=lambda *_: [1]), mock.Mock(load=0), []
+
+    async def run():
+        moving = move.Move(request, target, "drain", now=0, done=ends.append)
+        moving.on_prefetched(is_whole=True)
+        await asyncio.sleep(0.01)
+        request.after_token()
+        assert ends == []
+        if is_cancelled:
+            moving.cancel()
+        await asyncio.sleep(0)
+
+    asyncio.run(run())
+    assert (ends, target.load, request.after_token) == ([] if is_cancelled else [True], 0, None)
 
 
 def test_what_a_node_has_cached_is_remembered_while_it_drains(model, own):
