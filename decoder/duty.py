@@ -157,7 +157,7 @@ class Decoder:
             facts = {"tokens": len(sequence.tokens), "cached_tokens": sequence.num_cached_tokens}
             message = "fetching KV" if is_remote else "prefilling here"
             logs.requests.info(message, extra=logs.about(request.extras.request_id, **facts))
-        end = self._node.schedulers[sequence.dp_rank].fetch_end(sequence)
+        end = sequence.fetch_end(self._node.schedulers[sequence.dp_rank].page_size)
         if request.cached_tokens is None and not request.prefetches:
             is_shared = end < len(sequence.tokens) - 1
             self._metrics.placements[

@@ -61,7 +61,7 @@ class Fetches:
             sequence.pull = None
             done(sequence, "a pull from that peer has lately timed out", now)
             return
-        end = scheduler.fetch_end(sequence)
+        end = sequence.fetch_end(scheduler.page_size)
         if pull:
             images = tuple(image.file for image in sequence.images if image.positions[-1] < end)
             extras = structs.replace(extras, only_held=True, holder=None, images=images)

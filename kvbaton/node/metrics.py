@@ -70,11 +70,13 @@ class StateCollector:
         yield gauge("kv_cache_pages", "Pages in the pool.", lambda s: s.pool.total)
         yield counter("num_preemptions", "Sequences that lost their pages.", lambda s: s.num_preemptions)
         yield counter(
-            "prefix_cache_queries", "Tokens looked up in the cache.", lambda s: s.num_queried_tokens
+            "prefix_cache_queries", "Tokens looked up in the cache.", lambda s: s.cache.num_queried_tokens
         )
-        yield counter("prefix_cache_hits", "Tokens found in the prefix cache.", lambda s: s.num_hit_tokens)
+        yield counter(
+            "prefix_cache_hits", "Tokens found in the prefix cache.", lambda s: s.cache.num_hit_tokens
+        )
         text = "The part of those that was loaded from host memory."
-        yield counter("prefix_cache_host_hits", text, lambda s: s.num_host_hit_tokens)
+        yield counter("prefix_cache_host_hits", text, lambda s: s.cache.num_host_hit_tokens)
         yield gauge("kv_host_pages", "Pages that host memory holds.", _host_pages)
         text = "KV copied to host memory, on each rank."
         yield counter(

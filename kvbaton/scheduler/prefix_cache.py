@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kv_messenger import KvKind
-from kvbaton.scheduler.bounded import BoundedGroup
+from kvbaton.scheduler.bounded import BoundedGroup, resume_points
 from kvbaton.scheduler.draft_catch_up import DraftCatchUp
 from kvbaton.scheduler.host_tier import HostTier, Names
 from kvbaton.scheduler.pages import PagePool
@@ -11,9 +11,13 @@ from kvbaton.scheduler.sequence import Sequence
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, groups: list[BoundedGroup], catch_up: DraftCatchUp | None) -> None:
+    def __init__(
+        self, page_size: int, pool: PagePool, groups: list[BoundedGroup], catch_up: DraftCatchUp | None
+    ) -> None:
         self.pools = {KvKind.FULL: pool} | {group.kind: group.pool for group in groups}
         self.host: HostTier | None = None
+        self.num_queried_tokens = self.num_hit_tokens = self.num_host_hit_tokens = 0
+        self._page_size = page_size
         self._pool = pool
         self._groups = groups
         self._catch_up = catch_up
@@ -39,18 +43,58 @@ class PrefixCache:
             count = self._catch_up.count_whole(list(map(self._pool.find, hashes[:count])))
         return self._reach(hashes, count, host.has)
 
+    def reuse(self, sequence: Sequence, cached: list[int]) -> None:
+        """It is admitted with these pages, which `match` has given."""
+        self._pool.retain(cached)
+        sequence.num_offered_pages = len(cached)
+        sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * self._page_size
+        if self._catch_up:
+            self._catch_up.inherit(sequence, cached)
+        if self._groups and sequence.hashes:
+            num_shared = len(self._pool.match(sequence.hashes.of_prompt(sequence.tokens)))
+            sequence.resume_points = resume_points(len(sequence.tokens), num_shared, self._page_size)
+        is_counted = sequence.pull and sequence.pull.is_retry
+        if sequence.hashes and not is_counted:
+            self.num_queried_tokens += len(sequence.tokens)
+            self.num_hit_tokens += sequence.num_cached_tokens
+            self.num_host_hit_tokens += min(sequence.num_loaded_tokens, sequence.num_cached_tokens)
+        sequence.has_loaded = False
+        sequence.num_loaded_tokens = 0
+
+    def offer(self, sequence: Sequence, num_tokens: int) -> None:
+        """That many of its positions have their final KV, so the pages that they fill are cached."""
+        first, end = sequence.num_offered_pages, num_tokens // self._page_size
+        sequence.num_offered_pages = max(first, end)
+        if sequence.hashes:
+            hashes = sequence.hashes.extend(sequence.tokens, end)
+            for index in range(first, end):
+                self._pool.cache(sequence.pages[index], hashes[index], sequence.hashes.labels.get(index))
+            if self._catch_up:
+                self._catch_up.offered(sequence, first, end)
+            if self.host:
+                self.keep(KvKind.FULL, hashes[first:end])
+                for group in self._groups:
+                    self.keep(group.kind, group.worth_keeping(sequence, first, end))
+        for group in self._groups:
+            group.offer(sequence, first, end)
+
     def load(self, sequence: Sequence, num_cached: int, num_spare: int) -> bool:
-        """Loads what the host has beyond that many pages, if that pays and leaves `num_spare` free."""
-        if not (host := self.host) or (count := self.count_held(sequence)) <= num_cached:
+        """Starts to load what the host has beyond that many pages, if that pays and leaves `num_spare` free.
+        It looks once for each time that the sequence is queued."""
+        if sequence.has_loaded or not (host := self.host):
             return False
-        assert sequence.hashes
+        sequence.has_loaded = True
+        if (count := self.count_held(sequence)) <= num_cached:
+            return False
         names = self._names(sequence, count)
-        missing = host.missing(names)
-        if not host.pays(missing, (count - num_cached) * sequence.hashes.page_size):
+        if not host.pays(host.missing(names), (count - num_cached) * self._page_size):
             return False
         if not self._borrow(names, num_spare):
             return False
         host.load(names)
+        if self._catch_up:
+            self._catch_up.loaded(host.started[-1].device_pages[KvKind.FULL])
+        sequence.num_loaded_tokens = (len(self.match(sequence)) - num_cached) * self._page_size
         return True
 
     def awaited(self, sequence: Sequence, num_pages: int) -> int:
@@ -82,8 +126,11 @@ class PrefixCache:
             names = names[: self._catch_up.count_whole(list(map(self._pool.find, names)))]
         self.host.keep(kind, names)
 
-    def keep_end(self, hashes: list[bytes]) -> None:
-        """Of a sequence that has ended: all that a later one needs to go on from as near there as it can."""
+    def keep_end(self, sequence: Sequence) -> None:
+        """It is about to be freed. The host keeps what a later one needs to go on from near its end."""
+        if not (self.host and sequence.hashes and sequence.pages):
+            return
+        hashes = sequence.hashes.values[: sequence.num_offered_pages]
         self.keep(KvKind.FULL, hashes)
         for group in self._groups:
             count = group.reach(hashes, len(hashes), self._is_on_device)

@@ -21,7 +21,7 @@ from operator import attrgetter
 
 from kv_messenger import KvKind, Layout
 from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
-from kvbaton.scheduler.bounded import BoundedGroup, resume_points
+from kvbaton.scheduler.bounded import BoundedGroup
 from kvbaton.scheduler.cache_log import CacheLog
 from kvbaton.scheduler.draft_catch_up import DraftCatchUp
 from kvbaton.scheduler.host_tier import HostCopy, HostTier, TierSize
@@ -70,10 +70,10 @@ class Scheduler:
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.num_reserved_seqs = 0
-        self.num_preemptions = self.num_queried_tokens = self.num_hit_tokens = self.num_host_hit_tokens = 0
+        self.num_preemptions = 0
         self._lora_slots = LoraSlots(self.max_loras)
         self._catch_up = DraftCatchUp(self.page_size) if self.draft_rests else None
-        self.cache = PrefixCache(self.pool, self._groups, self._catch_up)
+        self.cache = PrefixCache(self.page_size, self.pool, self._groups, self._catch_up)
         self.pools = self.cache.pools
         self._awaited_load = 0
         """The last one that brings pages to a sequence that runs already."""
@@ -133,7 +133,7 @@ class Scheduler:
                 continue
             cached = self.match(sequence) if num_seqs else []
             missing = -(-len(sequence.tokens) // self.page_size) - len(cached)
-            fetch_end = self.fetch_end(sequence) if self._prefills_remotely(sequence, len(cached)) else None
+            fetch_end = self._fetch_end(sequence, len(cached))
             num_seqs = min(
                 [num_seqs, *(each.room(sequence, len(cached), fetch_end) for each in self._groups)]
             )
@@ -156,36 +156,27 @@ class Scheduler:
             sequence.awaits_load = bool(awaited)
             self._awaited_load = max(self._awaited_load, awaited)
             admitted.append(self.waiting.pop(index))
-            self._reuse(sequence, cached)
+            self.cache.reuse(sequence, cached)
             self._hold_lora(sequence)
             sequence.pages = cached + self.pool.allocate(missing)
             sequence.num_reserved_seqs = num_seqs
             self.num_reserved_seqs += num_seqs
-            self._admit_to_groups(sequence, fetch_end)
+            for group in self._groups:
+                group.admit(sequence, fetch_end)
             if fetch_end is None:
                 sequence.pull = None
-            if fetch_end is not None:
+                self._run(sequence)
+            else:
                 sequence.status = Status.RECEIVING
                 sequence.inflight_refs = 1
                 self.receiving.add(sequence)
-            else:
-                self._run(sequence)
         return admitted
 
     def match(self, sequence: Sequence) -> list[int]:
         return self.cache.match(sequence)
 
     def load_from_host(self, sequence: Sequence, num_cached_pages: int) -> bool:
-        """Once for each time that it is queued: starts to load what the host has beyond those pages."""
-        if sequence.has_loaded or not (host := self.cache.host):
-            return False
-        sequence.has_loaded = True
-        if not self.cache.load(sequence, num_cached_pages, self.num_reserved_seqs):
-            return False
-        if self._catch_up:
-            self._catch_up.loaded(host.started[-1].device_pages[KvKind.FULL])
-        sequence.num_loaded_tokens = (len(self.match(sequence)) - num_cached_pages) * self.page_size
-        return True
+        return self.cache.load(sequence, num_cached_pages, num_spare=self.num_reserved_seqs)
 
     def take_copies(self) -> list[HostCopy]:
         """Those between the tiers that should start now."""
@@ -221,28 +212,17 @@ class Scheduler:
                 short -= len(sequence.pages)
         return found
 
-    def fetch_end(self, sequence: Sequence) -> int:
-        """Up to where its peer is asked for KV. The last token is always computed here."""
-        last = len(sequence.tokens) - 1
-        if sequence.pull:
-            end = min(last, sequence.pull.end) // self.page_size * self.page_size
-            for image in reversed(sequence.images):  # A peer finds an image only by all of its tokens.
-                if image.positions[0] < end <= image.positions[-1]:
-                    end = int(image.positions[0]) // self.page_size * self.page_size
-            return end
-        return min(last, sequence.head - sequence.head % self.page_size) if sequence.head else last
-
     def received(self, sequence: Sequence, *, complete: bool) -> None:
         """A transfer is over and nothing more can land. If it is not complete, the node prefills."""
         self.receiving.remove(sequence)
         if sequence.status is Status.RECEIVING:
-            complete = complete and self.fetch_end(sequence) > sequence.num_computed_tokens
-            if complete:
-                sequence.num_computed_tokens = self.fetch_end(sequence)
+            end = sequence.fetch_end(self.page_size)
+            if complete := complete and end > sequence.num_computed_tokens:
+                sequence.num_computed_tokens = end
             for group in self._groups:
                 group.received(sequence, complete)
             if complete:
-                self._offer(sequence, sequence.num_computed_tokens)
+                self.cache.offer(sequence, sequence.num_computed_tokens)
             self._run(sequence)
         self._unref(sequence)
 
@@ -302,7 +282,7 @@ class Scheduler:
         """Appends each decode's new tokens, and returns how many of them count. None of a zombie's do, if it
         has ended, and none after a stop token."""
         for chunk in batch.chunks:
-            self._offer(chunk.sequence, chunk.end)
+            self.cache.offer(chunk.sequence, chunk.end)
         for group in self._groups:
             group.commit(batch)
         counts = []
@@ -318,7 +298,7 @@ class Scheduler:
                     self.finish(sequence)
             counts.append(len(sequence.tokens) - length)
             if len(sequence.tokens) > (sequence.num_offered_pages + 1) * self.page_size:
-                self._offer(sequence, len(sequence.tokens) - 1)
+                self.cache.offer(sequence, len(sequence.tokens) - 1)
         for sequence in batch.sequences:
             self._unref(sequence)
         for copy in reversed(batch.copies):
@@ -364,55 +344,17 @@ class Scheduler:
             group.add_chunk(chunk, batch)
         return chunk
 
-    def _admit_to_groups(self, sequence: Sequence, fetch_end: int | None) -> None:
-        if self._groups and sequence.hashes:
-            num_shared = len(self.pool.match(sequence.hashes.of_prompt(sequence.tokens)))
-            sequence.resume_points = resume_points(len(sequence.tokens), num_shared, self.page_size)
-        for group in self._groups:
-            group.admit(sequence, fetch_end)
-
-    def _prefills_remotely(self, sequence: Sequence, num_cached_pages: int) -> bool:
-        """A few tokens are sooner computed here, unless the vision encoder would have to run for them."""
-        start = num_cached_pages * self.page_size
+    def _fetch_end(self, sequence: Sequence, num_cached_pages: int) -> int | None:
+        """None for a few tokens, which are sooner computed here unless they need the vision encoder."""
+        start, end = num_cached_pages * self.page_size, sequence.fetch_end(self.page_size)
         if pull := sequence.pull:
-            return min(pull.num_tokens, self.fetch_end(sequence)) - start >= max(1, self.min_remote_prefill)
-        is_long = self.fetch_end(sequence) + 1 - start >= max(2, self.min_remote_prefill)
-        return sequence.has_prefiller and (is_long or bool(sequence.images_from(start)))
-
-    def _reuse(self, sequence: Sequence, cached: list[int]) -> None:
-        self.pool.retain(cached)
-        sequence.num_offered_pages = len(cached)
-        sequence.num_computed_tokens = sequence.num_cached_tokens = len(cached) * self.page_size
-        if self._catch_up:
-            self._catch_up.inherit(sequence, cached)
-        is_counted = sequence.pull and sequence.pull.is_retry
-        if sequence.hashes and not is_counted:
-            self.num_queried_tokens += len(sequence.tokens)
-            self.num_hit_tokens += sequence.num_cached_tokens
-            self.num_host_hit_tokens += min(sequence.num_loaded_tokens, sequence.num_cached_tokens)
-        sequence.has_loaded = False
-        sequence.num_loaded_tokens = 0
+            return end if min(pull.num_tokens, end) - start >= max(1, self.min_remote_prefill) else None
+        is_long = end + 1 - start >= max(2, self.min_remote_prefill)
+        return end if sequence.has_prefiller and (is_long or sequence.images_from(start)) else None
 
     def _hold_lora(self, sequence: Sequence) -> None:
         if sequence.lora:
             sequence.lora_slot = self._lora_slots.hold(sequence.lora)
-
-    def _offer(self, sequence: Sequence, num_tokens: int) -> None:
-        """That many positions have their final KV, so the pages that they fill go to the prefix cache."""
-        first, end = sequence.num_offered_pages, num_tokens // self.page_size
-        sequence.num_offered_pages = max(first, end)
-        if sequence.hashes:
-            hashes = sequence.hashes.extend(sequence.tokens, end)
-            for index in range(first, end):
-                self.pool.cache(sequence.pages[index], hashes[index], sequence.hashes.labels.get(index))
-            if self._catch_up:
-                self._catch_up.offered(sequence, first, end)
-            if self.cache.host:
-                self.cache.keep(KvKind.FULL, hashes[first:end])
-                for group in self._groups:
-                    self.cache.keep(group.kind, group.worth_keeping(sequence, first, end))
-        for group in self._groups:
-            group.offer(sequence, first, end)
 
     def _decode(self, sequence: Sequence, batch: Batch) -> bool:
         if sequence.num_computed_tokens + 1 >= sequence.max_length:  # Steps in flight count against it.
@@ -518,8 +460,7 @@ class Scheduler:
             self._zombies.add(sequence)
             return
         self._zombies.discard(sequence)
-        if self.cache.host and sequence.hashes and sequence.pages:
-            self.cache.keep_end(sequence.hashes.values[: sequence.num_offered_pages])
+        self.cache.keep_end(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         for group in self._groups:

@@ -134,5 +134,16 @@ class Sequence:
             return True
         return sampling.min_tokens > 0 and self.output_length < sampling.min_tokens
 
+    def fetch_end(self, page_size: int) -> int:
+        """Up to where its peer is asked for KV. The last token is always computed here."""
+        last = len(self.tokens) - 1
+        if self.pull:
+            end = min(last, self.pull.end) // page_size * page_size
+            for image in reversed(self.images):  # A peer finds an image only by all of its tokens.
+                if image.positions[0] < end <= image.positions[-1]:
+                    end = int(image.positions[0]) // page_size * page_size
+            return end
+        return min(last, self.head - self.head % page_size) if self.head else last
+
     def images_from(self, position: int) -> list[PromptImage]:
         return [image for image in self.images if image.positions[-1] >= position]

@@ -139,7 +139,7 @@ def without_waiting_for_a_page_before_caching_it(patch):
     def cache_at_once(self):
         admitted = admit(self)
         for sequence in admitted:
-            self._offer(sequence, len(sequence.tokens) - 1)
+            self.cache.offer(sequence, len(sequence.tokens) - 1)
             sequence.num_offered_pages = sequence.num_cached_tokens // self.page_size
         return admitted
 
@@ -201,7 +201,7 @@ def without_keeping_a_rejected_draft_from_the_cache(patch):
             rejected = 0 < count < batch.query_len
             # With a head, the hash of that page would need a token which is not known yet.
             if rejected and sequence.pages and sequence.hashes and not sequence.hashes.lookahead:
-                self._offer(sequence, len(sequence.tokens))
+                self.cache.offer(sequence, len(sequence.tokens))
         return counts
 
     patch.setattr(Scheduler, "commit", cache_all_that_the_step_computed)
