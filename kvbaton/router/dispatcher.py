@@ -42,6 +42,8 @@ HURRIED_SWEEP_SECONDS = 0.03
 """While suspects wait for their turns."""
 BLOCKED_SECONDS = 2.0
 """A decoder whose queue has stood still for this long gets new requests only if no other has room."""
+RETRY_MOVE_TOKENS = 64
+"""A stream with recurrent state can move only once it has a snapshot, so a failed move is tried again."""
 MOVE_FULLNESS = 0.85
 """A stream that could stay goes only to a decoder that it leaves less full than this."""
 
@@ -58,7 +60,9 @@ class _ResumeState:
     """What its whole call had at the last sweep."""
     move: Move | None = None
     failed_move: str = ""
-    """The cause of a move that did not bring its KV, which is not tried again."""
+    """The cause of a move that did not bring its KV, if there was one."""
+    retry_move_at: int = 0
+    """How many output tokens it must have before that is tried again."""
 
 
 class Dispatcher:
@@ -126,7 +130,7 @@ class Dispatcher:
         """The next turn may come before its decoder has reported those pages."""
         if request.decoder and request.decoder.info.pulls and request.decoder.cache.capacity:
             whole = HashedPrompt([*request.prompt, *output], request.prefix.scope)
-            self._policy.answered(request.decoder, whole, len(request.prompt))
+            self._policy.decoded(request.decoder, whole)
 
     def on_crowded(self, request: RequestState) -> None:
         self._send_ahead(request, "preemption")
@@ -230,7 +234,8 @@ class Dispatcher:
     def _send_ahead(self, request: RequestState, cause: str) -> bool:
         """Starts a move to the emptiest decoder that has room. Returns whether one is under way."""
         state, source = self._states[request], request.decoder
-        if state.move or state.failed_move == cause or not (source and request.num_output_tokens):
+        has_failed = state.failed_move == cause and request.num_output_tokens < state.retry_move_at
+        if state.move or has_failed or not (source and request.num_output_tokens):
             return bool(state.move)
         serves_pulls = source.info.pulls and source.info.caches_prefixes
         if not serves_pulls or source.state not in ("ready", "stopping"):
@@ -261,6 +266,7 @@ class Dispatcher:
         goes = has_kv or (move.is_answered and move.cause == "preemption")
         if not (goes and move.target in self._decoders_for(request)):
             state.failed_move = move.cause
+            state.retry_move_at = 2 * request.num_output_tokens + RETRY_MOVE_TOKENS
             self._sweep_soon()
             return
         self._strand(request, move.cause, f"it moved from the decoder at {source.address}", time.monotonic())

@@ -27,18 +27,28 @@ class CacheLog:
     def cached(self, name: Hashable, labels: list[int] | None = None) -> None:
         """Some pool has gained that page. Its labels need to be given only once."""
         self._copies[name] += 1
-        if labels and name not in self._labels:
-            self._labels[name] = labels
-            for label in labels:
-                self._pages[label] += 1
-                if self._pages[label] == 1:
-                    self._append(label + 1)
+        if labels:
+            self.label(name, labels)
 
     def evicted(self, name: Hashable) -> None:
         if not _count_down(self._copies, name):
-            for label in self._labels.pop(name, ()):
-                if not _count_down(self._pages, label):
-                    self._append(label)
+            self.unlabel(name)
+
+    def label(self, name: Hashable, labels: list[int]) -> bool:
+        """Returns whether it did, which is if that page is cached and has no labels yet."""
+        if name in self._labels or name not in self._copies:
+            return False
+        self._labels[name] = labels
+        for label in labels:
+            self._pages[label] += 1
+            if self._pages[label] == 1:
+                self._append(label + 1)
+        return True
+
+    def unlabel(self, name: Hashable) -> None:
+        for label in self._labels.pop(name, ()):
+            if not _count_down(self._pages, label):
+                self._append(label)
 
     def report(self, cursor: CacheCursor) -> CacheReport:
         """For any thread."""
@@ -53,6 +63,23 @@ class CacheLog:
         changes.append(change)
         if len(changes) > LOG_FACTOR * max(len(self._pages), REPORT_CHANGES):
             self._log = (number + 1, [label + 1 for label in self._pages])
+
+
+class SnapshotLog:
+    """For a pool of state. A snapshot's labels last while both it and the page before it are cached."""
+
+    def __init__(self, log: CacheLog) -> None:
+        self._log = log
+        self._labelled: set[Hashable] = set()
+
+    def cached(self, name: Hashable, labels: list[int] | None = None) -> None:
+        if labels and self._log.label(name, labels):
+            self._labelled.add(name)
+
+    def evicted(self, name: Hashable) -> None:
+        if name in self._labelled:
+            self._labelled.remove(name)
+            self._log.unlabel(name)
 
 
 def _count_down(counts: Counter[T], key: T) -> int:

@@ -6,11 +6,11 @@ A cached page that nobody holds counts as free. It is evicted, least recently us
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
-from kvbaton.scheduler.cache_log import CacheLog
+from kvbaton.scheduler.cache_log import CacheLog, SnapshotLog
 
 
 class PagePool:
-    def __init__(self, total: int, log: CacheLog | None = None) -> None:
+    def __init__(self, total: int, log: CacheLog | SnapshotLog | None = None) -> None:
         self.total = total
         self.versions = [0] * total
         """How often each page has left the cache."""

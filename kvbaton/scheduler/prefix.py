@@ -43,6 +43,10 @@ class PageHashes:
                 self.block = block
         return values
 
+    def before(self, position: int) -> bytes:
+        """Of the page that ends there."""
+        return self.values[position // self.page_size - 1]
+
     def of_prompt(self, tokens: Sequence[int]) -> list[bytes]:
         """Of the pages that a prompt can find in a cache: the full ones before its last token."""
         pages = (len(tokens) - 1) // self.page_size

@@ -63,7 +63,7 @@ class Scheduler:
         self._groups: list[BoundedGroup] = [
             WindowPages(each, self.max_drafts, self.max_num_batched_tokens)
             if each.kind is KvKind.WINDOW
-            else StatePages(each)
+            else StatePages(each, self.log)
             for each in self.bounded_groups
         ]
         self.waiting: list[Sequence] = []

@@ -5,41 +5,24 @@ any state that was pulled. A sequence that starts from one, or from its request'
 in its first step.
 """
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from kv_messenger import KvKind, Layout
-from kvbaton.scheduler.batch import Batch, Chunk, PageCopy, RowSnapshot
+from kvbaton.scheduler.batch import Batch, Chunk, PageCopy
+from kvbaton.scheduler.cache_log import CacheLog, SnapshotLog
 from kvbaton.scheduler.pages import PagePool
 from kvbaton.scheduler.sequence import Sequence
-
-SNAPSHOT_TOKENS = 64
-"""How often a stream's state is copied. Each copy moves as many bytes as the state's part of a decode."""
-LINGER_TOKENS = 32
-"""The snapshot before its latest is spared for this long, since a decoder that the stream moves to asks for
-what it had a few steps ago."""
-
-
-@dataclass(slots=True)
-class _Stream:
-    start: int
-    """The position of its first decode."""
-    due: int
-    """From which position on it wants its next snapshot."""
-    snapshots: deque[int] = field(default_factory=deque)
-    """The positions of the one or two that it still needs."""
+from kvbaton.scheduler.stream_snapshots import StreamSnapshots
 
 
 class StatePages:
     kind = KvKind.STATE
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, log: CacheLog | None) -> None:
         assert layout.pages >= 2, "a sequence needs a page beside the snapshot that it starts from"
-        self.pool = PagePool(layout.pages)
+        self.pool = PagePool(layout.pages, SnapshotLog(log) if log else None)
         self._page_size = layout.page_size
-        self._streams: dict[Sequence, _Stream] = {}
-        self._num_stream_snapshots = 0
+        self._of_streams = StreamSnapshots(self.pool)
 
     @property
     def usage(self) -> float:
@@ -84,8 +67,8 @@ class StatePages:
         if sequence.pull and sequence.hashes and self.pool.free:  # A pull ends on a page boundary.
             sequence.state_source = sequence.states[0]
             [sequence.states[0]] = self.pool.allocate(1)
-            self.pool.cache(sequence.state_source, self._name(sequence, sequence.num_computed_tokens))
-        elif sequence.hashes and not sequence.serves_peer:  # Routers hear only of its answer's blocks.
+            self.pool.cache(sequence.state_source, sequence.hashes.before(sequence.num_computed_tokens))
+        if sequence.hashes and not sequence.serves_peer:  # No prompt could go on from those blocks here.
             sequence.hashes.labels = {}
 
     def limit(self, sequence: Sequence) -> int:
@@ -102,20 +85,15 @@ class StatePages:
 
     def add_decode(self, sequence: Sequence, batch: Batch) -> None:
         self._copy_source(sequence, batch)
-        if stream := self._streams.get(sequence):
-            # A row's page lags: it has taken in the tokens before the row's last decode.
-            position = len(sequence.tokens) - 1 if sequence.inflight_refs else sequence.last_decode_start
-            if not position % self._page_size:
-                self._take_snapshot(sequence, stream, position, batch)
-        elif sequence.hashes:
-            self._streams[sequence] = _Stream(start=sequence.num_computed_tokens, due=SNAPSHOT_TOKENS)
+        self._of_streams.add_decode(sequence, batch)
 
     def commit(self, batch: Batch) -> None:
-        taken = [(chunk.sequence, *each) for chunk, own in batch.snapshots.items() for each in own]
-        taken += [(sequence, each.position, each.target) for sequence, each in batch.row_snapshots.items()]
-        for sequence, position, page in taken:
-            self.pool.cache(page, self._name(sequence, position))
-            self.pool.release([page])
+        for chunk, snapshots in batch.snapshots.items():
+            assert chunk.sequence.hashes
+            for position, page in snapshots:
+                self.pool.cache(page, chunk.sequence.hashes.before(position))
+                self.pool.release([page])
+        self._of_streams.commit(batch)
 
     def fork(self, sequence: Sequence, siblings: list[Sequence]) -> None:
         if not siblings:
@@ -137,41 +115,7 @@ class StatePages:
         self._drop_source(sequence)
         self.pool.release(sequence.states)
         sequence.states = []
-        if stream := self._streams.pop(sequence, None):
-            self._give_up_snapshots(sequence, stream, keep=1)
-            self._num_stream_snapshots -= len(stream.snapshots)
-
-    def _take_snapshot(self, sequence: Sequence, stream: _Stream, position: int, batch: Batch) -> None:
-        """If one is due. With drafts a stream can jump over a page boundary, and then waits for the next."""
-        if stream.snapshots and position >= stream.snapshots[-1] + LINGER_TOKENS:
-            self._give_up_snapshots(sequence, stream, keep=1)
-        if (
-            position < stream.due
-            or not self.pool.free
-            or self._snapshot(sequence, position // self._page_size)
-        ):
-            return
-        if self._num_stream_snapshots >= self.pool.free // 2:  # Half of the cache is left to prompts.
-            if not stream.snapshots:
-                return
-            self._give_up_snapshots(sequence, stream, keep=0)
-        self._num_stream_snapshots += 1
-        stream.snapshots.append(position)
-        stream.due = position + SNAPSHOT_TOKENS
-        [target] = self.pool.allocate(1)
-        batch.row_snapshots[sequence] = RowSnapshot(
-            row=sequence.row, source=sequence.states[0], target=target, position=position, start=stream.start
-        )
-
-    def _give_up_snapshots(self, sequence: Sequence, stream: _Stream, keep: int) -> None:
-        while len(stream.snapshots) > keep:
-            self._num_stream_snapshots -= 1
-            for page in self._snapshot(sequence, stream.snapshots.popleft() // self._page_size):
-                self.pool.evict_first(page)
-
-    def _name(self, sequence: Sequence, position: int) -> bytes:
-        assert sequence.hashes
-        return sequence.hashes.values[position // self._page_size - 1]
+        self._of_streams.free(sequence)
 
     def _snapshot(self, sequence: Sequence, num_pages: int) -> list[int]:
         """The cached state after that many of its pages, if there is one."""

@@ -10,6 +10,8 @@ import pytest
 from kv_messenger import KvKind
 from kvbaton.core.prompt_extras import Holder
 from kvbaton.node import fetches
+from kvbaton.router.routing.policy import NodeLoad, Policy
+from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.scheduler import host_tier
 from tests.support.adapters import reference, save_adapter
 from tests.support.checkpoints import GPU_SHAPES, random_prompt, retrain
@@ -191,7 +193,25 @@ def test_long_answers_leave_the_state_of_earlier_prompts_in_the_cache(tiny):
     with Nodes(tiny("qwen3_5_text", max_position_embeddings=2048), prefiller=None, max_num_seqs=4) as nodes:
         nodes.generate(PROMPT, max_tokens=1)
         nodes.finish(*(nodes.submit([seed], max_tokens=400) for seed in range(4)))
+        for seed in range(4, 16):
+            nodes.generate([seed], max_tokens=70)
         assert nodes.generate(PROMPT).request.cached_tokens == 176
+
+
+@pytest.mark.parametrize("evicted", [KvKind.STATE, KvKind.FULL])
+def test_routers_credit_a_decoder_with_an_answer_only_while_it_can_go_on_from_there(tiny, evicted):
+    policy, known = Policy(has_state=True), NodeLoad(10**5)
+    with Nodes(tiny("qwen3_5_text")) as nodes:
+
+        def credit(tokens):
+            known.cache.take_report(nodes.decoder.cache_log.report(known.cache.cursor))
+            return policy.decoder([known], HashedPrompt(tokens))[1]
+
+        chat = PROMPT + nodes.generate(PROMPT, max_tokens=100, cache_scope=b"").tokens()
+        nodes.wait_until_clean()
+        assert [credit(PROMPT + [7] * 100), credit(chat)] == [0, 272]
+        nodes.decoder.node.schedulers[0].pools[evicted].clear_cache()
+        assert credit(chat) == 0
 
 
 @pytest.mark.parametrize("family", ["qwen3", "ministral", "qwen3_5_text"])

@@ -47,6 +47,28 @@ def test_a_move_that_brings_only_a_part_is_tried_once_more(model, own, answers, 
     assert drain_a_stream(model, own, answers) == ([True] * len(answers) + [False], moves)
 
 
+def test_a_move_after_a_role_change_is_tried_again_once_the_stream_has_grown(model, own):
+    first = own(FakeNode(model, fabric_address="first", **CACHING))
+    second = own(FakeNode(model, fabric_address="second", state="loading", **CACHING))
+    router = own(RouterProcess(model, "--decode", first.address, second.address))
+    first.say([9], finish=None)
+    second.script = lambda submit: (
+        [node_pb2.Prefetched(request=submit.request, is_whole=len(submit.output) > 1)]
+        if submit.prefetch
+        else tokens(submit, [8])
+    )
+    eventually(lambda: router.states() == ["ready", "loading"])
+    with Client(router.grpc_address) as client:
+        responses = [next(stream := client.generate([5, 6], max_tokens=72, timeout=20))]
+        second.info.state = "ready"
+        first.info.current_role = "prefiller"
+        eventually(lambda: len(second.cancels) == 2)
+        first.send(*tokens(first.submits[0], [9] * 70, finish=None))
+        responses += stream
+    assert [token for response in responses for token in response.token_ids] == [9] * 71 + [8]
+    assert [len(submit.output) for submit in second.submits] == [1, 1, 71, 71]
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_stream_changes_decoders_just_after_a_token(monkeypatch, is_cancelled):
     monkeypatch.setattr(move, "SWITCH_SECONDS", 60)

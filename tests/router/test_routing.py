@@ -36,15 +36,6 @@ def test_an_estimate_forgets_the_ends_of_the_least_recently_used_prompts():
     assert [cache.match(prompt) for prompt in (a, b, c)] == [160, 80, 160]
 
 
-def test_with_recurrent_state_a_decoder_is_known_for_its_answers_and_not_for_its_prompts():
-    policy, nodes = Policy(has_state=True), [NodeLoad(10**5) for _ in range(3)]
-    prompt, answer = text(0, 1000), text(1, 300)
-    decoder, _ = policy.decoder(nodes, HashedPrompt(prompt))
-    policy.answered(decoder, HashedPrompt(prompt + answer), len(prompt))
-    assert policy.holder(nodes, HashedPrompt(prompt + text(2, 400)))[1] == 0
-    assert policy.decoder(nodes, HashedPrompt(prompt + answer + text(2, 100))) == (decoder, 1280)
-
-
 def test_a_prompt_is_not_hashed_without_a_cache():
     prompt = HashedPrompt(text(0, 100))
     Policy().decoder([NodeLoad(), NodeLoad()], prompt)

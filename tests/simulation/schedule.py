@@ -8,7 +8,7 @@ from unittest import mock
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.sampling import Sampling
-from kvbaton.scheduler import states
+from kvbaton.scheduler import stream_snapshots
 from tests.simulation.client import Client
 from tests.simulation.clock import PACES, Clock
 from tests.simulation.device import NO_ADAPTER, VOCABULARY
@@ -225,7 +225,9 @@ class Schedule:
             self.rng.choice(self.network.ends).mute = True
 
 
-@mock.patch.multiple(states, SNAPSHOT_TOKENS=2, LINGER_TOKENS=2)  # Its answers are a few tokens long.
+@mock.patch.multiple(
+    stream_snapshots, SNAPSHOT_TOKENS=2, LINGER_TOKENS=2
+)  # Its answers are a few tokens long.
 def simulate(seeds, tally=None, trace=None):
     """Returns how often each kind of thing happened, or raises at the first rule that is broken."""
     tally = Counter() if tally is None else tally

@@ -137,6 +137,7 @@ class Nodes:
         head=0,
         holder=None,
         prefetches=False,
+        cache_scope=None,
         **sampling,
     ):
         """`to` is the node that decodes it, by default the decoder. The other one prefills, if `remote`."""
@@ -161,6 +162,7 @@ class Nodes:
                 images=tuple(images),
                 priority=wire.priority,
                 holder=holder,
+                cache_scope=cache_scope,
             ),
             first_sample=first_sample,
             output=list(output),

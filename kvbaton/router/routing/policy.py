@@ -69,7 +69,7 @@ T = TypeVar("T", bound=NodeLoad)
 class Policy:
     def __init__(self, name: str = POLICIES[0], has_state: bool = False) -> None:
         """With recurrent state, a decoder cannot go on from a prompt that was prefilled elsewhere, but only
-        from its answer."""
+        from the snapshots of answers that it reports."""
         assert name in POLICIES, name
         self._has_state = has_state
         self._weighs_cache = name == "cache-aware"
@@ -89,12 +89,13 @@ class Policy:
 
         node, cached = self._choose(nodes, prompt, cost)
         node.decode_turn = max(each.decode_turn for each in nodes) + 1
-        if not self._has_state:
-            self._remember(node, prompt)
+        self.decoded(node, prompt)
         return node, cached
 
-    def answered(self, decoder: T, with_answer: HashedPrompt, prompt_length: int) -> None:
-        self._remember(decoder, with_answer, start=prompt_length if self._has_state else 0)
+    def decoded(self, node: T, prompt: HashedPrompt) -> None:
+        """That decoder gets the KV of those tokens without prefilling them."""
+        if not self._has_state:
+            self._remember(node, prompt)
 
     def prefills_here(self, decoder: T, prompt: HashedPrompt) -> None:
         if self._has_state:
@@ -131,9 +132,9 @@ class Policy:
     def _match(self, node: T, prompt: HashedPrompt) -> int:
         return node.cache.match_with_gaps(prompt) if self._has_state else node.cache.match(prompt)
 
-    def _remember(self, node: T, prompt: HashedPrompt, start: int = 0) -> None:
+    def _remember(self, node: T, prompt: HashedPrompt) -> None:
         if self._weighs_cache:
-            node.cache.add(prompt, start)
+            node.cache.add(prompt)
 
     def _choose(
         self, nodes: Sequence[T], prompt: HashedPrompt, cost: Callable[[T, int], tuple[float, int]]

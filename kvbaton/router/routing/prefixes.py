@@ -57,15 +57,12 @@ class CacheEstimate:
         )
         return next(known, 0)
 
-    def add(self, prompt: HashedPrompt, start: int = 0) -> None:
-        """The blocks that end after `start`."""
+    def add(self, prompt: HashedPrompt) -> None:
         if not self.capacity:
             return
         guesses, blocks = self._guesses, prompt.blocks
         for index in reversed(range(len(blocks))):  # So a block outlives those after it.
             label, end = blocks[index]
-            if end <= start:
-                break
             size = end - blocks[index - 1].end if index else end
             self._num_guessed_tokens += size - guesses.pop(label, (0, 0))[0]
             guesses[label] = size, self._num_reports

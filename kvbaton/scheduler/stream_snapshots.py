@@ -1,0 +1,97 @@
+"""When the recurrent state of a sequence that decodes is copied into the prefix cache, and for how long.
+
+Such snapshots take at most half of the pages that no sequence holds, so that prompts keep theirs.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from kvbaton.core.blocks import Block
+from kvbaton.scheduler.batch import Batch, RowSnapshot
+from kvbaton.scheduler.pages import PagePool
+from kvbaton.scheduler.prefix import PageHashes
+from kvbaton.scheduler.sequence import Sequence
+
+SNAPSHOT_TOKENS = 64
+"""How often a stream's state is copied. Each copy moves as many bytes as the state's part of a decode."""
+LINGER_TOKENS = 32
+"""The snapshot before its latest is spared for this long, since a decoder that the stream moves to asks for
+what it had a few steps ago."""
+
+
+@dataclass(slots=True, kw_only=True)
+class _Stream:
+    hashes: PageHashes
+    start: int
+    """The position of its first decode."""
+    due: int
+    """From which position on it wants its next snapshot."""
+    block: Block | None
+    """The last one before its latest snapshot, if routers are told."""
+    positions: deque[int] = field(default_factory=deque)
+    """Of the one or two snapshots that it still needs."""
+
+
+class StreamSnapshots:
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._streams: dict[Sequence, _Stream] = {}
+        self._of_ended: deque[bytes] = deque()
+        """The last snapshots of streams that have ended, oldest first."""
+        self._num_kept = 0
+
+    def add_decode(self, sequence: Sequence, batch: Batch) -> None:
+        if stream := self._streams.get(sequence):
+            # A row's page lags: it has taken in the tokens before the row's last decode.
+            position = len(sequence.tokens) - 1 if sequence.inflight_refs else sequence.last_decode_start
+            if not position % stream.hashes.page_size:  # With drafts it can jump over a boundary.
+                self._take_if_due(sequence, stream, position, batch)
+        elif hashes := sequence.hashes:
+            self._streams[sequence] = _Stream(
+                hashes=hashes, start=sequence.num_computed_tokens, due=SNAPSHOT_TOKENS, block=hashes.block
+            )
+            hashes.block = None  # An answer's pages are of no use without a snapshot, so that is reported.
+
+    def commit(self, batch: Batch) -> None:
+        for sequence, snapshot in batch.row_snapshots.items():
+            stream, labels = self._streams[sequence], None
+            if stream.block:
+                stream.block = [stream.block, *stream.block.following(sequence.tokens, snapshot.position)][-1]
+                # A next turn that leaves the answer out would still match a block of the prompt.
+                labels = [stream.block.label] if stream.block.end > sequence.prompt_length else None
+            self._pool.cache(snapshot.target, stream.hashes.before(snapshot.position), labels)
+            self._pool.release([snapshot.target])
+
+    def free(self, sequence: Sequence) -> None:
+        if (stream := self._streams.pop(sequence, None)) and stream.positions:
+            self._of_ended.append(stream.hashes.before(stream.positions.pop()))
+            self._give_up_all(stream, but=0)
+
+    def _take_if_due(self, sequence: Sequence, stream: _Stream, position: int, batch: Batch) -> None:
+        pool = self._pool
+        if stream.positions and position >= stream.positions[-1] + LINGER_TOKENS:
+            self._give_up_all(stream, but=1)
+        if position < stream.due or not pool.free or pool.find(stream.hashes.before(position)) is not None:
+            return
+        while self._of_ended and self._num_kept >= pool.free // 2:
+            self._give_up(self._of_ended.popleft())
+        if self._num_kept >= pool.free // 2:
+            if not stream.positions:
+                return
+            self._give_up_all(stream, but=0)
+        self._num_kept += 1
+        stream.positions.append(position)
+        stream.due = position + SNAPSHOT_TOKENS
+        [target] = pool.allocate(1)
+        batch.row_snapshots[sequence] = RowSnapshot(
+            row=sequence.row, source=sequence.states[0], target=target, position=position, start=stream.start
+        )
+
+    def _give_up_all(self, stream: _Stream, but: int) -> None:
+        while len(stream.positions) > but:
+            self._give_up(stream.hashes.before(stream.positions.popleft()))
+
+    def _give_up(self, name: bytes) -> None:
+        self._num_kept -= 1
+        if (page := self._pool.find(name)) is not None:
+            self._pool.evict_first(page)
