@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -231,9 +232,11 @@ class Admission:
     def check_ids(self, name: str, ids: Sequence[int]) -> None:
         if not ids:
             return
-        # NumPy reads an array or a message's field in place, but would take longer to convert a list.
-        extremes = ids if isinstance(ids, list) else ((packed := np.asarray(ids)).min(), packed.max())
-        if not 0 <= min(extremes) <= max(extremes) < self.vocab_size:
+        if isinstance(ids, array):  # NumPy reads it in place.
+            least, most = np.min(ids), np.max(ids)
+        else:
+            least, most = min(ids), max(ids)
+        if least < 0 or most >= self.vocab_size:
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)
             raise RequestError(f"token id {bad} in {name} is out of range; use 0 to {self.vocab_size - 1}")
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -108,7 +109,8 @@ def _read(runtime: "NodeRuntime", backlog: _Backlog, stream: Iterator[node_pb2.C
 def _read_request(
     submit: node_pb2.Submit, connection: Connection, admission: Admission, trace: tracing.Trace | None
 ) -> Request:
-    sampling = admission.check(submit.prompt, submit.sampling)
+    prompt = array("i", np.asarray(submit.prompt, np.int32).tobytes())  # NumPy can copy the field whole.
+    sampling = admission.check(prompt, submit.sampling)
     if submit.output or submit.first_sample:
         _check_resume(submit, sampling, admission.vocab_size)
     extras = PromptExtras(
@@ -124,7 +126,7 @@ def _read_request(
     return Request(
         connection=connection,
         number=submit.request,
-        prompt=np.asarray(submit.prompt).tolist(),
+        prompt=prompt.tolist(),
         sampling=sampling,
         arrived_at=time.monotonic(),
         prefiller=submit.prefiller,
