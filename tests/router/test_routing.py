@@ -39,6 +39,7 @@ def test_an_estimate_forgets_the_ends_of_the_least_recently_used_prompts():
 def test_a_prompt_is_not_hashed_without_a_cache():
     prompt = HashedPrompt(text(0, 100))
     Policy().decoder([NodeLoad(), NodeLoad()], prompt)
+    Policy(has_state=True).decoder([NodeLoad(), NodeLoad()], prompt)
     Policy("least-load").decoder([NodeLoad(1000), NodeLoad(1000)], prompt)
     assert "blocks" not in vars(prompt)
 

@@ -52,10 +52,11 @@ class CacheEstimate:
 
     def match_with_gaps(self, prompt: HashedPrompt) -> int:
         """The same, for a node that tells only of some of the blocks that it has."""
-        known = (
-            end for label, end in reversed(prompt.blocks) if label in self._reported or label in self._guesses
-        )
-        return next(known, 0)
+        guesses, reported = self._guesses, self._reported
+        for label, end in reversed(prompt.blocks) if guesses or reported else ():
+            if label in reported or label in guesses:
+                return end
+        return 0
 
     def add(self, prompt: HashedPrompt) -> None:
         if not self.capacity:
