@@ -43,9 +43,9 @@ class StatePages:
     def give_back(self, count: int) -> None: ...
 
     def worth_keeping(self, sequence: Sequence, first: int, end: int) -> list[bytes]:
-        points = [each // self._page_size for each in sequence.resume_points]
+        offered = range(first * self._page_size + 1, end * self._page_size + 1)
         assert sequence.hashes
-        return [sequence.hashes.values[count - 1] for count in points if first < count <= end]
+        return [sequence.hashes.before(each) for each in sequence.resume_points if each in offered]
 
     def room(self, sequence: Sequence, num_cached_pages: int, fetch_end: int | None) -> int:
         """Several samples need one page more, for the state that they all copy."""
@@ -121,7 +121,7 @@ class StatePages:
         """The cached state after that many of its pages, if there is one."""
         if not (sequence.hashes and num_pages):
             return []
-        return self.pool.match([sequence.hashes.values[num_pages - 1]])
+        return self.pool.match([sequence.hashes.before(num_pages * self._page_size)])
 
     def _copy_source(self, sequence: Sequence, batch: Batch) -> None:
         if sequence.state_source >= 0:

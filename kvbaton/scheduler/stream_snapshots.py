@@ -24,12 +24,14 @@ class _Stream:
     hashes: PageHashes
     start: int
     """The position of its first decode."""
-    due: int
-    """From which position on it wants its next snapshot."""
     block: Block | None
     """The last one before its latest snapshot, if routers are told."""
     positions: deque[int] = field(default_factory=deque)
     """Of the one or two snapshots that it still needs."""
+
+    @property
+    def latest(self) -> int:
+        return self.positions[-1] if self.positions else 0
 
 
 class StreamSnapshots:
@@ -48,17 +50,20 @@ class StreamSnapshots:
                 self._take_if_due(sequence, stream, position, batch)
         elif hashes := sequence.hashes:
             self._streams[sequence] = _Stream(
-                hashes=hashes, start=sequence.num_computed_tokens, due=SNAPSHOT_TOKENS, block=hashes.block
+                hashes=hashes, start=sequence.num_computed_tokens, block=hashes.block
             )
             hashes.block = None  # An answer's pages are of no use without a snapshot, so that is reported.
 
     def commit(self, batch: Batch) -> None:
         for sequence, snapshot in batch.row_snapshots.items():
-            stream, labels = self._streams[sequence], None
+            stream = self._streams[sequence]
+            labels = None
             if stream.block:
-                stream.block = [stream.block, *stream.block.following(sequence.tokens, snapshot.position)][-1]
+                if blocks := stream.block.following(sequence.tokens, snapshot.position):
+                    stream.block = blocks[-1]
                 # A next turn that leaves the answer out would still match a block of the prompt.
-                labels = [stream.block.label] if stream.block.end > sequence.prompt_length else None
+                if stream.block.end > sequence.prompt_length:
+                    labels = [stream.block.label]
             self._pool.cache(snapshot.target, stream.hashes.before(snapshot.position), labels)
             self._pool.release([snapshot.target])
 
@@ -69,9 +74,11 @@ class StreamSnapshots:
 
     def _take_if_due(self, sequence: Sequence, stream: _Stream, position: int, batch: Batch) -> None:
         pool = self._pool
-        if stream.positions and position >= stream.positions[-1] + LINGER_TOKENS:
+        if position >= stream.latest + LINGER_TOKENS:
             self._give_up_all(stream, but=1)
-        if position < stream.due or not pool.free or pool.find(stream.hashes.before(position)) is not None:
+        if position < stream.latest + SNAPSHOT_TOKENS:
+            return
+        if not pool.free or pool.find(stream.hashes.before(position)) is not None:
             return
         while self._of_ended and self._num_kept >= pool.free // 2:
             self._give_up(self._of_ended.popleft())
@@ -81,7 +88,6 @@ class StreamSnapshots:
             self._give_up_all(stream, but=0)
         self._num_kept += 1
         stream.positions.append(position)
-        stream.due = position + SNAPSHOT_TOKENS
         [target] = pool.allocate(1)
         batch.row_snapshots[sequence] = RowSnapshot(
             row=sequence.row, source=sequence.states[0], target=target, position=position, start=stream.start

@@ -16,19 +16,25 @@ from tests.router.test_routing import text
 CACHING = {"pulls": True, "caches_prefixes": True, "pages_total": 100}
 
 
-def drain_a_stream(model, own, answers):
-    """The second decoder gives those answers to prefetches. Returns what it was asked, and the moves."""
+def two_decoders(model, own, is_whole):
+    """The first makes one token. The second is still loading, and answers prefetches by `is_whole`."""
     first = own(FakeNode(model, fabric_address="first", **CACHING))
     second = own(FakeNode(model, fabric_address="second", state="loading", **CACHING))
     router = own(RouterProcess(model, "--decode", first.address, second.address))
     first.say([9], finish=None)
-    answers = iter(answers)
     second.script = lambda submit: (
-        [node_pb2.Prefetched(request=submit.request, is_whole=next(answers))]
+        [node_pb2.Prefetched(request=submit.request, is_whole=is_whole(submit))]
         if submit.prefetch
         else tokens(submit, [8])
     )
     eventually(lambda: router.states() == ["ready", "loading"])
+    return first, second, router
+
+
+def drain_a_stream(model, own, answers):
+    """The second decoder gives those answers to prefetches. Returns what it was asked, and the moves."""
+    answers = iter(answers)
+    first, second, router = two_decoders(model, own, lambda _: next(answers))
     with Client(router.grpc_address) as client:
         responses = [next(stream := client.generate([5, 6], max_tokens=2))]
         second.info.state = "ready"
@@ -48,16 +54,7 @@ def test_a_move_that_brings_only_a_part_is_tried_once_more(model, own, answers, 
 
 
 def test_a_move_after_a_role_change_is_tried_again_once_the_stream_has_grown(model, own):
-    first = own(FakeNode(model, fabric_address="first", **CACHING))
-    second = own(FakeNode(model, fabric_address="second", state="loading", **CACHING))
-    router = own(RouterProcess(model, "--decode", first.address, second.address))
-    first.say([9], finish=None)
-    second.script = lambda submit: (
-        [node_pb2.Prefetched(request=submit.request, is_whole=len(submit.output) > 1)]
-        if submit.prefetch
-        else tokens(submit, [8])
-    )
-    eventually(lambda: router.states() == ["ready", "loading"])
+    first, second, router = two_decoders(model, own, lambda submit: len(submit.output) > 1)
     with Client(router.grpc_address) as client:
         responses = [next(stream := client.generate([5, 6], max_tokens=72, timeout=20))]
         second.info.state = "ready"

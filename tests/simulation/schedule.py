@@ -225,9 +225,8 @@ class Schedule:
             self.rng.choice(self.network.ends).mute = True
 
 
-@mock.patch.multiple(
-    stream_snapshots, SNAPSHOT_TOKENS=2, LINGER_TOKENS=2
-)  # Its answers are a few tokens long.
+# Its answers are a few tokens long.
+@mock.patch.multiple(stream_snapshots, SNAPSHOT_TOKENS=2, LINGER_TOKENS=2)
 def simulate(seeds, tally=None, trace=None):
     """Returns how often each kind of thing happened, or raises at the first rule that is broken."""
     tally = Counter() if tally is None else tally
