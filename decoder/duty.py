@@ -31,6 +31,7 @@ from kvbaton.core.prompt_extras import Holder
 from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
 from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.sequence import Sequence, Status
+from kvbaton.scheduler.stream_snapshots import SNAPSHOT_TOKENS
 from kvbaton.text.grammar import Grammar, Grammars
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 
@@ -40,8 +41,9 @@ PROGRESS_SECONDS = 0.25
 """How often routers hear that a prompt is being computed."""
 CROWDED_SECONDS = 0.02
 """How often routers hear of the streams that are short of pages."""
-MOVED_TAIL = 128
-"""A moved stream computes at most this many tokens and a page, beside its first step."""
+MOVED_TAIL = 2 * SNAPSHOT_TOKENS
+"""A moved stream computes at most this many tokens and a page, beside its first step. With recurrent state it
+may have to go on from the snapshot before its latest."""
 Outputs = dict[Connection, list[Output]]
 _ANYTHING = OutputConstraint()
 log = logging.getLogger(__name__)

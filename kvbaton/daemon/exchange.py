@@ -112,7 +112,7 @@ def _read_request(
     prompt = array("i", np.asarray(submit.prompt, np.int32).tobytes())  # NumPy can copy the field whole.
     sampling = admission.check(prompt, submit.sampling)
     if submit.output or submit.first_sample:
-        _check_resume(submit, sampling, admission.vocab_size)
+        _check_resume(submit, sampling, admission)
     extras = PromptExtras(
         request_id=submit.request_id,
         cache_salt=sampling.cache_salt,
@@ -141,15 +141,12 @@ def _read_request(
     )
 
 
-def _check_resume(submit: node_pb2.Submit, sampling: Sampling, vocab_size: int) -> None:
+def _check_resume(submit: node_pb2.Submit, sampling: Sampling, admission: Admission) -> None:
     if sampling.n != 1 or not submit.sampling.HasField("seed") or submit.first_sample >= MAX_SAMPLES:
         raise RequestError(f"a resumed sample needs n = 1, its seed, and an index below {MAX_SAMPLES}")
     if len(submit.output) >= sampling.max_tokens:
         raise RequestError("a resumed sample has no token left to make; its output has reached max_tokens")
-    if not all(0 <= token < vocab_size for token in submit.output):
-        raise RequestError(
-            f"a token id in a resumed sample's output is out of range; use 0 to {vocab_size - 1}"
-        )
+    admission.check_ids("a resumed sample's output", submit.output)
 
 
 def _add(message: node_pb2.Outputs, output: Output) -> int:

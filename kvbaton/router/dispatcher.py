@@ -30,6 +30,7 @@ from kvbaton.router.routing.placement import Placement, place
 from kvbaton.router.routing.policy import Policy
 from kvbaton.router.routing.prefixes import HashedPrompt
 from kvbaton.router.routing.remote_node import RemoteNode
+from kvbaton.scheduler.stream_snapshots import SNAPSHOT_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,6 @@ HURRIED_SWEEP_SECONDS = 0.03
 """While suspects wait for their turns."""
 BLOCKED_SECONDS = 2.0
 """A decoder whose queue has stood still for this long gets new requests only if no other has room."""
-RETRY_MOVE_TOKENS = 64
-"""A stream with recurrent state can move only once it has a snapshot, so a failed move is tried again."""
 MOVE_FULLNESS = 0.85
 """A stream that could stay goes only to a decoder that it leaves less full than this."""
 
@@ -266,7 +265,8 @@ class Dispatcher:
         goes = has_kv or (move.is_answered and move.cause == "preemption")
         if not (goes and move.target in self._decoders_for(request)):
             state.failed_move = move.cause
-            state.retry_move_at = 2 * request.num_output_tokens + RETRY_MOVE_TOKENS
+            # A stream with recurrent state can move only once it has a snapshot.
+            state.retry_move_at = 2 * request.num_output_tokens + SNAPSHOT_TOKENS
             self._sweep_soon()
             return
         self._strand(request, move.cause, f"it moved from the decoder at {source.address}", time.monotonic())
