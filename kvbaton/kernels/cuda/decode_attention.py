@@ -362,7 +362,7 @@ class GqaDecode:
         padded: bool = False,
         beside_chunks: bool = False,
     ) -> None:
-        """`beside_chunks`: the kernel before this one is that of `TiledChunks`, on the same queries."""
+        """`beside_chunks`: the kernels before this one are those of `TiledChunks`, on the same queries."""
         num_decodes, _, dim = queries.shape
         num_kv_heads, small = self._layout.heads, self._is_small(num_decodes, padded)
         tile, num_warps = (TILE // 2, 1) if small else (TILE, WARPS)
