@@ -3,16 +3,20 @@
 Pillow scales each row, and then each column of the result. So both passes can be cut into strips.
 """
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from PIL import Image
 
 from kvbaton.core.process import count_cores
 
-STRIPS = min(16, count_cores())
+STRIPS = min(4, count_cores())
+"""Pillow works out its filter anew for each strip, and holds the GIL meanwhile. So more would be slower."""
 SHARED_PIXELS = range(1 << 18, 1 << 24)
 """A smaller image is not worth the threads, and a larger one would keep them from the others."""
 _THREADS = ThreadPoolExecutor(STRIPS, "scaling")
+_IN_USE = threading.Lock()
+"""An image that finds the threads taken is scaled whole, which costs less under load."""
 
 
 def scale(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
@@ -22,9 +26,13 @@ def scale(image: Image.Image, size: tuple[int, int], resampling: Image.Resamplin
     # Newer releases of Pillow begin with the columns then, which rounds differently.
     shrinks_mostly_down = image.height - height > max(0, 2 * (image.width - width))
     pixels = max(image.width * image.height, width * height)
-    if STRIPS == 1 or pixels not in SHARED_PIXELS or shrinks_mostly_down:
+    suits = STRIPS > 1 and pixels in SHARED_PIXELS and not shrinks_mostly_down
+    if not (suits and _IN_USE.acquire(blocking=False)):
         return image.resize(size, resampling)
-    return _in_strips(_in_strips(image, (width, image.height), resampling), size, resampling)
+    try:
+        return _in_strips(_in_strips(image, (width, image.height), resampling), size, resampling)
+    finally:
+        _IN_USE.release()
 
 
 def _in_strips(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:

@@ -20,3 +20,14 @@ def test_strips_give_the_bytes_that_pillow_does(monkeypatch, resampling):
         expected = image.resize(size, resampling)
         assert scaling.scale(image, tuple(size), resampling) == expected, (width, height, size)
     assert passes.call_count > len(sizes)
+
+
+def test_an_image_is_scaled_whole_while_another_has_the_threads(monkeypatch):
+    monkeypatch.setattr(scaling, "STRIPS", 2)
+    monkeypatch.setattr(scaling, "_in_strips", passes := Mock(wraps=scaling._in_strips))
+    image = Image.effect_noise((640, 480), 50)
+    with scaling._IN_USE:
+        whole = scaling.scale(image, (800, 600), Image.Resampling.LANCZOS)
+    assert not passes.called
+    assert scaling.scale(image, (800, 600), Image.Resampling.LANCZOS) == whole
+    assert passes.called
