@@ -20,7 +20,7 @@ import torch
 
 from kvbaton.core.shard import Shard
 from kvbaton.kernels import columns
-from kvbaton.kernels.cuda.routing import route
+from kvbaton.kernels.cuda.routing import choose_experts
 from kvbaton.kernels.kv_interface import Rows, Span
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
@@ -110,8 +110,10 @@ class Bench:
         with mock.patch.object(self.kernels, "moe", wraps=self.kernels.moe) as mix:
             self.decode(streams)
         assert self.logits[:streams].isfinite().all()
-        layers = [call.args for call in mix.call_args_list]
-        share = statistics.mean(float((route(*layer).counts > 0).float().mean()) for layer in layers)
+        layers = [call.args[:2] for call in mix.call_args_list]
+        share = statistics.mean(
+            len(choose_experts(x, each).ids.unique()) / len(each.load) for x, each in layers
+        )
         experts = sum(tensor_bytes([experts.gate_up, experts.down]) for _, experts in layers)
         return share, tensor_bytes([self.model.layers, self.model.head]) - (1 - share) * experts
 

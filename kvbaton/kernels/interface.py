@@ -101,7 +101,7 @@ class Experts:
     """[expert, output]. Of the ranks that hold slices of an expert, only one has `down_bias`."""
     has_shared: bool = False
     """Whether one more expert follows them all, which every token takes as its last choice. Its weight is
-    the sigmoid of the router's next row, and it has no `load`."""
+    the sigmoid of the router's next row, or one if there is no such row. It has no `load`."""
 
     @property
     def num_choices(self) -> int:

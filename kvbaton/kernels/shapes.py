@@ -13,7 +13,7 @@ PACKED_BLOCK = 64
 MLA_NORM_EPS = 1e-6
 """DeepSeek's norms inside attention do not follow `rms_norm_eps`."""
 EXPANSION_BYTES = 1 << 29
-"""The most that a long chunk's keys and values take when they are made from latents or from FP8 pages."""
+"""The most that a long chunk's keys and values take when they are made from latents or copied from pages."""
 
 
 @dataclass(frozen=True)

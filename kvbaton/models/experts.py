@@ -58,12 +58,14 @@ def load_experts(config: ModelConfig, weights: Weights, prefix: str, names: Expe
         stored = [separate(f"{experts}.{expert}") for expert in held]
     rows = weights.take(f"{router}.weight", moe.num_experts, hidden)
     shared = separate(f"{prefix}.{names.shared}")
-    is_like = weights.is_quantized(shared.down) == weights.is_quantized(stored[0].down)
-    is_like &= moe.shared_size == moe.expert_size and len(held) == moe.num_experts and weights.shard.dp == 1
-    if (
-        has_shared := bool(names.shared_gate) and is_like
-    ):  # As one more expert, it needs no kernels of its own.
+    matrices = (*shared.gate_up, shared.down, stored[0].down)
+    has_shared = len(set(map(weights.is_quantized, matrices))) == 1
+    has_shared &= (
+        moe.shared_size == moe.expert_size and len(held) == moe.num_experts and weights.shard.dp == 1
+    )
+    if has_shared:  # As one more expert, it needs no kernels of its own.
         stored.append(shared)
+    if has_shared and names.shared_gate:
         gate = weights.take(f"{prefix}.{names.shared_gate}.weight", 1, hidden)
         rows = functional.pad(torch.cat([rows, gate]), (0, 0, 0, 7))  # cuBLAS is slow at odd sizes.
     gate_up, down = _read(weights, stored, has_biases=names.biases)

@@ -31,8 +31,8 @@ from tests.support.big_models import DEEPSEEK_R1
 
 GPUS = {80: (108, 163), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
 """By compute capability: the SMs of an A100, L40S, H100 and B200, and a block's KiB of shared memory."""
-HOPPER_ONLY = {"_skinny_gemm", "_gated", "_fp8_tiles"}
-FP8_ONLY = {"_fp8_gemm", "_quantize", "_widen_pages"}
+HOPPER_ONLY = {"_skinny_gemm", "_gated", "_fp8_tiles", "_fp8_narrow"}
+FP8_ONLY = {"_fp8_gemm", "_quantize"}
 R1 = ModelConfig.parse(DEEPSEEK_R1)
 FP8 = torch.float8_e4m3fn
 
@@ -42,7 +42,7 @@ def matrix(*shape, fp8):
     return Matrix(empty(*shape, dtype=FP8), scales) if fp8 else Matrix(empty(*shape))
 
 
-def launch_experts(fp8, lengths=(8, 600, 2000, 4096)):
+def launch_experts(fp8, lengths=(8, 100, 600, 2000, 4096)):
     """The lengths reach every tile."""
     weights = (matrix(4, 2048, 2048, fp8=fp8), matrix(4, 2048, 1024, fp8=fp8))
     bias, load = empty(256, dtype=torch.float32), empty(4, dtype=torch.int64)
@@ -53,6 +53,7 @@ def launch_experts(fp8, lengths=(8, 600, 2000, 4096)):
         biases = {"logit_bias": bias, "gate_up_bias": empty(4, 2048), "down_bias": empty(4, 2048)}
         clamped = replace(experts, bias=None, activation=Activation("clamped", 7.0), **biases)
         cuda.moe.moe(empty(8, 2048), replace(clamped, router=empty(264, 2048), has_shared=True))
+        cuda.moe.moe(empty(8, 2048), replace(experts, has_shared=True))
 
 
 def launch_projections(fp8):

@@ -52,12 +52,12 @@ def launch_attention(fp8):
             for count in (3, 256):
                 decode.run(queries[:count], kv, table, queries, sinks)
             decode.run(queries, kv, table, queries, sinks, padded=True, beside_chunks=True)
-        cuda.tiled_attention.TiledChunks(shape, layout, CPU).run(queries, kv, queries, sinks)
+        for chunk in (queries, empty(512, num_heads, dim)):
+            cuda.tiled_attention.TiledChunks(shape, layout, CPU).run(chunk, kv, chunk, sinks)
     cuda.gates.sigmoid_gate(queries, queries)
     launch_delta_net()
     cuda.page_copy.load_pages(integers(2, 16384), integers(2, 16384), empty(1, 2, dtype=torch.int64))
-    if fp8:
-        cuda.widened_attention.widen_pages(kv, empty(3, dtype=torch.int64), torch.bfloat16)
+    cuda.gathered_attention.gather_pages(kv, empty(3, 3, dtype=torch.int64), 40, torch.bfloat16)
     kv, shape = empty(4, 1, 1, 16, 576, dtype=dtype), ModelConfig.parse(DEEPSEEK_R1).attention[KvKind.FULL]
     queries = cuda.mla_rope.store(
         shape.mla, empty(3, 128, 64), empty(3, 576), empty(512), cos_sin, inputs, kv

@@ -17,6 +17,8 @@ from tests.support.big_models import DEEPSEEK_R1, QWEN3_CODER_480B
 
 pytestmark = pytest.mark.gpu
 LENGTHS, CHUNKS = [3000, 1, 2, 16, 17, 64, 65, 129, 700], [(0, 5), (24, 70), (160, 400)]
+LATE_CHUNKS = [(9000, 9003), (2500, 2540)]
+"""Their contexts are cut into splits."""
 
 
 class Step:
@@ -118,6 +120,9 @@ class Step:
         (12, 1, 16, True, True, LENGTHS, CHUNKS),
         (32, 8, 16, True, True, list(range(1, 400, 3)), [(0, 5), (100, 900), (0, 300)]),
         (8, 2, 16, True, False, [], CHUNKS),
+        (8, 2, 16, True, False, [70], [(0, 5), (100, 1403), (0, 300)]),
+        (32, 8, 16, True, False, [9004], LATE_CHUNKS),
+        (14, 2, 8, False, True, [], [(0, 70), *LATE_CHUNKS]),
         (16, 8, 16, True, False, [900, *range(1, 120)], []),
     ],
 )
@@ -152,9 +157,9 @@ def with_window(heads, kv_heads, dim, window):
         (8, 1, 512, None, 512, False, "norms_values"),
     ],
 )
-@pytest.mark.parametrize("replayed", [False, True])
-def test_windows_sinks_and_other_heads(heads, kv_heads, dim, window, turned, fp8, options, replayed):
-    step = Step(with_window(heads, kv_heads, dim, window), 16, fp8, LENGTHS[::2], CHUNKS)
+@pytest.mark.parametrize(("replayed", "chunks"), [(False, CHUNKS), (True, CHUNKS), (True, LATE_CHUNKS[1:])])
+def test_windows_sinks_and_other_heads(heads, kv_heads, dim, window, turned, fp8, options, replayed, chunks):
+    step = Step(with_window(heads, kv_heads, dim, window), 16, fp8, LENGTHS[::2], chunks)
     step.shape = replace(step.shape, softmax_scale=0.6 * dim**-0.5)
     step.cos_sin = rope.cos_sin(step.config.rope, turned, max(LENGTHS))
     flags = {name: name in options for name in ("has_gates", "norms_values")}

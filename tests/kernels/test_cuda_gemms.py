@@ -72,6 +72,24 @@ def test_projections_however_they_are_cut_up(tokens, fp8):
     )
 
 
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"), [(17, 2010, 256), (128, 2112, 7168), (65, 4096, 768), (250, 4090, 2304)]
+)
+def test_narrow_fp8_tiles_of_each_width(tokens, n, k):
+    """With one step, with an odd number, and with more than there are stages."""
+    from kvbaton.kernels.cuda import fp8_narrow, linear, quantize, sms
+
+    if not fp8_narrow.tile_width(tokens, n, k, sms.hopper_sms(DEVICE)):
+        pytest.skip("it needs a whole Hopper GPU")
+    torch.manual_seed(0)
+    x = (torch.randn(tokens, k // 128, 128) * 4 ** torch.rand(tokens, k // 128, 1)).flatten(1)
+    x = quantize.quantize(x.to(DEVICE, DTYPE))
+    weight, plain = random_matrix(n, k, fp8=True)
+    row_scales = torch.rand(n) + 0.5
+    got = linear.linear(x, replace(weight, row_scales=row_scales.to(DEVICE)))
+    assert worst_error(got, PLAIN.linear(widen(x), plain) * row_scales) < 0.006
+
+
 def test_two_engines_in_one_process_split_projections_at_once():
     from kvbaton.kernels.cuda import linear
 
@@ -250,27 +268,28 @@ def test_other_activations(tokens, fp8, activation):
         (32, 4, 320, 192, "biases"),
         (8, 2, 256, 176, "gelu"),
         (160, 8, 128, 64, "sigmoid"),
-        (512, 10, 128, 64, "shared"),
+        (512, 10, 128, 64, "shared gate"),
+        (32, 4, 128, 64, "shared"),
     ],
 )
 def test_the_experts_of_other_families(num_experts, top_k, hidden, size, kind):
     from kvbaton.kernels.cuda.moe import moe
 
     torch.manual_seed(0)
-    num_held = num_experts + (kind == "shared")
+    num_held = num_experts + ("shared" in kind)
     gate_up, down = (
         random_matrix(num_held, *shape, fp8=False) for shape in ((2 * size, hidden), (hidden, size))
     )
     plain = Experts(
         config=MoeConfig((), num_experts, top_k, size, renormalize=True),
-        router=torch.randint(-64, 65, (num_experts + 8 * (kind == "shared"), hidden)) / 1024,
+        router=torch.randint(-64, 65, (num_experts + 8 * (kind == "shared gate"), hidden)) / 1024,
         bias=torch.randn(num_experts) / 10 if kind == "sigmoid" else None,
         first=0,
         gate_up=gate_up[1],
         down=down[1],
         load=torch.zeros(num_experts, dtype=torch.int64),
         activation={"biases": CLAMPED, "gelu": GELU}.get(kind, Activation()),
-        has_shared=kind == "shared",
+        has_shared="shared" in kind,
     )
     if kind == "biases":
         rows = {"gate_up_bias": 2 * size, "down_bias": hidden}
@@ -297,6 +316,7 @@ def test_tokens_of_zeros_reach_no_expert():
     matrix = Matrix(x.new_empty(SOFTMAX.num_experts, 0, 0))
     router = x.new_zeros(SOFTMAX.num_experts, 1280)
     experts = Experts(SOFTMAX, router, None, 0, matrix, matrix, router[:, 0].long())
-    for routes in (route(x, experts), route(x, experts, choose_experts(x, experts))):
+    for choices in (None, choose_experts(x, experts)):
+        routes = route(x, experts, torch.zeros_like(experts.load, dtype=torch.int32), choices)
         assert routes.counts.sum() == SOFTMAX.top_k
         assert routes.weights.count_nonzero(1).tolist() == [0, SOFTMAX.top_k, 0]

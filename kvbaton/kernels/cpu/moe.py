@@ -33,7 +33,8 @@ def choose_experts(x: Tensor, experts: Experts) -> Choices:
     weights *= config.scaling_factor
     if experts.has_shared:
         chosen = functional.pad(chosen, (0, 1), value=config.num_experts)
-        weights = torch.cat([weights, further[:, :1].sigmoid()], 1)
+        gate = further[:, :1].sigmoid() if further.shape[1] else torch.ones_like(weights[:, :1])
+        weights = torch.cat([weights, gate], 1)
     return Choices(chosen.int(), weights * x.any(1, keepdim=True))
 
 

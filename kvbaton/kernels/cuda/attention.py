@@ -10,10 +10,10 @@ from kvbaton.kernels import columns
 from kvbaton.kernels.cuda import compile, mla_expanded, mla_rope, rope
 from kvbaton.kernels.cuda.chunk_attention import MLA_TILE, GqaChunks, MlaChunks, ReplayedMlaChunks
 from kvbaton.kernels.cuda.decode_attention import GqaDecode
+from kvbaton.kernels.cuda.gathered_attention import GatheredChunks
 from kvbaton.kernels.cuda.mla_decode import MlaDecode
 from kvbaton.kernels.cuda.sms import hopper_sms
 from kvbaton.kernels.cuda.tiled_attention import TiledChunks, UnboundedTiledChunks
-from kvbaton.kernels.cuda.widened_attention import WidenedChunks
 from kvbaton.kernels.kv_interface import Attend, AttendExpanded, Heads, Rows, Span, num_tokens
 from kvbaton.kernels.shapes import AttentionShape
 
@@ -37,7 +37,7 @@ class CudaAttention:
         self._value_dim = mla.kv_lora_rank if mla else layout.head_dim
         self._device = device
         self._expanded = None
-        self._chunks: list[UnboundedTiledChunks] | list[GqaChunks | MlaChunks | WidenedChunks]
+        self._chunks: list[UnboundedTiledChunks] | list[GqaChunks | MlaChunks | GatheredChunks]
         self._decode: GqaDecode | MlaDecode
         self._replayed: TiledChunks | ReplayedMlaChunks
         if not mla:
@@ -49,8 +49,7 @@ class CudaAttention:
                 return
         workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=device)
         num_sms = hopper_sms(device)
-        widens = num_sms and layout.dtype == "float8_e4m3fn"
-        kind = MlaChunks if mla else WidenedChunks if widens else GqaChunks
+        kind = MlaChunks if mla else GatheredChunks if num_sms else GqaChunks
         chunks = self._chunks = [kind(shape, layout, dtype, workspace) for _ in range(NUM_BUFFERS)]
         module = chunks[0].module
         modules = {"attention": module}
@@ -58,7 +57,7 @@ class CudaAttention:
             num_heads = shape.num_heads // layout.tp
             self._expanded = mla_expanded.MlaExpanded(mla, num_heads, shape.softmax_scale, dtype, num_sms)
             modules["long attention"] = self._expanded.module
-        elif isinstance(chunks[0], WidenedChunks):
+        elif isinstance(chunks[0], GatheredChunks) and chunks[0].wide_module.name != module.name:
             modules["long attention"] = chunks[0].wide_module
         compile.build(modules)
         if mla:

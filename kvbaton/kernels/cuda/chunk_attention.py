@@ -26,6 +26,17 @@ MAX_REPLAYED_QUERIES, MAX_REPLAYED_PAIRS = 1 << 15, 1 << 27
 MAX_REPLAYED_PAGES = 1 << 16
 
 
+def gqa_module(backend: str, dtype: torch.dtype, kv_dtype: torch.dtype, dim: int) -> jit.JitSpec:
+    return jit.gen_batch_prefill_module(
+        backend, dtype, kv_dtype, dtype, torch.int32, dim, dim, 0, False, False, False
+    )
+
+
+def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
+    """The keys keep their share of the softmax. FlashInfer's logarithm has base 2."""
+    gates.sigmoid_gate(out, torch.add(-sinks, lse, alpha=math.log(2))[..., None])
+
+
 class GqaChunks:
     def __init__(self, shape: AttentionShape, layout: Layout, dtype: torch.dtype, workspace: Tensor) -> None:
         kv_dtype = getattr(torch, layout.dtype)
@@ -34,9 +45,7 @@ class GqaChunks:
         self._shape = (shape.num_heads // layout.tp, layout.heads, dim, layout.page_size)
         self._settings = {"sm_scale": shape.softmax_scale, "q_data_type": dtype, "kv_data_type": kv_dtype}
         backend = _backend(workspace) if kv_dtype == dtype else "fa2"  # fa3's FP8 pages need FP8 queries.
-        self.module = jit.gen_batch_prefill_module(
-            backend, dtype, kv_dtype, dtype, torch.int32, dim, dim, 0, False, False, False
-        )
+        self.module = gqa_module(backend, dtype, kv_dtype, dim)
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
 
     def plan(self, spans: list[Span]) -> None:
@@ -45,8 +54,8 @@ class GqaChunks:
 
     def run(self, queries: Tensor, kv: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         result = self._wrapper.run(queries, (kv[:, :, 0], kv[:, :, 1]), out=out, return_lse=sinks is not None)
-        if sinks is not None:  # The keys keep their share of the softmax. FlashInfer's logarithm has base 2.
-            gates.sigmoid_gate(out, torch.add(-sinks, result[1], alpha=math.log(2))[..., None])
+        if sinks is not None:
+            add_sinks(out, result[1], sinks)
 
 
 class _Mla:

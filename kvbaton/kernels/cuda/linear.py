@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda import (
     fp8_hopper,
+    fp8_narrow,
     gated,
     gemm,
     packed_gemm,
@@ -28,6 +29,12 @@ def linear(x: Activations, weight: Matrix, bias: Tensor | None = None, out: Tens
         y = _packed(x, weight, bias, None)
         return y if out is None else out.copy_(y)
     x = _as_input(x, weight)
+    if isinstance(x, Quantized) and (out is None or _is_dense(out)):
+        n, k = weight.values.shape
+        if width := fp8_narrow.tile_width(len(x), n, k, _usable_sms(x, weight)):
+            out = _empty(x, n) if out is None else out
+            fp8_narrow.gemm(x, weight, bias, out, width)
+            return out
     plan = _skinny_plan(x, weight, gated=False)
     if not plan and isinstance(x, Quantized) and weight.scales is not None and _suits_cublas(x, weight):
         y = torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales.T, out_dtype=x.dtype)
@@ -75,7 +82,7 @@ def gated_linear(
             gated.gemm(x, weight.values, out, num_sms, activation)
             return out
         suits_hopper = fp8 and activation == SILU and fp8_hopper.takes(weight)
-        if num_sms and isinstance(x, Quantized) and suits_hopper and _num_tiles(x, n) > num_sms / 2:
+        if num_sms and isinstance(x, Quantized) and suits_hopper and _fills(_num_tiles(x, n), num_sms):
             quantized = quantize.empty(len(x), n, x.dtype, x.values.device)
             fp8_hopper.gemm(x, weight, quantized, num_sms)
             return quantized
@@ -113,6 +120,12 @@ def _empty(x: Activations, width: int) -> Tensor:
 def _num_tiles(x: Quantized, n: int) -> int:
     """Of 128 x 128 outputs, for kernels that have no smaller ones and need the layout of many tokens."""
     return triton.cdiv(len(x), 128) * triton.cdiv(n, 128) if len(x) >= quantize.MANY_TOKENS else 0
+
+
+def _fills(num_tiles: int, num_sms: int) -> bool:
+    """Whether few enough SMs idle in the last round. With several rounds, cuBLAS's smaller tiles compete."""
+    num_rounds = triton.cdiv(num_tiles, num_sms)
+    return num_tiles > (0.75 if num_rounds > 1 else 0.5) * num_rounds * num_sms
 
 
 def _suits_cublas(x: Quantized, weight: Matrix) -> bool:

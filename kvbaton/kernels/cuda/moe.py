@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvbaton.kernels.cuda import fp8_hopper, packed_gemm, packed_plan, pdl, quantize
 from kvbaton.kernels.cuda.activation import activate, constants
+from kvbaton.kernels.cuda.counters import counters
 from kvbaton.kernels.cuda.gemm import Tile, find_pairs, gemm_tile
 from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
 from kvbaton.kernels.cuda.routing import Routes, route
@@ -22,7 +23,7 @@ TILES = {10: Tile(16, 64, 128, 4, 3), 64: Tile(64, 128, 64, 4, 4), 1 << 31: Tile
 FP8_TILES = {
     0.1: Tile(16, 64, 128, 4, 8),
     10: Tile(16, 128, 128, 4, 4),
-    20: Tile(32, 128, 128, 4, 4),
+    20: Tile(32, 128, 128, 4, 3),
     64: Tile(64, 128, 128, 4, 3),
     1 << 31: Tile(128, 128, 128, 8, 4),
 }
@@ -103,6 +104,7 @@ def _sum(
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     NUM_HELD: tl.constexpr,
+    NUM_LOADS: tl.constexpr,
 ) -> None:
     """A stretch of one token. Nothing was written for pairs of other ranks, so those must not be read."""
     token = tl.program_id(0).to(tl.int64)
@@ -120,7 +122,9 @@ def _sum(
     if tl.program_id(0) + tl.program_id(1) == 0:
         expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
         count = tl.load(counts + expert, expert < NUM_HELD).to(tl.int64)
-        tl.atomic_add(load + expert, count, expert < NUM_HELD, sem="relaxed")
+        tl.atomic_add(load + expert, count, expert < NUM_LOADS, sem="relaxed")
+        tl.debug_barrier()
+        tl.store(counts + expert, 0, expert < NUM_HELD)
 
 
 def quantize_tokens(x: Tensor) -> Quantized:
@@ -130,9 +134,13 @@ def quantize_tokens(x: Tensor) -> Quantized:
 def moe(
     x: Activations, experts: Experts, choices: Choices | None = None, base: Tensor | None = None
 ) -> Tensor:
-    routes = route(x, experts, choices)
     top_k, device = experts.num_choices, experts.load.device
-    _, hidden, size = experts.down.shape
+    num_held, hidden, size = experts.down.shape
+    fp8 = None
+    if experts.gate_up.is_fp8 and not choices:
+        fp8 = quantize.empty(len(x), hidden, x.dtype, device, for_experts=True)
+    routes = route(x, experts, counters(device, "experts", num_held), choices, fp8)
+    x = fp8 or x
     load = len(x) * experts.config.top_k / experts.config.num_experts
     num_sms = hopper_sms(device)
     suits_hopper = fp8_hopper.takes(experts.gate_up) and fp8_hopper.takes(experts.down)
@@ -148,7 +156,7 @@ def moe(
     out = y.new_empty(len(x), hidden)
     grid = (len(x), triton.cdiv(hidden, SUM_WIDTH.value))
     tensors = (y, routes.weights, base, routes.counts, experts.load, out)
-    _sum[grid](*tensors, hidden, top_k, len(experts.load), num_warps=2, launch_pdl=pdl.supported())
+    _sum[grid](*tensors, hidden, top_k, num_held, len(experts.load), num_warps=2, launch_pdl=pdl.supported())
     return out
 
 

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import packed_plan, pdl, skinny
+from kvbaton.kernels.cuda import packed_plan, pdl
 from kvbaton.kernels.cuda.activation import activate, constants
+from kvbaton.kernels.cuda.counters import counters
 from kvbaton.kernels.cuda.gemm import find_pairs
 from kvbaton.kernels.cuda.sms import count_sms
 from kvbaton.kernels.cuda.unpack import MXFP4_GAIN, STRIP, group_constant, operands, unpack
@@ -187,7 +188,7 @@ def gemm(
     sums: tuple[Tensor | None, ...] = (None, None)
     if split > 1:
         partial = x.new_empty(m_tiles * n_tiles * split, tile.m, tile.n, dtype=torch.float32)
-        sums = (partial, skinny.arrivals(x.device))
+        sums = (partial, counters(x.device, "splits"))
     work = (routes.counts, routes.pairs) if routes else (None, None)
     _packed_gemm[n_tiles * split, m_tiles](
         *(x, *operands(weight), bias, *work, out, *sums),

@@ -12,9 +12,15 @@ from kvbaton.kernels.shapes import FP8_BLOCK, Activation
 
 QUANT_BLOCK = tl.constexpr(FP8_BLOCK)
 BLOCKS_PER_PROGRAM = tl.constexpr(16)
+TILE_TOKENS = 64
 MANY_TOKENS = 65
 """From here on scales are laid out as cuBLAS needs them: block by block, for a multiple of four tokens. The
 kernels for fewer tokens, and those of experts, are faster with each token's scales side by side."""
+
+
+def whole_tiles(num_tokens: int) -> int:
+    """The values have memory for this many. Hopper's copy engine is much slower past the end of a tensor."""
+    return num_tokens + -num_tokens % TILE_TOKENS
 
 
 def empty(
@@ -24,8 +30,8 @@ def empty(
         scales = torch.empty(num_tokens, width // FP8_BLOCK, device=device)
     else:
         scales = torch.empty(width // FP8_BLOCK, num_tokens + -num_tokens % 4, device=device).T
-    values = scales.new_empty(len(scales), width, dtype=torch.float8_e4m3fn)
-    return Quantized(values, scales, num_tokens, dtype)
+    values = scales.new_empty(whole_tiles(num_tokens), width, dtype=torch.float8_e4m3fn)
+    return Quantized(values[: len(scales)], scales, num_tokens, dtype)
 
 
 @triton.jit

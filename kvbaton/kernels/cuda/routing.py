@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import pdl
-from kvbaton.kernels.cuda.linear import linear_in_float32
-from kvbaton.kernels.interface import Activations, Choices, Experts
+from kvbaton.kernels.cuda import pdl, quantize
+from kvbaton.kernels.cuda.quantize import QUANT_BLOCK
+from kvbaton.kernels.cuda.router_gemm import router_logits
+from kvbaton.kernels.interface import Activations, Choices, Experts, Quantized
 
 PAIRS_PER_PROGRAM = tl.constexpr(128)
+PIECE_BLOCKS = tl.constexpr(8)
 TAKEN = tl.constexpr(1 - 2**31)
 """Below the key of any merit."""
 
@@ -40,6 +42,28 @@ def _enlist(
     tl.store(pairs + local * num_tokens + index, pair, here)
 
 
+@triton.jit
+def _add_splits(first: tl.tensor, valid: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    total = tl.load(first, valid, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(first + split * STRIDE, valid, 0.0)
+    return total
+
+
+@triton.jit
+def _quantize_piece(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, piece: tl.tensor, HIDDEN: tl.constexpr
+) -> None:
+    own = piece * PIECE_BLOCKS + tl.arange(0, PIECE_BLOCKS)
+    valid = own < HIDDEN // QUANT_BLOCK
+    block = tl.program_id(0).to(tl.int64) * (HIDDEN // QUANT_BLOCK) + own
+    at = block[:, None] * QUANT_BLOCK + tl.arange(0, QUANT_BLOCK)[None, :]
+    pdl.wait_for_inputs()
+    scaled, scale = quantize.scale_blocks(tl.load(x + at, valid[:, None], 0.0).to(tl.float32))
+    tl.store(values + at, scaled, valid[:, None])
+    tl.store(scales + block, scale, valid)
+
+
 @triton.jit(do_not_specialize=["first"])
 def _route(
     x: tl.tensor,
@@ -50,6 +74,8 @@ def _route(
     counts: tl.tensor,
     pairs: tl.tensor,
     weights: tl.tensor,
+    x_values: tl.tensor,
+    x_scales: tl.tensor,
     first: int,
     HIDDEN: tl.constexpr,
     NUM_HELD: tl.constexpr,
@@ -59,10 +85,16 @@ def _route(
     TOP_K_GROUPS: tl.constexpr,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
+    SPLITS: tl.constexpr,
     NUM_LOGITS: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> None:
-    """One token. Given `ids` it only chooses, and otherwise it enlists the token with its experts here."""
+    """One token. Given `ids` it only chooses, and otherwise it enlists the token with its experts here.
+    Given `x_values`, further programs quantize the token meanwhile."""
+    if x_values is not None:  # noqa: SIM102 (Only the first is known when it is compiled.)
+        if tl.program_id(1) > 0:
+            _quantize_piece(x, x_values, x_scales, tl.program_id(1) - 1, HIDDEN)
+            return
     token = tl.program_id(0)
     group = tl.arange(0, triton.next_power_of_2(GROUPS))
     member = tl.arange(0, triton.next_power_of_2(MEMBERS if MEMBERS > 32 else 32))[None, :]
@@ -70,9 +102,11 @@ def _route(
     valid = (group[:, None] < GROUPS) & (member < MEMBERS)
     lift = 0.0 if logit_bias is None else tl.load(logit_bias + expert, valid, 0.0)
     pdl.wait_for_inputs()
-    logit = tl.load(logits + token * NUM_LOGITS + expert, valid, -float("inf"))
-    if SHARED:
-        shared_logit = tl.load(logits + token * NUM_LOGITS + GROUPS * MEMBERS)
+    logits += token * SPLITS * NUM_LOGITS
+    logit = tl.where(valid, _add_splits(logits + expert, valid, SPLITS, NUM_LOGITS), -float("inf"))
+    shared_weight = 1.0
+    if SHARED and NUM_LOGITS > GROUPS * MEMBERS:
+        shared_weight = tl.sigmoid(_add_splits(logits + GROUPS * MEMBERS, True, SPLITS, NUM_LOGITS))
     content = tl.sum((valid & (logit != 0)).to(tl.int32))
     if logit_bias is not None:
         logit += lift
@@ -122,7 +156,7 @@ def _route(
     if SHARED:  # No token travels then, so all experts are here.
         tl.static_assert(ids is None)
         last = token * (TOP_K + 1) + TOP_K
-        tl.store(weights + last, tl.where(content > 0, tl.sigmoid(shared_logit), 0.0))
+        tl.store(weights + last, tl.where(content > 0, shared_weight, 0.0))
         _enlist(counts, pairs, NUM_HELD - 1, last, content > 0, tl.num_programs(0))
 
 
@@ -148,42 +182,40 @@ def _route_chosen(
     _enlist(counts, pairs, local, pair, here, num_tokens)
 
 
-@triton.jit
-def _clear(counts: tl.tensor, NUM_HELD: tl.constexpr) -> None:
-    """Unlike torch's fill, it lets the next kernel start early."""
-    expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
-    pdl.wait_for_inputs()
-    tl.store(counts + expert, 0, expert < NUM_HELD)
-
-
 def choose_experts(x: Tensor, experts: Experts) -> Choices:
     ids = x.new_empty(len(x), experts.config.top_k, dtype=torch.int32)
     choices = Choices(ids, torch.empty_like(ids, dtype=torch.float32))
-    _choose(x, experts, ids, None, None, choices.weights)
+    _choose(x, experts, None, ids, None, None, choices.weights)
     return choices
 
 
-def route(x: Activations, experts: Experts, choices: Choices | None = None) -> Routes:
+def route(
+    x: Activations,
+    experts: Experts,
+    counts: Tensor,
+    choices: Choices | None = None,
+    fp8: Quantized | None = None,
+) -> Routes:
+    """`counts` are zero so far. Without `choices`, it can also quantize the tokens into `fp8`."""
     num_held, top_k = len(experts.down.values), experts.num_choices
     routes = Routes(
-        counts=experts.load.new_empty(num_held, dtype=torch.int32),
+        counts=counts,
         pairs=experts.load.new_empty(num_held, len(x), dtype=torch.int32),
         weights=experts.load.new_empty(len(x), top_k, dtype=torch.float32),
     )
-    _clear[(1,)](routes.counts, num_held, num_warps=1, launch_pdl=pdl.supported())
     if choices:
         grid = (triton.cdiv(len(x) * top_k, PAIRS_PER_PROGRAM.value),)
         shape = (experts.first, len(x), num_held, top_k)
         _route_chosen[grid](*choices, *routes, *shape, launch_pdl=pdl.supported())
     else:
         assert isinstance(x, Tensor)
-        _choose(x, experts, None, *routes)
+        _choose(x, experts, fp8, None, *routes)
     return routes
 
 
-def _choose(x: Tensor, experts: Experts, *outputs: Tensor | None) -> None:
+def _choose(x: Tensor, experts: Experts, fp8: Quantized | None, *outputs: Tensor | None) -> None:
     config = experts.config
-    logits = linear_in_float32(x, experts.router)
+    logits = router_logits(x, experts.router)
     rule = (config.top_k, config.renormalize, config.scaling_factor, config.top_k_groups)
     groups = (config.num_groups, config.num_experts // config.num_groups)
     shape = (
@@ -192,8 +224,10 @@ def _choose(x: Tensor, experts: Experts, *outputs: Tensor | None) -> None:
         len(experts.down.values),
         *rule,
         *groups,
-        len(experts.router),
+        *logits.shape[1:],
         int(experts.has_shared),
     )
     tensors = (x, logits, experts.logit_bias, experts.bias, *outputs)
-    _route[(len(x),)](*tensors, *shape, num_warps=1, launch_pdl=pdl.supported())
+    narrow = (fp8.values, fp8.scales) if fp8 else (None, None)
+    num_pieces = triton.cdiv(fp8.scales.shape[1], PIECE_BLOCKS.value) if fp8 else 0
+    _route[len(x), 1 + num_pieces](*tensors, *narrow, *shape, num_warps=1, launch_pdl=pdl.supported())

@@ -5,9 +5,6 @@ stays busy while a norm or a short attention runs. Triton's own pipelining canno
 Gluon. `skinny_plan.py` says how a GEMM is cut up.
 """
 
-import functools
-import threading
-
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvbaton.kernels.cuda import skinny_plan
 from kvbaton.kernels.cuda.activation import activate, constants
+from kvbaton.kernels.cuda.counters import counters
 from kvbaton.kernels.cuda.skinny_plan import Plan
 from kvbaton.kernels.interface import Activations, Matrix
 from kvbaton.kernels.shapes import FP8_BLOCK, Activation
@@ -41,6 +39,14 @@ def _fetch_weights(
     mbarrier.expect(landed, BYTES)
     for i in gl.static_range(len(rows)):
         tma_load(weights, [rows[i], column], landed, tiles.index(stage * len(rows) + i))
+
+
+@gluon.jit
+def prefetch_scales(scales: gl.tensor, count: gl.tensor) -> None:
+    """Into the L2 cache, up to 1,024 of them. From memory, each would hold up a step."""
+    at = gl.minimum(8 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), count - 1)
+    CODE: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(CODE, "=r,l", [(scales + at).to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -104,6 +110,12 @@ def _skinny_gemm(
     hopper.fence_async_shared()
     tl.debug_barrier()
 
+    if FP8:
+        k_blocks = FOLD * SPLIT * steps
+        own_scales = weight_scales + tile * OUTPUTS // QUANT_BLOCK * k_blocks
+        prefetch_scales(own_scales, k_blocks)
+        if GATED:
+            prefetch_scales(own_scales + n // QUANT_BLOCK * k_blocks, k_blocks)
     for i in range(STAGES):
         _fetch_weights(weights, rows, first + i * BLOCK_K, tiles, i, landed.index(i), BYTES)
     tl.extra.cuda.gdc_launch_dependents()
@@ -116,11 +128,10 @@ def _skinny_gemm(
         stage = step % STAGES
         if FP8:  # A step is one block of inputs, whose scales go by the token alone.
             lane = gl.arange(0, BLOCK_M, gl.SliceLayout(0, MMA))
-            k_blocks = FOLD * SPLIT * steps
             block = (lane % FOLD * SPLIT + part) * steps + step
             source = gl.minimum(lane // FOLD, m - 1)
             by_token = gl.load(x_scales + source * token_stride + block * block_stride)
-            own = weight_scales + tile * OUTPUTS // QUANT_BLOCK * k_blocks + block
+            own = own_scales + block
             scale = gl.load(own)
             up_scale = gl.load(own + n // QUANT_BLOCK * k_blocks) if GATED else scale
         mbarrier.wait(landed.index(stage), step // STAGES & 1)
@@ -170,17 +181,6 @@ def _skinny_gemm(
             gl.store(arrivals + tile, 0)
 
 
-def arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile of a split GEMM. They end at zero. Two streams must not share them, and each
-    engine of a process has its own stream and thread."""
-    return _arrivals(device, threading.get_ident())
-
-
-@functools.cache
-def _arrivals(device: torch.device, thread: int) -> Tensor:
-    return torch.zeros(1024, dtype=torch.int32, device=device)
-
-
 def _folded(matrix: Tensor, rows: int, plan: Plan) -> TensorDescriptor:
     shape = [len(matrix) * plan.fold, matrix.shape[1] // plan.fold]
     layout = gl.NVMMASharedLayout(128, 8 * matrix.itemsize, rank=2)
@@ -200,7 +200,7 @@ def gemm(
     values, scales = (x, None) if isinstance(x, Tensor) else (x.values, x.scales)
     partial = out.new_empty(plan.split, m, n, dtype=torch.float32) if plan.split > 1 else None
     descriptors = (_folded(values, plan.block_m, plan), _folded(weight.values, skinny_plan.BLOCK_N, plan))
-    tensors = (scales, weight.scales, weight.row_scales, bias, out, partial, arrivals(out.device))
+    tensors = (scales, weight.scales, weight.row_scales, bias, out, partial, counters(out.device, "splits"))
     steps = values.shape[1] // (plan.fold * plan.split * plan.block_k)
     strides = (0, 0) if scales is None else scales.stride()
     shape = (m, n, steps, *strides, plan.fold, plan.split, plan.num_stages, *constants(gated))
