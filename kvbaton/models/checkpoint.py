@@ -100,7 +100,7 @@ class Folder:
         return value
 
     def _download(self, revision: str | None, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
+        from huggingface_hub import constants, snapshot_download  # slow to import, and folders do not need it
 
         exports = ["*/*.json", "*/*.safetensors"]  # Of the subfolders' files, only chat templates are read.
         try:
@@ -110,6 +110,7 @@ class Folder:
                 cache_dir=self.download_dir,
                 allow_patterns=patterns,
                 ignore_patterns=exports,
+                local_files_only=constants.HF_HUB_OFFLINE,  # Or some releases ask for a commit's files.
             )
         except Exception as error:  # the hub's client raises many unrelated kinds
             cause = str(error).strip().partition("\n")[0]

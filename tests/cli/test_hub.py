@@ -43,6 +43,18 @@ def test_what_cannot_run_is_refused_before_any_weights_download(
     assert not any(name.endswith("safetensors") for _, name in hub.downloads)
 
 
+def test_a_cache_that_an_older_client_filled_serves_offline(tiny, hub, tmp_path):
+    """Such a cache has the files, but no list of them."""
+    hub.publish("team/model", "main", tiny())
+    fetch = "from kvbaton.models.checkpoint import Checkpoint; Checkpoint('team/model').fetch_weights()"
+    subprocess.run([sys.executable, "-c", fetch], env=os.environ | hub.environment, check=True)
+    for listing in (tmp_path / "cache").glob("*/trees"):
+        shutil.rmtree(listing)
+    offline = hub.environment | {"HF_HUB_OFFLINE": "1"}
+    with Process("serve", "team/model", "--prefillers", 0, "--device", "cpu", environment=offline) as serve:
+        Cluster(serve).wait_until_ready().check(Oracle(tiny()), [random_prompt(20)])
+
+
 def test_a_restarted_node_has_the_revision_that_the_cluster_began_with(tiny, hub, tmp_path, capfd):
     """It is also a real start, which logs its progress and the keys that it does not act on."""
     wanted, other = shutil.copytree(tiny(), tmp_path / "wanted"), tiny(seed=1)
