@@ -115,13 +115,6 @@ GPT_OSS_20B = {
     },
 }
 NESTED_ROOT = "model.language_model."
-UNQUANTIZED = (
-    "linear_attn.conv1d",
-    "linear_attn.in_proj_a",
-    "linear_attn.in_proj_b",
-    "mlp.gate",
-    "mlp.shared_expert_gate",
-)
 QWEN3_5_35B_A3B = {
     "architectures": ["Qwen3_5MoeForConditionalGeneration"],
     "model_type": "qwen3_5_moe",
@@ -160,13 +153,7 @@ QWEN3_5_35B_A3B = {
         },
     },
     "vision_config": {"out_hidden_size": 2048, "deepstack_visual_indexes": []},
-    "quantization_config": BLOCK_FP8
-    | {
-        "modules_to_not_convert": [
-            "lm_head",
-            *(f"{NESTED_ROOT}layers.{layer}.{name}" for layer in range(40) for name in UNQUANTIZED),
-        ]
-    },
+    "quantization_config": BLOCK_FP8,
 }
 """Without the weights of its vision encoder, so vLLM needs --language-model-only."""
 SHAPES = {
@@ -268,8 +255,16 @@ def draw(name, tensors, config, generator):
     return noise.mul_(spread_of(name, shape[-1])).bfloat16()
 
 
-def write_weights(config, folder):
-    tensors, parsed = list_tensors(config)
+def unquantized_modules(tensors):
+    """vLLM takes any matrix that the config does not name for FP8, and runs it without its scales."""
+    return [
+        name.removesuffix(".weight")
+        for name, (shape, dtype) in tensors.items()
+        if name.endswith(".weight") and len(shape) > 1 and not dtype and "embed_tokens" not in name
+    ]
+
+
+def write_weights(tensors, parsed, folder):
     files, size = [[]], 0
     for name, (shape, dtype) in tensors.items():
         if size >= FILE_BYTES:
@@ -309,7 +304,10 @@ def write(config, folder):
     config = config | {"bos_token_id": EOS_ID, "eos_token_id": EOS_ID}
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(language_config(config)["vocab_size"], folder)
-    write_weights(config, folder)
+    tensors, parsed = list_tensors(config)
+    write_weights(tensors, parsed, folder)
+    if config.get("quantization_config") == BLOCK_FP8:
+        config["quantization_config"] = BLOCK_FP8 | {"modules_to_not_convert": unquantized_modules(tensors)}
     (folder / "config.json").write_text(json.dumps(config, indent=2))  # Last, so that it marks a whole one.
 
 

@@ -1,5 +1,9 @@
+import json
+
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 
 from scripts import write_shape
 from tests.support.checkpoints import random_prompt
@@ -33,6 +37,19 @@ def test_kvbaton_and_transformers_load_the_same_weights(name, tmp_path, monkeypa
     reply.check(Oracle(tmp_path))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (tokenizer.decode([299, 257]), tokenizer.eos_token_id) == (" w299 w257", write_shape.EOS_ID)
+
+
+@pytest.mark.parametrize("name", ["30b-fp8", "35b-fp8", "r1-rank"])
+def test_an_fp8_config_names_the_matrices_that_are_not_fp8(name, tmp_path):
+    """Other engines go by that list, and would route by a router of garbage."""
+    write_shape.write(cut(write_shape.SHAPES[name]), tmp_path)
+    named = json.loads((tmp_path / "config.json").read_text())["quantization_config"][
+        "modules_to_not_convert"
+    ]
+    assert any(each.endswith(".mlp.gate") for each in named)
+    for key, tensor in load_file(tmp_path / "model.safetensors").items():
+        if key.endswith(".weight") and tensor.dim() > 1 and "embed_tokens" not in key:
+            assert (key.removesuffix(".weight") in named) == (tensor.dtype != torch.float8_e4m3fn), key
 
 
 def test_a_shape_is_the_same_each_time(tmp_path):
