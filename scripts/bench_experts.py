@@ -10,11 +10,10 @@ from dataclasses import replace
 import torch
 
 from kvbaton.kernels.cuda.moe import moe
-from kvbaton.kernels.cuda.routing import choose_experts
 from kvbaton.kernels.interface import Experts, Matrix
 from kvbaton.kernels.shapes import FP8_BLOCK
 from kvbaton.models.config import ModelConfig
-from scripts.bench_moe import DEVICE, DTYPE, copy_bytes_per_ms, milliseconds
+from scripts.bench_moe import DEVICE, DTYPE, copy_bytes_per_ms, count_touched, milliseconds
 from scripts.write_shape import SHAPES
 
 LAYERS = 6
@@ -45,7 +44,7 @@ def capture(layers, num_tokens, skew):
     """The graph, what it reads and so must outlive it, and the bytes of the experts that it touches."""
     x = torch.randn(num_tokens, layers[0].router.shape[1], dtype=DTYPE, device=DEVICE)
     layers = [replace(each, logit_bias=skew * each.logit_bias) for each in layers]
-    num_touched = sum(len(choose_experts(x, each).ids.unique()) for each in layers)
+    num_touched = sum(count_touched(x, each) for each in layers)
     moe(x, layers[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

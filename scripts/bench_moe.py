@@ -67,6 +67,11 @@ def tensor_bytes(thing):
     )
 
 
+def count_touched(x, experts):
+    routed = dataclasses.replace(experts, has_shared=False)
+    return len(choose_experts(x, routed).ids.unique()) + experts.has_shared
+
+
 class Bench:
     def __init__(self, raw, streams, context):
         with tempfile.TemporaryDirectory() as folder:
@@ -111,9 +116,7 @@ class Bench:
             self.decode(streams)
         assert self.logits[:streams].isfinite().all()
         layers = [call.args[:2] for call in mix.call_args_list]
-        share = statistics.mean(
-            len(choose_experts(x, each).ids.unique()) / len(each.load) for x, each in layers
-        )
+        share = statistics.mean(count_touched(x, each) / len(each.down.values) for x, each in layers)
         experts = sum(tensor_bytes([experts.gate_up, experts.down]) for _, experts in layers)
         return share, tensor_bytes([self.model.layers, self.model.head]) - (1 - share) * experts
 

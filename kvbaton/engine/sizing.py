@@ -158,7 +158,8 @@ def _gpu_room(config: NodeConfig, model: ModelConfig, device: torch.device, for_
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     activations = 2 * num_tokens * model.activation_bytes(config.shard(0))  # Half is for fragmentation.
-    activations += EXPANSION_BYTES
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    activations += EXPANSION_BYTES if is_hopper else 0  # No other GPU's kernels copy or expand the pages.
     if model.quantization and model.quantization.kind == "int4":  # Long steps widen one matrix at a time.
         activations += 4 * model.intermediate_size * model.hidden_size
     # Twelve float32 tables: the fixed ones, and the scratch of top-p and logprobs.

@@ -250,5 +250,5 @@ class ModelConfig:
         if moe := self.moe:
             # The tokens of all DP ranks may come here, but the experts take one batch's worth at a time.
             replicated += (3 * shard.dp + 1) * self.hidden_size + 4 * moe.num_experts
-            replicated += moe.top_k * (self.hidden_size + 2 * moe.expert_size)
+            replicated += (moe.top_k + bool(moe.shared_size)) * (self.hidden_size + 2 * moe.expert_size)
         return 2 * (replicated + sharded // shard.tp)

@@ -58,7 +58,7 @@ def load_experts(config: ModelConfig, weights: Weights, prefix: str, names: Expe
         stored = [separate(f"{experts}.{expert}") for expert in held]
     rows = weights.take(f"{router}.weight", moe.num_experts, hidden)
     shared = separate(f"{prefix}.{names.shared}")
-    matrices = (*shared.gate_up, shared.down, stored[0].down)
+    matrices = (*shared.gate_up, shared.down, *stored[0].gate_up, stored[0].down)
     has_shared = len(set(map(weights.is_quantized, matrices))) == 1
     has_shared &= (
         moe.shared_size == moe.expert_size and len(held) == moe.num_experts and weights.shard.dp == 1

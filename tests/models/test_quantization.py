@@ -1,6 +1,7 @@
 """Quantized checkpoints against plain ones of the same numbers, on the CPU."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -267,3 +268,16 @@ def test_a_quantizers_own_file_and_the_flag(tiny, tmp_path):
     for flag in ("gptq", "fp8"):
         with pytest.raises(StartupError, match="is quantized with awq"):
             found(flag)
+
+
+@pytest.mark.parametrize(
+    ("plain", "rides_along"), [("nothing", True), ("shared", False), ("shared|experts.*down", False)]
+)
+def test_a_shared_expert_in_16_bits_does_not_widen_the_others(
+    tiny, tmp_path, monkeypatch, plain, rides_along
+):
+    monkeypatch.setattr(quantized, "PROJECTION", re.compile(rf"^(?!.*({plain})).*_proj\.weight$"))
+    pair = WRITERS["awq"](tiny("glm4_moe", **SHAPE, moe_intermediate_size=128), tmp_path, group=64)
+    experts = load(pair.quantized, device=GPU, dtype=torch.bfloat16)[0].layers[-1].mlp.experts
+    assert isinstance(experts.gate_up, Packed)
+    assert experts.has_shared == rides_along

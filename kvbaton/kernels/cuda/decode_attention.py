@@ -277,11 +277,12 @@ def _merge(
     OURS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """One decode and query head, unless its result is in `out` already."""
+    """One token and query head, unless its result is in `out` already."""
     head, token = tl.program_id(0), tl.program_id(1)
     dim = tl.arange(0, DIM)
     first, last = tl.load(bounds + token), tl.load(bounds + token + 1)
     busy = last - first >= 2
+    # Some program must wait, since the next kernel waits for the splits only through this one.
     if OURS and (busy | (token == 0)):
         pdl.wait_for_inputs()
     if busy:
@@ -301,14 +302,14 @@ def _merge(
         tl.store(out + (token * HEADS + head) * DIM + dim, mixed / total)
 
 
-def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_decodes: int, out: Tensor, *, ours: bool) -> None:
+def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_tokens: int, out: Tensor, *, ours: bool) -> None:
     """`partial` is [split, head, dim], and `lse` has the base-2 logarithm of each one's softmax sum.
     Lone splits are in `out` already. If they are `ours`, their kernel lets this one start early."""
     _, num_heads, dim = partial.shape
-    is_crowded = not ours and num_decodes * num_heads >= CROWD
+    is_crowded = not ours and num_tokens * num_heads >= CROWD
     at_once, num_warps = (2, 1) if is_crowded else (16, triton.cdiv(dim, 128))
     options = {"num_warps": num_warps, "launch_pdl": ours and pdl.supported()}
-    _merge[num_heads, num_decodes](partial, lse, bounds, out, num_heads, dim, ours, at_once, **options)
+    _merge[num_heads, num_tokens](partial, lse, bounds, out, num_heads, dim, ours, at_once, **options)
 
 
 class GqaDecode:

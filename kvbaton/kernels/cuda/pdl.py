@@ -30,7 +30,8 @@ def wait_for_inputs() -> None:
 def wait_before_next() -> None:
     """The same, but the next kernel starts only after this wait. If both need the same inputs and nothing of
     each other, that one can run beside this. It reads those inputs past the L1 cache, and calls
-    `wait_for_inputs` at its end, so that the kernel after both waits for both."""
+    `wait_for_inputs` at its end, so that the kernel after both waits for both. A kernel that calls
+    `wait_for_inputs` at its start, such as a merge of splits, may come between the two."""
     if tl.target_info.cuda_capability_geq(9):
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
