@@ -135,7 +135,7 @@ class Family:
         return ImageLayout(num_items=1, item_tokens=tiles, columns=columns)
 
     def cut(self, image: Image, edge: int, tiles: int) -> np.ndarray:
-        return np.array(scale(image, (edge, tiles * self.token_pixels // edge), Resampling.BICUBIC))[None]
+        return scale(image, (edge, tiles * self.token_pixels // edge), Resampling.BICUBIC)[None]
 
     def encoder(self, weights: "Weights") -> Encoder:
         from kvbaton.models.qwen_vit import QwenVit

@@ -1,54 +1,69 @@
-"""Pillow's scaling, to the same bytes, on several cores.
+"""Scales an RGB image to the bytes that Pillow gives, but sooner. The fast libraries all round otherwise."""
 
-Pillow scales each row, and then each column of the result. So both passes can be cut into strips.
-"""
+import functools
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
+import numpy as np
 from PIL import Image
+from PIL.Image import Resampling
 
-from kvbaton.core.process import count_cores
+from kvbaton.kernels.cpu import resample
+from kvbaton.kernels.cpu.resample import Filter
 
-STRIPS = min(4, count_cores())
-"""Pillow works out its filter anew for each strip, and holds the GIL meanwhile. So more would be slower."""
-SHARED_PIXELS = range(1 << 18, 1 << 24)
-"""A smaller image is not worth the threads, and a larger one would keep them from the others."""
-_THREADS = ThreadPoolExecutor(STRIPS, "scaling")
-_IN_USE = threading.Lock()
-"""An image that finds the threads taken is scaled whole, which costs less under load."""
+MAX_COPIED_PIXELS = 1 << 24
+"""Pillow scales a larger image itself, since a copy of it would take too much memory."""
+Size = tuple[int, int]
 
 
-def scale(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
-    if image.size == size:
-        return image
-    width, height = size
-    # Newer releases of Pillow begin with the columns then, which rounds differently.
-    shrinks_mostly_down = image.height - height > max(0, 2 * (image.width - width))
-    pixels = max(image.width * image.height, width * height)
-    suits = STRIPS > 1 and pixels in SHARED_PIXELS and not shrinks_mostly_down
-    if not (suits and _IN_USE.acquire(blocking=False)):
-        return image.resize(size, resampling)
-    try:
-        return _in_strips(_in_strips(image, (width, image.height), resampling), size, resampling)
-    finally:
-        _IN_USE.release()
+def scale(image: Image.Image, size: Size, resampling: Resampling) -> np.ndarray:
+    """To uint8 [height, width, 3], with `LANCZOS` or `BICUBIC`."""
+    assert image.mode == "RGB"
+    if image.width * image.height > MAX_COPIED_PIXELS:
+        return np.array(image.resize(size, resampling))
+    return np.require(rescale(np.asarray(image), size, resampling), requirements="W")
 
 
-def _in_strips(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
-    """To a size that differs on one side at most. The strips run along that side."""
-    if image.size == size:
-        return image
-    scaled = Image.new(image.mode, size, None)
-    by_rows = image.height == size[1]
-    length = image.height if by_rows else image.width
-    step = -(-length // STRIPS)
+def rescale(pixels: np.ndarray, size: Size, resampling: Resampling) -> np.ndarray:
+    """The same, for a result of `scale`."""
+    height, width, _ = pixels.shape
+    new_width, new_height = size
+    # Newer releases of Pillow change the height first then, which rounds differently.
+    shrinks_mostly_down = height - new_height > max(0, 2 * (width - new_width))
+    if shrinks_mostly_down or not resample.is_available():
+        return np.array(Image.fromarray(pixels).resize(size, resampling))
+    if new_width != width:
+        pixels = resample.change_width(pixels, _filter(width, new_width, resampling))
+    if new_height != height:
+        pixels = resample.change_height(pixels, _filter(height, new_height, resampling))
+    return pixels
 
-    def scale_strip(start: int) -> None:
-        end = min(start + step, length)
-        box = (0, start, image.width, end) if by_rows else (start, 0, end, image.height)
-        own_size = (size[0], end - start) if by_rows else (end - start, size[1])
-        scaled.paste(image.crop(box).resize(own_size, resampling), box[:2])
 
-    list(_THREADS.map(scale_strip, range(0, length, step)))
-    return scaled
+def _lanczos(distance: np.ndarray) -> np.ndarray:
+    return np.sinc(distance) * np.sinc(distance / 3)
+
+
+def _bicubic(distance: np.ndarray) -> np.ndarray:
+    """Keys' cubic, with a = -1/2."""
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = -0.5 * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance < 1, near, far)
+
+
+_CURVES = {Resampling.LANCZOS: (_lanczos, 3), Resampling.BICUBIC: (_bicubic, 2)}
+"""Each with the distance from which it is zero."""
+
+
+@functools.lru_cache(16)
+def _filter(length: int, new_length: int, resampling: Resampling) -> Filter:
+    curve, radius = _CURVES[resampling]
+    step = length / new_length
+    stretch = max(step, 1)  # Shrinking widens the curve, so that every input counts.
+    centres = (np.arange(new_length)[:, None] + 0.5) * step
+    firsts = np.maximum((centres - radius * stretch + 0.5).astype(int), 0)
+    ends = np.minimum((centres + radius * stretch + 0.5).astype(int), length)
+    taps = (ends - firsts).max()
+    inputs = np.minimum(firsts, length - taps) + np.arange(taps)
+    distances = np.abs((inputs - centres + 0.5) * (1 / stretch))
+    weights = np.where((firsts <= inputs) & (inputs < ends) & (distances < radius), curve(distances), 0)
+    weights /= weights.cumsum(axis=1)[:, -1:]  # `sum` adds in another order than Pillow.
+    rounded = np.trunc(weights * 2**resample.FRACTION_BITS + np.copysign(0.5, weights))
+    return Filter(starts=inputs[:, 0].astype(np.int32), weights=rounded.astype(np.int32))

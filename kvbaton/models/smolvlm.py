@@ -9,7 +9,7 @@ from kvbaton.core.errors import StartupError
 from kvbaton.models.config_json import read_count
 from kvbaton.models.config_keys import unread_keys, words
 from kvbaton.models.registry import INHERITED
-from kvbaton.models.scaling import scale
+from kvbaton.models.scaling import rescale, scale
 from kvbaton.models.vision import (
     MAX_EDGE,
     Encoder,
@@ -100,13 +100,16 @@ class Family:
 
     def cut(self, image: Image, edge: int, tiles: int) -> np.ndarray:
         tile = self._tile
-        for size in self._sizes(*image.size, edge):
-            image = scale(image, size, Resampling.LANCZOS)
-        grid = np.array(image).reshape(image.height // tile, tile, -1, tile, 3)
-        items = grid.swapaxes(1, 2).reshape(-1, tile, tile, 3)
-        if len(items) == 1:
-            return items
-        return np.concatenate([items, np.asarray(scale(image, (tile, tile), Resampling.LANCZOS))[None]])
+        to_edge, to_tiles = self._sizes(*image.size, edge)
+        pixels = rescale(scale(image, to_edge, Resampling.LANCZOS), to_tiles, Resampling.LANCZOS)
+        rows, columns = (side // tile for side in pixels.shape[:2])
+        if rows == columns == 1:
+            return pixels[None]
+        items = np.empty((rows * columns + 1, tile, tile, 3), np.uint8)
+        grid = items[:-1].reshape(rows, columns, tile, tile, 3)
+        grid[:] = pixels.reshape(rows, tile, columns, tile, 3).swapaxes(1, 2)
+        items[-1] = rescale(pixels, (tile, tile), Resampling.LANCZOS)
+        return items
 
     def _sizes(self, width: int, height: int, edge: int) -> list[tuple[int, int]]:
         """Scaled to `edge`, and then stretched to whole tiles, rounding as the model's processor does."""

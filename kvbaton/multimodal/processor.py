@@ -14,6 +14,7 @@ from prometheus_client import Histogram
 from kvbaton.core.errors import RequestError
 from kvbaton.core.process import count_cores
 from kvbaton.core.prompt_extras import ImageFile, PromptImage
+from kvbaton.kernels.cpu import resample
 from kvbaton.models.vision import Vision
 from kvbaton.multimodal.images import count_pixels, decode
 
@@ -55,11 +56,12 @@ class ImageProcessor:
     def __init__(self, vision: Vision, timer: Histogram) -> None:
         self._vision = vision
         self._timer = timer
-        # Pillow lets go of the GIL. One core is left for the node's own thread.
+        # Decoding and scaling let go of the GIL. One core is left for the node's own thread.
         self._threads = ThreadPoolExecutor(max(1, min(16, count_cores() - 1)), "images")
         self._large_thread = ThreadPoolExecutor(1, "large-images")
         self._kept: OrderedDict[bytes, _Job] = OrderedDict()
         self._asking = threading.Lock()
+        resample.is_available()  # Compiles it, so that the first image need not wait.
 
     def process(self, image: PromptImage, is_wanted: Callable[[], bool]) -> Future[np.ndarray]:
         """Another thread calls `is_wanted` when the image's turn comes."""

@@ -3,22 +3,16 @@ and for a single one it may use one core. So those go to a few lines of C where 
 
 import ctypes
 import functools
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from kvbaton.kernels.cpu.compiler import compile_library
+
 TOKENS = range(1, 129)
 FEWEST_OUTPUTS, FEWEST_WEIGHTS = 6, 1 << 17
 PADDING = 16
-SOURCE = Path(__file__).with_suffix(".c")
-log = logging.getLogger(__name__)
 
 
 def gemm(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
@@ -38,17 +32,10 @@ def gemm(x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
 
 @functools.cache
 def _kernel() -> Callable[..., None] | None:
-    """Not cached on disk: it is for this very processor, and takes under a second."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    flags = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            library = f"{folder}/gemm.so"
-            subprocess.run([*compiler, *flags, SOURCE, "-o", library], check=True, capture_output=True)
-            kernel = ctypes.CDLL(library).gemm
-    except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("batches decode more slowly, for want of a C compiler with OpenMP: %s", error)
+    slower = "batches decode more slowly, for want of a C compiler with OpenMP"
+    if not (library := compile_library("gemm.c", "-fopenmp", warning=slower)):
         return None
+    kernel = library.gemm
     kernel.restype = None
     kernel.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3, ctypes.c_int]
     return kernel
