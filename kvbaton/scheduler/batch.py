@@ -46,6 +46,8 @@ class Batch:
     """The decodes that have just been given their rows."""
     masked: list[Sequence] = field(default_factory=list)
     """The decodes that need token masks."""
+    kept_in_page: set[Sequence] = field(default_factory=set)
+    """Those of them whose masks refuse the drafts that would carry them over a page boundary."""
     late: set[Sequence] = field(default_factory=set)
     """Those whose masks were not there in time. They draw no token, and run the same position again later."""
     copies: list[PageCopy] = field(default_factory=list)

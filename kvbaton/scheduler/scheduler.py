@@ -375,7 +375,7 @@ class Scheduler:
             sequence.row = self._free_rows.pop()
             sequence.tokens = list(sequence.tokens)  # Its siblings may have the same list.
             batch.new_decodes.append(sequence)
-        if sequence.needs_mask:
+        if sequence.needs_mask or sequence in batch.kept_in_page:
             batch.masked.append(sequence)
         batch.decodes.append(sequence)
         sequence.num_computed_tokens += batch.query_len

@@ -17,6 +17,9 @@ SNAPSHOT_TOKENS = 64
 LINGER_TOKENS = 32
 """The snapshot before its latest is spared for this long, since a decoder that the stream moves to asks for
 what it had a few steps ago."""
+OVERDUE_TOKENS = 32
+"""Accepted drafts can carry a stream over the page boundaries at which its state could be copied. Once a
+snapshot is this late, the stream stops at the next boundary, which wastes the drafts beyond it."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -24,6 +27,8 @@ class _Stream:
     hashes: PageHashes
     start: int
     """The position of its first decode."""
+    tried_at: int
+    """Where a snapshot was last due, whether or not there was room for it. At first, `start`."""
     block: Block | None
     """The last one before its latest snapshot, if routers are told."""
     positions: deque[int] = field(default_factory=deque)
@@ -46,12 +51,14 @@ class StreamSnapshots:
         if stream := self._streams.get(sequence):
             # A row's page lags: it has taken in the tokens before the row's last decode.
             position = len(sequence.tokens) - 1 if sequence.inflight_refs else sequence.last_decode_start
-            if not position % stream.hashes.page_size:  # With drafts it can jump over a boundary.
+            if not position % stream.hashes.page_size:
                 self._take_if_due(sequence, stream, position, batch)
+            reach = sequence.num_computed_tokens + batch.query_len
+            if batch.query_len > 1 and reach > stream.tried_at + SNAPSHOT_TOKENS + OVERDUE_TOKENS:
+                batch.kept_in_page.add(sequence)
         elif hashes := sequence.hashes:
-            self._streams[sequence] = _Stream(
-                hashes=hashes, start=sequence.num_computed_tokens, block=hashes.block
-            )
+            start = sequence.num_computed_tokens
+            self._streams[sequence] = _Stream(hashes=hashes, start=start, tried_at=start, block=hashes.block)
             hashes.block = None  # An answer's pages are of no use without a snapshot, so that is reported.
 
     def commit(self, batch: Batch) -> None:
@@ -78,6 +85,7 @@ class StreamSnapshots:
             self._give_up_all(stream, but=1)
         if position < stream.latest + SNAPSHOT_TOKENS:
             return
+        stream.tried_at = position
         if not pool.free or pool.find(stream.hashes.before(position)) is not None:
             return
         while self._of_ended and self._num_kept >= pool.free // 2:

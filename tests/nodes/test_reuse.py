@@ -176,6 +176,23 @@ def test_each_samples_state_is_kept_while_drafts_are_verified(pairs):
             reply.check(pair.oracle, greedy=False)
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_stream_whose_drafts_are_all_accepted_still_leaves_its_state(tiny, depth):
+    """Four tokens at a step would carry it over every boundary, from three starts in four."""
+    model, options = tiny("qwen3_5_text"), {"logit_bias": {5: 100}, "remote": False}
+    drafts = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": false}'
+    with Nodes(model, prefiller=None, speculative_config=drafts, pipeline_depth=depth) as nodes:
+        for length in range(70, 74):
+            prompt = random_prompt(length, length)
+            before = nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total")
+            first = nodes.generate(prompt, max_tokens=300, **options)
+            first.check(Oracle(model), greedy=False)
+            assert nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total") - before > 210
+            reply = nodes.generate(chat := prompt + first.tokens(), remote=False)
+            assert len(chat) - reply.request.cached_tokens <= 96 + 2 * 4
+            reply.check(Oracle(model))
+
+
 def test_an_answers_state_comes_back_from_the_host(tiny):
     model = tiny("qwen3_5_text")
     with Nodes(model, prefiller=None, **SMALL | {"num_blocks": 32}) as nodes:
