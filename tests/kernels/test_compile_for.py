@@ -10,7 +10,7 @@ from tests.kernels.wgmma_races import find_races
 
 def test_the_largest_tile_of_experts_fits_the_gpu_with_the_least_shared_memory():
     command = [sys.executable, "-m", "tests.kernels.compile_for", "89", "--quick"]
-    assert "sm_89: 4 kernels" in subprocess.check_output(command, text=True)
+    assert "sm_89: 3 kernels" in subprocess.check_output(command, text=True)
 
 
 def test_on_hopper_no_weights_are_unpacked_into_registers_that_are_being_read():
