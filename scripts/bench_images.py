@@ -1,19 +1,24 @@
 """Image requests with short answers: where the time goes, and requests/s beside batched transformers.
 
 python -m scripts.bench_images MODEL [--requests N] [flags of `kvbaton serve`]
+python -m scripts.bench_images MODEL --scaling-only
 """
 
 import argparse
 import json
+import statistics
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
+from PIL import Image
 
 from kvbaton.bench.private_cluster import private_cluster, read_metrics
 from kvbaton.client import Client
+from kvbaton.models.checkpoint import Checkpoint
+from kvbaton.models.vision import SizeLimits
 from kvbaton.multimodal.images import decode
 from tests.support.vision import asking, file_of, photo
 
@@ -26,6 +31,26 @@ STAGES = {
     "to the first token, at the router": ("router", "time_to_first_token"),
     "to the last token, at the router": ("router", "e2e_request_latency"),
 }
+
+
+def compare_scaling(model, files):
+    """Ours also cuts the tiles. Pillow only scales, to SmolVLM's grid and then to its thumbnail."""
+    vision = Checkpoint(model).vision
+    plan = vision.plan(*SIZE, vision.limits(SizeLimits()), low_detail=False)
+    grid, thumbnail = (plan.edge, plan.edge * SIZE[1] // SIZE[0]), (vision.low_detail_edge,) * 2
+    lanczos = Image.Resampling.LANCZOS
+    ways = {
+        "kvbaton": lambda image: vision.cut(image, plan.edge, plan.tiles),
+        "Pillow": lambda image: image.resize(grid, lanczos).resize(thumbnail, lanczos),
+    }
+    for name, way in ways.items():
+        elapsed, of_cores = [], []
+        for image in map(decode, files):
+            start, cpu_start = time.perf_counter(), time.process_time()
+            way(image)
+            elapsed.append(1000 * (time.perf_counter() - start))
+            of_cores.append(1000 * (time.process_time() - cpu_start))
+        print(f"{name}: {statistics.median(elapsed):.1f} ms, {statistics.median(of_cores):.1f} of CPU time")
 
 
 def ours(argv, files, alone, clients):
@@ -94,9 +119,13 @@ if __name__ == "__main__":
     parser.add_argument(
         "--batch", type=int, default=32, help="of transformers; kvbaton has twice the clients"
     )
+    parser.add_argument("--scaling-only", action="store_true", help="time that alone, which needs no GPU")
     given, flags = parser.parse_known_args()
     with ThreadPoolExecutor() as makers:
         made = list(makers.map(lambda seed: file_of(photo(*SIZE, seed), "JPEG"), range(given.requests + 9)))
+    if given.scaling_only:
+        compare_scaling(given.model, made)
+        raise SystemExit
     for name, split in (("split", []), ("colocated", ["--prefillers", "0"])):
         rate = ours([given.model, *flags, *split], made[9:], made[:9], 2 * given.batch)
         print(f"kvbaton, {name}: {rate:.1f} requests/s", flush=True)
