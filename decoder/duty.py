@@ -251,7 +251,8 @@ class Decoder:
                 self.fail(stream.request, error)
             if sequence in batch.kept_in_page:
                 page_size = self._node.schedulers[sequence.dp_rank].page_size
-                own_masks[page_size - (len(sequence.tokens) - 1) % page_size :] = 0
+                room_in_page = page_size - (len(sequence.tokens) - 1) % page_size
+                own_masks[room_in_page:] = 0
         return masks.reshape(len(masks) * batch.query_len, -1)
 
     def take_masks(self, spare_seconds: float | None = None) -> None:

@@ -119,7 +119,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--batch", type=int, default=32, help="of transformers; kvbaton has twice the clients"
     )
-    parser.add_argument("--scaling-only", action="store_true", help="time that alone, which needs no GPU")
+    parser.add_argument("--scaling-only", action="store_true", help="time SmolVLM's, which needs no GPU")
     given, flags = parser.parse_known_args()
     with ThreadPoolExecutor() as makers:
         made = list(makers.map(lambda seed: file_of(photo(*SIZE, seed), "JPEG"), range(given.requests + 9)))

@@ -9,31 +9,50 @@ from PIL.Image import Resampling
 from kvbaton.kernels.cpu import resample
 from kvbaton.kernels.cpu.resample import Filter
 
-MAX_COPIED_PIXELS = 1 << 24
+LARGE_PIXELS = 16_000_000
 """Pillow scales a larger image itself, since a copy of it would take too much memory."""
+COPIED_PIXELS = 1 << 18
+"""At a time, because Pillow holds two copies of what it hands over."""
 Size = tuple[int, int]
 
 
 def scale(image: Image.Image, size: Size, resampling: Resampling) -> np.ndarray:
     """To uint8 [height, width, 3], with `LANCZOS` or `BICUBIC`."""
-    assert image.mode == "RGB"
-    if image.width * image.height > MAX_COPIED_PIXELS:
-        return np.array(image.resize(size, resampling))
-    return np.require(rescale(np.asarray(image), size, resampling), requirements="W")
+    if image.width * image.height > LARGE_PIXELS or not _suits_kernel(image.size, size):
+        image = image.resize(size, resampling)
+    return rescale(_to_pixels(image), size, resampling)
 
 
 def rescale(pixels: np.ndarray, size: Size, resampling: Resampling) -> np.ndarray:
-    """The same, for a result of `scale`."""
+    """As `scale`, for an image that is such an array already."""
     height, width, _ = pixels.shape
     new_width, new_height = size
-    # Newer releases of Pillow change the height first then, which rounds differently.
-    shrinks_mostly_down = height - new_height > max(0, 2 * (width - new_width))
-    if shrinks_mostly_down or not resample.is_available():
-        return np.array(Image.fromarray(pixels).resize(size, resampling))
+    if (width, height) == size:
+        return pixels
+    if not _suits_kernel((width, height), size):
+        return _to_pixels(Image.fromarray(pixels).resize(size, resampling))
     if new_width != width:
         pixels = resample.change_width(pixels, _filter(width, new_width, resampling))
     if new_height != height:
         pixels = resample.change_height(pixels, _filter(height, new_height, resampling))
+    return pixels
+
+
+def _suits_kernel(size: Size, new_size: Size) -> bool:
+    """Not where some release of Pillow changes the height before the width, which rounds differently."""
+    (width, height), (new_width, new_height) = size, new_size
+    is_thin = height > 100 * width  # The rule of Pillow 12.2.
+    shrinks_mostly_down = height - new_height > 2 * (width - new_width)  # That of Pillow 13.
+    order_varies = new_height < height and new_width != width and (is_thin or shrinks_mostly_down)
+    return not order_varies and resample.library() is not None
+
+
+def _to_pixels(image: Image.Image) -> np.ndarray:
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    rows = max(1, COPIED_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows] = np.asarray(strip)
     return pixels
 
 

@@ -15,11 +15,10 @@ from kvbaton.core.errors import RequestError
 from kvbaton.core.process import count_cores
 from kvbaton.core.prompt_extras import ImageFile, PromptImage
 from kvbaton.kernels.cpu import resample
+from kvbaton.models.scaling import LARGE_PIXELS
 from kvbaton.models.vision import Vision
 from kvbaton.multimodal.images import count_pixels, decode
 
-LARGE_PIXELS = 16_000_000
-"""Larger images take turns on one thread, so that they neither fill the memory nor hold up the others."""
 KEPT_CUT = 32
 """Images whose tiles stay in host memory, for further questions about them."""
 
@@ -58,10 +57,11 @@ class ImageProcessor:
         self._timer = timer
         # Decoding and scaling let go of the GIL. One core is left for the node's own thread.
         self._threads = ThreadPoolExecutor(max(1, min(16, count_cores() - 1)), "images")
+        # Large images take turns, so that they neither fill the memory nor hold up the others.
         self._large_thread = ThreadPoolExecutor(1, "large-images")
         self._kept: OrderedDict[bytes, _Job] = OrderedDict()
         self._asking = threading.Lock()
-        resample.is_available()  # Compiles it, so that the first image need not wait.
+        resample.library()  # Now, so that the first image need not wait.
 
     def process(self, image: PromptImage, is_wanted: Callable[[], bool]) -> Future[np.ndarray]:
         """Another thread calls `is_wanted` when the image's turn comes."""

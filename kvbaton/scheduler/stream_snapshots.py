@@ -27,8 +27,8 @@ class _Stream:
     hashes: PageHashes
     start: int
     """The position of its first decode."""
-    tried_at: int
-    """Where a snapshot was last due, whether or not there was room for it. At first, `start`."""
+    last_due: int
+    """The boundary at which a snapshot was last due, with room for it or not. Or the one before `start`."""
     block: Block | None
     """The last one before its latest snapshot, if routers are told."""
     positions: deque[int] = field(default_factory=deque)
@@ -54,11 +54,13 @@ class StreamSnapshots:
             if not position % stream.hashes.page_size:
                 self._take_if_due(sequence, stream, position, batch)
             reach = sequence.num_computed_tokens + batch.query_len
-            if batch.query_len > 1 and reach > stream.tried_at + SNAPSHOT_TOKENS + OVERDUE_TOKENS:
+            if batch.query_len > 1 and reach > stream.last_due + SNAPSHOT_TOKENS + OVERDUE_TOKENS:
                 batch.kept_in_page.add(sequence)
         elif hashes := sequence.hashes:
             start = sequence.num_computed_tokens
-            self._streams[sequence] = _Stream(hashes=hashes, start=start, tried_at=start, block=hashes.block)
+            self._streams[sequence] = _Stream(
+                hashes=hashes, start=start, last_due=start - start % hashes.page_size, block=hashes.block
+            )
             hashes.block = None  # An answer's pages are of no use without a snapshot, so that is reported.
 
     def commit(self, batch: Batch) -> None:
@@ -85,7 +87,7 @@ class StreamSnapshots:
             self._give_up_all(stream, but=1)
         if position < stream.latest + SNAPSHOT_TOKENS:
             return
-        stream.tried_at = position
+        stream.last_due = position
         if not pool.free or pool.find(stream.hashes.before(position)) is not None:
             return
         while self._of_ended and self._num_kept >= pool.free // 2:

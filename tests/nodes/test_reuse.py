@@ -12,7 +12,7 @@ from kvbaton.core.prompt_extras import Holder
 from kvbaton.node import fetches
 from kvbaton.router.routing.policy import NodeLoad, Policy
 from kvbaton.router.routing.prefixes import HashedPrompt
-from kvbaton.scheduler import host_tier
+from kvbaton.scheduler import host_tier, stream_snapshots
 from tests.support.adapters import reference, save_adapter
 from tests.support.checkpoints import GPU_SHAPES, random_prompt, retrain
 from tests.support.drafts import FEW, Eagle, QwenMtp, Smaller, speculative_config
@@ -182,15 +182,37 @@ def test_a_stream_whose_drafts_are_all_accepted_still_leaves_its_state(tiny, dep
     model, options = tiny("qwen3_5_text"), {"logit_bias": {5: 100}, "remote": False}
     drafts = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": false}'
     with Nodes(model, prefiller=None, speculative_config=drafts, pipeline_depth=depth) as nodes:
-        for length in range(70, 74):
+        for length, num_tokens in zip(range(68, 76), [300] * 4 + [112] * 4, strict=True):
             prompt = random_prompt(length, length)
             before = nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total")
-            first = nodes.generate(prompt, max_tokens=300, **options)
+            first = nodes.generate(prompt, max_tokens=num_tokens, **options)
             first.check(Oracle(model), greedy=False)
-            assert nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total") - before > 210
+            assert (
+                nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total") - before
+                > 0.65 * num_tokens
+            )
             reply = nodes.generate(chat := prompt + first.tokens(), remote=False)
             assert len(chat) - reply.request.cached_tokens <= 96 + 2 * 4
             reply.check(Oracle(model))
+
+
+def test_stopping_at_page_boundaries_changes_no_answer(pairs, monkeypatch):
+    pair, options = pairs(QwenMtp), {"max_tokens": 40, "temperature": 2, "seed": 0, **FEW}
+    requests = [{"n": 2}, {"frequency_penalty": 0.1}, {"constraint": {"regex": "[ab]{50}"}}]
+
+    def answers():
+        drafts = speculative_config(pair)
+        with Nodes(pair.target, prefiller=None, block_size=4, speculative_config=drafts) as nodes:
+            replies = nodes.finish(*(nodes.submit(PROMPT, **options | each) for each in requests))
+            accepted = nodes.metric(nodes.decoder, "spec_decode_num_accepted_tokens_total")
+        for reply in replies:
+            reply.check(pair.oracle, greedy=False)
+        return [reply.tokens() for reply in replies], accepted
+
+    expected, accepted = answers()
+    monkeypatch.setattr(stream_snapshots, "OVERDUE_TOKENS", -stream_snapshots.SNAPSHOT_TOKENS)
+    tokens, accepted_with_stops = answers()
+    assert tokens == expected and accepted_with_stops < accepted
 
 
 def test_an_answers_state_comes_back_from_the_host(tiny):

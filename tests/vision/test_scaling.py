@@ -23,7 +23,7 @@ def test_any_size_gives_the_bytes_that_pillow_does(monkeypatch, resampling):
     monkeypatch.setattr(resample, "MAX_STRIPS", 7)
     monkeypatch.setattr(resample, "_in_strips", passes := mock.Mock(wraps=resample._in_strips))
     sizes = [(1024, 768, 2048, 1536), (1536, 2048, 512, 512), (90, 70, 90, 200), (90, 70, 30, 70)]
-    sizes += [(65535, 2, 3, 1), (1, 1, 300, 200), (3, 2000, 2, 40), (50, 40, 50, 40)]
+    sizes += [(65535, 2, 3, 1), (1, 1, 300, 200), (3, 2000, 2, 40), (50, 40, 50, 40), (40, 4100, 32, 4096)]
     sizes += (2 ** np.random.default_rng(0).uniform(0, 9, (400, 4))).astype(int).tolist()
     for width, height, *size in sizes:
         image = noise(width, height)
@@ -31,6 +31,14 @@ def test_any_size_gives_the_bytes_that_pillow_does(monkeypatch, resampling):
         assert np.array_equal(pixels, image.resize(size, resampling)), (width, height, size)
         assert pixels.flags.writeable  # torch warns of any other.
     assert passes.call_count > len(sizes)
+
+
+@pytest.mark.parametrize("sizes", [(1280, 720, 1280, 704), (1920, 1080, 1920, 1088), (1000, 750, 992, 736)])
+def test_usual_sizes_are_not_left_to_pillow(sizes):
+    image = noise(*sizes[:2])
+    expected = image.resize(sizes[2:], BICUBIC)
+    with mock.patch.object(Image.Image, "resize", None):
+        assert np.array_equal(scaling.scale(image, sizes[2:], BICUBIC), expected)
 
 
 def test_images_that_are_scaled_at_once_stay_apart(monkeypatch):
@@ -45,9 +53,9 @@ def test_images_that_are_scaled_at_once_stay_apart(monkeypatch):
 def test_pillow_takes_over_for_a_huge_image_and_without_a_compiler(monkeypatch, caplog):
     image = noise(64, 48)
     expected = image.resize((100, 70), BICUBIC)
-    with mock.patch.multiple(scaling, MAX_COPIED_PIXELS=3000, rescale=None):
+    with mock.patch.object(scaling, "LARGE_PIXELS", 3000), mock.patch.object(resample, "_call", None):
         assert np.array_equal(scaling.scale(image, (100, 70), BICUBIC), expected)
     monkeypatch.setenv("CC", "false")
-    monkeypatch.setattr(resample, "_library", resample._library.__wrapped__)
+    monkeypatch.setattr(resample, "library", resample.library.__wrapped__)
     assert np.array_equal(scaling.scale(image, (100, 70), BICUBIC), expected)
     assert "C compiler" in caplog.text

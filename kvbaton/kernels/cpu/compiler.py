@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def compile_library(name: str, *flags: str, warning: str) -> ctypes.CDLL | None:
-    """If that fails, it logs the warning. Calls into the library release the GIL."""
+    """Calls into the result release the GIL. With no compiler that works, it logs `warning` instead."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     source = Path(__file__).with_name(name)
     try:

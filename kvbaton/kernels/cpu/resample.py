@@ -28,32 +28,34 @@ class Filter(NamedTuple):
     """int32 [outputs, taps], with `FRACTION_BITS`."""
 
 
-def is_available() -> bool:
-    return _library() is not None
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The first call compiles it."""
+    return compile_library("resample.c", warning="images are scaled more slowly, for want of a C compiler")
 
 
-def change_width(pixels: np.ndarray, by: Filter) -> np.ndarray:
+def change_width(pixels: np.ndarray, sums: Filter) -> np.ndarray:
     """`pixels` are contiguous uint8 [height, width, 3]."""
     height, width, _ = pixels.shape
-    new_width, taps = by.weights.shape
+    new_width, taps = sums.weights.shape
     out = np.empty((height, new_width, 3), np.uint8)
 
     def strip(rows: slice) -> None:
         columns = np.zeros((width + new_width, LANES), np.uint8)
-        arrays = (out[rows], pixels[rows], by.starts, by.weights, columns)
+        arrays = (out[rows], pixels[rows], sums.starts, sums.weights, columns)
         _call("change_width", arrays, (taps, len(out[rows]), width, new_width))
 
     _in_strips(strip, height, num_pixels=height * max(width, new_width))
     return out
 
 
-def change_height(pixels: np.ndarray, by: Filter) -> np.ndarray:
+def change_height(pixels: np.ndarray, sums: Filter) -> np.ndarray:
     height, width, _ = pixels.shape
-    new_height, taps = by.weights.shape
+    new_height, taps = sums.weights.shape
     out = np.empty((new_height, width, 3), np.uint8)
 
     def strip(rows: slice) -> None:
-        arrays = (out[rows], pixels, by.starts[rows], by.weights[rows])
+        arrays = (out[rows], pixels, sums.starts[rows], sums.weights[rows])
         _call("change_height", arrays, (taps, len(out[rows]), width))
 
     _in_strips(strip, new_height, num_pixels=width * max(height, new_height))
@@ -70,9 +72,4 @@ def _in_strips(strip: Callable[[slice], None], height: int, num_pixels: int) -> 
 
 def _call(name: str, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
     assert all(each.flags.c_contiguous for each in arrays)
-    getattr(_library(), name)(*(each.ctypes for each in arrays), *map(ctypes.c_int64, sizes))
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    return compile_library("resample.c", warning="images are scaled more slowly, for want of a C compiler")
+    getattr(library(), name)(*(each.ctypes for each in arrays), *map(ctypes.c_int64, sizes))
