@@ -1,6 +1,7 @@
 """Scales an RGB image to the bytes that Pillow gives, but sooner. The fast libraries all round otherwise."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
@@ -11,8 +12,7 @@ from kvbaton.kernels.cpu.resample import Filter
 
 LARGE_PIXELS = 16_000_000
 """Pillow scales a larger image itself, since a copy of it would take too much memory."""
-COPIED_PIXELS = 1 << 18
-"""At a time, because Pillow holds two copies of what it hands over."""
+STRIP_PIXELS = 1 << 18
 Size = tuple[int, int]
 
 
@@ -38,6 +38,13 @@ def rescale(pixels: np.ndarray, size: Size, resampling: Resampling) -> np.ndarra
     return pixels
 
 
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its first row. For work that makes copies, which would be large for a whole image."""
+    rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
 def _suits_kernel(size: Size, new_size: Size) -> bool:
     """Not where some release of Pillow changes the height before the width, which rounds differently."""
     (width, height), (new_width, new_height) = size, new_size
@@ -49,10 +56,8 @@ def _suits_kernel(size: Size, new_size: Size) -> bool:
 
 def _to_pixels(image: Image.Image) -> np.ndarray:
     pixels = np.empty((image.height, image.width, 3), np.uint8)
-    rows = max(1, COPIED_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        pixels[top : top + rows] = np.asarray(strip)
+    for top, strip in strips(image):  # Pillow holds two copies of what it hands over.
+        pixels[top : top + strip.height] = np.asarray(strip)
     return pixels
 
 

@@ -10,6 +10,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from kvbaton.core.errors import RequestError
+from kvbaton.models.scaling import strips
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 64_000_000
@@ -17,7 +18,6 @@ MAX_WEBP_PIXELS = 40_000_000
 """Decoding one takes three copies, of four bytes a pixel."""
 MAX_JPEG_BYTES = 490 << 20
 """For a progressive file's coefficients, which are all held while its pixels are written, and the pixels."""
-STRIP_PIXELS = 1 << 18
 MAX_SIDE = 65_535
 """As in JPEG. Scaling takes about 50 bytes for each pixel of a side, so a thin line could take gigabytes."""
 _TURNS = {
@@ -72,9 +72,7 @@ def count_pixels(data: bytes) -> int:
 def _flattened(image: Image.Image) -> Image.Image:
     """In strips, because each conversion makes a copy."""
     flat = Image.new("RGB", image.size)
-    rows = max(1, STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+    for top, strip in strips(image):
         if strip.mode.startswith("I"):  # 16-bit grey, which a conversion would clip and not scale.
             strip = Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
         if strip.has_transparency_data:
