@@ -59,10 +59,8 @@ def load_experts(config: ModelConfig, weights: Weights, prefix: str, names: Expe
     rows = weights.take(f"{router}.weight", moe.num_experts, hidden)
     shared = separate(f"{prefix}.{names.shared}")
     matrices = (*shared.gate_up, shared.down, *stored[0].gate_up, stored[0].down)
-    has_shared = len(set(map(weights.is_quantized, matrices))) == 1
-    has_shared &= (
-        moe.shared_size == moe.expert_size and len(held) == moe.num_experts and weights.shard.dp == 1
-    )
+    is_like = moe.shared_size == moe.expert_size and len(set(map(weights.is_quantized, matrices))) == 1
+    has_shared = is_like and len(held) == moe.num_experts and weights.shard.dp == 1
     if has_shared:  # As one more expert, it needs no kernels of its own.
         stored.append(shared)
     if has_shared and names.shared_gate:
