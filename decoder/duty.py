@@ -264,7 +264,7 @@ class Decoder:
             if isinstance(masks, RequestError):
                 outputs[request.connection].append(self._give_up(request, masks))
                 continue
-            sequence = request.sequences[sample - request.first_sample]
+            sequence = request.sequences[sample]
             if not ((stream := self._streams.get(sequence)) and stream.held):
                 continue
             token, drafts = stream.held
@@ -329,7 +329,8 @@ class Decoder:
             token.is_stop_token = True
         elif request.grammar and self._grammars:
             stream.held = (token, sequence.drafts)
-            self._grammars.advance(request.grammar, sequence.index, token_ids, sequence.drafts)
+            sample = sequence.index - request.first_sample
+            self._grammars.advance(request.grammar, sample, token_ids, sequence.drafts)
             return
         self._release(sequence, request, token, outputs)
 

@@ -89,7 +89,7 @@ class NodeRuntime:
         registry.register(StateCollector(schedulers, engine.stages.idle_clock))
         self.admission = checkpoint.admission(sizes.max_model_len)
         max_grammars = sizes.max_num_seqs * len(schedulers) + QUEUED_GRAMMARS
-        self.grammars = Grammars(checkpoint, max_grammars, wake=self._wake)
+        self.grammars = Grammars(checkpoint, max_grammars, sizes.max_drafts, wake=self._wake)
         loras = LoraCache(config, checkpoint.config, engine.dtype, engine.device)
         self._inputs = InputProcessor(config, checkpoint.vision, loras, lambda: engine.identity)
         self._images = ImageProcessor(checkpoint.vision, metrics.image_cut) if checkpoint.vision else None
@@ -215,7 +215,7 @@ class NodeRuntime:
         inputs, lora = self._inputs.prepare(request.prompt + request.output, request.extras)
         constraint = OutputConstraint.of(sampling, self.admission, request.prompt)
         if sampling.constraint and not request.prefetches:
-            request.grammar = self.grammars.compile(sampling.constraint, request.output)
+            request.grammar = self.grammars.compile(sampling.constraint, request.output, sampling.n)
         masks = request.grammar.first_masks if request.grammar else None
         request.connection.requests[request.number] = request
 

@@ -3,29 +3,32 @@ no grammar can take the node's memory, or hold up a step for long."""
 
 import contextlib
 import itertools
+import os
 import selectors
 import socket
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from os import environ
 from typing import Any, NamedTuple
 
 import grpc
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
 from kvbaton.core.errors import RequestError
 from kvbaton.core.process import python_path
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text import grammar_server
-from kvbaton.text.grammar_server import Advance, Answer, Ended, Job, frame, take_frames
+from kvbaton.text.grammar_mailbox import NOTICE, Mailbox, MailboxShape
+from kvbaton.text.grammar_server import Answer, Descriptors, Ended, Job, frame, take_frames
 from kvbaton.text.output_grammar import JSON_STYLE
 
 MASK_SECONDS = 0.01
@@ -33,7 +36,8 @@ MASK_SECONDS = 0.01
 STRAGGLERS = 1 / 16
 """Once the device would be idle, a step waits no longer for this share of its grammars."""
 CPU_SECONDS = 10.0
-RECEIVE_BYTES = 1 << 20
+RECEIVE_BYTES = 1 << 16
+"""A whole number of notices."""
 _ANSWERS = msgspec.msgpack.Decoder(Answer)
 
 
@@ -49,9 +53,13 @@ class Grammar:
     """Why it failed, if it did after its first masks."""
     server: "_ServerProcess | None" = None
     channel: socket.socket | None = None
+    mailbox: Mailbox | None = None
+    masks: np.ndarray | None = None
+    """Those in the mailbox, by sample."""
     unread: bytearray = field(default_factory=bytearray)
     asked_at: dict[int, float] = field(default_factory=dict)
     """By sample, while it waits for masks."""
+    hears_bell: bool = False
     is_slow: bool = False
     is_closed: bool = False
 
@@ -60,23 +68,32 @@ class Masks(NamedTuple):
     grammar: Grammar
     sample: int
     masks: list[np.ndarray] | RequestError
-    """As `Matcher.masks`; none if the output is complete. An error is for every sample."""
+    """As `Matcher.masks`; none if the output is complete. They are overwritten after the sample's next
+    `advance`. An error is for every sample."""
 
 
 class Grammars:
     """`compile` and `warm_up` are for any thread. The node's thread does the rest, and reads the workers'
-    sockets itself: a second thread would take the GIL from it after every message."""
+    answers itself: a second thread would take the GIL from it after every message."""
 
-    def __init__(self, checkpoint: Checkpoint, max_workers: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, max_workers: int, max_drafts: int, wake: Callable[[], None]
+    ) -> None:
         """`wake` is called, on another thread, when `has_workers` may have become true."""
         self._checkpoint = checkpoint
         self._max_workers = max_workers
+        self._max_drafts = max_drafts
         self._wake = wake
         self._numbers = itertools.count()
         self._starter = ThreadPoolExecutor(1, "grammar-start")
         self._server: _ServerProcess | None = None
         self._selector = selectors.DefaultSelector()
-        self._received = memoryview(bytearray(RECEIVE_BYTES))
+        self._bell = os.eventfd(0)
+        self._must_ring = False
+        self._notices, self._notices_inlet = os.pipe()
+        self._selector.register(self._notices, selectors.EVENT_READ, self._read_notices)
+        for descriptor in (self._bell, self._notices, self._notices_inlet):
+            weakref.finalize(self, os.close, descriptor)  # The starter may still need them after `stop`.
         self._awaited: set[Grammar] = set()
         self._patience = MASK_SECONDS
         self._answers: list[Masks] = []
@@ -94,24 +111,41 @@ class Grammars:
         """Starts the server, which takes seconds for a large vocabulary, before a request needs it."""
         self._starter.submit(self._running_server)
 
-    def compile(self, constraint: Constraint, output: list[int]) -> Grammar:
+    def compile(self, constraint: Constraint, output: list[int], num_samples: int) -> Grammar:
         """The grammar will have seen `output`. Whatever comes of it, `close` it."""
         grammar = Grammar(next(self._numbers), constraint.kind)
-        self._starter.submit(self._start, grammar, Job(constraint.kind, constraint.text, output, CPU_SECONDS))
+        num_words = -(-self._checkpoint.config.vocab_size // 32)
+        job = Job(
+            number=grammar.number,
+            shape=MailboxShape(num_samples, max_masks=1 + self._max_drafts, num_words=num_words),
+            kind=constraint.kind,
+            text=constraint.text,
+            output=output,
+            cpu_seconds=CPU_SECONDS,
+        )
+        self._starter.submit(self._start, grammar, job)
         return grammar
 
     def advance(self, grammar: Grammar, sample: int, tokens: list[int], drafts: list[int]) -> None:
-        """Asks for the masks after these tokens. A sample may have one such question open."""
+        """Asks for the masks after these tokens. A sample may have one such question open.
+        Samples count from 0. The workers begin at the next `take`."""
         grammar.asked_at[sample] = time.monotonic()
         if not grammar.is_slow:
             self._awaited.add(grammar)
-        assert grammar.channel
-        with contextlib.suppress(OSError):  # The server says why the worker has ended.
-            grammar.channel.sendall(frame(Advance(sample, tokens, drafts)))
+        assert grammar.channel and grammar.mailbox
+        grammar.mailbox.ask(sample, tokens, drafts)
+        self._must_ring = True
+        if not grammar.hears_bell:
+            grammar.hears_bell = True
+            with contextlib.suppress(OSError):  # The server says why the worker has ended.
+                grammar.channel.send(b"!")
 
     def take(self, spare_seconds: float | None) -> list[Masks]:
         """With None it does not wait. `spare_seconds`: for how long the device has other work."""
         wait, began_at = spare_seconds is not None, time.monotonic()
+        if self._must_ring:
+            self._must_ring = False
+            os.eventfd_write(self._bell, 1)
         num_stragglers = int(STRAGGLERS * len(self._awaited))
         if spare_seconds is not None:
             self._patience = max(MASK_SECONDS, spare_seconds)
@@ -137,6 +171,7 @@ class Grammars:
                 with contextlib.suppress(KeyError):
                     self._selector.unregister(grammar.channel)
                 grammar.channel.close()
+                grammar.mailbox = grammar.masks = None
             self._changed.notify_all()
         grammar.first_masks.cancel()
 
@@ -168,13 +203,17 @@ class Grammars:
             grammar.server = self._running_server()
             with self._changed:
                 self._workers[grammar.number] = grammar
-            channel = grammar.server.fork(grammar.number, frame(job))
+            with open(os.memfd_create("masks"), "rb", buffering=0) as file:
+                mailbox = Mailbox(file.fileno(), job.shape)
+                channel = grammar.server.fork(job, file.fileno(), self._bell, self._notices_inlet)
         except (RequestError, OSError) as error:
             with contextlib.suppress(InvalidStateError):
                 grammar.first_masks.set_exception(error if isinstance(error, RequestError) else _lost())
         with self._changed:
             if channel and not grammar.is_closed:
                 grammar.channel = channel
+                grammar.mailbox = mailbox
+                grammar.masks = np.frombuffer(mailbox.masks, np.int32).reshape(astuple(job.shape))
                 self._selector.register(channel, selectors.EVENT_READ, partial(self._read, grammar))
             else:
                 self._workers.pop(grammar.number, None)
@@ -184,17 +223,21 @@ class Grammars:
 
     def _read(self, grammar: Grammar) -> None:
         assert grammar.channel
-        size = 0
+        data = b""
         with contextlib.suppress(ConnectionError):
-            size = grammar.channel.recv_into(self._received)
-        if not size:
+            data = grammar.channel.recv(RECEIVE_BYTES)
+        if not data:
             self._selector.unregister(grammar.channel)
-        grammar.unread += self._received[:size]
+        grammar.unread += data
         for answer in map(_ANSWERS.decode, take_frames(grammar.unread)):
             masks = [np.frombuffer(mask, np.int32) for mask in answer.masks]
-            self._deliver(
-                grammar, answer.sample, masks if answer.error is None else RequestError(answer.error)
-            )
+            self._deliver(grammar, 0, masks if answer.error is None else RequestError(answer.error))
+
+    def _read_notices(self) -> None:
+        for number, sample, num_masks in NOTICE.iter_unpack(os.read(self._notices, RECEIVE_BYTES)):
+            if grammar := self._workers.get(number):
+                assert grammar.masks is not None
+                self._deliver(grammar, sample, [grammar.masks[sample, index] for index in range(num_masks)])
 
     def _read_server(self, server: "_ServerProcess") -> None:
         message = b""
@@ -239,7 +282,7 @@ class _ServerProcess:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", grammar_server.__name__, str(theirs.fileno())],
-                env={**environ, "PYTHONPATH": python_path()},
+                env={**os.environ, "PYTHONPATH": python_path()},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -248,12 +291,13 @@ class _ServerProcess:
         with contextlib.suppress(BrokenPipeError), self.process.stdin as stdin:
             stdin.write(msgspec.msgpack.encode(settings))
 
-    def fork(self, number: int, job: bytes) -> socket.socket:
+    def fork(self, job: Job, mailbox: int, bell: int, notices: int) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(self.control, [b"%d" % number], [theirs.fileno()])
+            descriptors = Descriptors(theirs.fileno(), mailbox, bell, notices)
+            socket.send_fds(self.control, [b"%d" % job.number], descriptors)
         with contextlib.suppress(ConnectionError):  # The server says why the worker has ended.
-            ours.sendall(job)
+            ours.sendall(frame(job))
         return ours
 
     def close(self) -> None:

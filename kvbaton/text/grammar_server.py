@@ -1,8 +1,9 @@
 """Gives each request's grammar a process of its own, which can be killed if it runs away.
 
 The server builds llguidance's tokenizer once, and forks a worker for each socket that the node hands it. The
-node and the worker then talk directly. The server kills a worker that takes too much memory, or whose socket
-the node has closed, and tells the node why a worker has ended. It imports little, so that forks are cheap.
+node and the worker then talk directly: the socket carries the job, its first masks and any error, and a
+`Mailbox` all later masks. The server kills a worker that takes too much memory, or whose socket the node has
+closed, and tells the node why a worker has ended. It imports little, so that forks are cheap.
 """
 
 import contextlib
@@ -20,11 +21,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from itertools import pairwise
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from kvbaton.core.process import become_helper, die_with_parent, memory_of
+from kvbaton.text.grammar_mailbox import NOTICE, Advance, Mailbox, MailboxShape
 from kvbaton.text.matcher import Compiler, GrammarError, Matcher
 
 WALL_SECONDS = 60
@@ -45,9 +48,21 @@ _CAUSES = {
 }
 
 
+class Descriptors(NamedTuple):
+    """What the node hands the server for a worker."""
+
+    channel: int
+    mailbox: int
+    bell: int
+    """An eventfd that nobody reads. It and the pipe of `notices` are the same for all workers."""
+    notices: int
+
+
 class Job(msgspec.Struct):
     """The first message to a worker. Its answer holds for every sample."""
 
+    number: int
+    shape: MailboxShape
     kind: str
     text: str
     output: list[int]
@@ -56,16 +71,8 @@ class Job(msgspec.Struct):
     """For the compilation, and again for each token's masks."""
 
 
-class Advance(msgspec.Struct, array_like=True):
-    sample: int
-    tokens: list[int]
-    drafts: list[int]
-
-
 class Answer(msgspec.Struct, array_like=True):
-    sample: int = 0
     masks: list[bytes] = []
-    """As `Matcher.masks`. There are none once the output is complete."""
     error: str | None = None
 
 
@@ -104,16 +111,19 @@ class _Server:
                     self._poll.unregister(descriptor)
                     os.kill(self._workers[descriptor].pid, signal.SIGKILL)
                     continue
-                message, channels, _, _ = socket.recv_fds(self._control, 64, 1)
+                message, received, _, _ = socket.recv_fds(self._control, 64, len(Descriptors._fields))
                 if not message:
                     return
-                self._fork(int(message), socket.socket(fileno=channels[0]))
+                self._fork(int(message), Descriptors(*received))
+                for each in received[1:]:
+                    os.close(each)
             if time.monotonic() >= watch_at:
                 watch_at = time.monotonic() + WATCH_SECONDS
                 self._reap()
                 self._limit_memory()
 
-    def _fork(self, number: int, channel: socket.socket) -> None:
+    def _fork(self, number: int, descriptors: Descriptors) -> None:
+        channel = socket.socket(fileno=descriptors.channel)
         try:
             pid = os.fork()
         except OSError:
@@ -121,18 +131,19 @@ class _Server:
                 self._control.send(msgspec.msgpack.encode(Ended(number, None)))
             return
         if not pid:
-            self._become_worker(channel)
+            self._become_worker(descriptors)
         self._workers[channel.fileno()] = _Worker(number, pid, channel)
         self._poll.register(channel, select.POLLRDHUP)
 
-    def _become_worker(self, channel: socket.socket) -> NoReturn:
+    def _become_worker(self, descriptors: Descriptors) -> NoReturn:
         try:
             die_with_parent()
-            os.dup2(channel.fileno(), 0)
-            os.closerange(3, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            for kept, next_kept in pairwise([2, *sorted(descriptors), limit]):
+                os.closerange(kept + 1, next_kept)
             os.nice(NICENESS)
             threading.stack_size(STACK_BYTES)
-            thread = threading.Thread(target=_work, args=(socket.socket(fileno=0), self._compiler))
+            thread = threading.Thread(target=_work, args=(descriptors, self._compiler))
             thread.start()
             thread.join()
         finally:
@@ -168,11 +179,11 @@ class _Server:
             total -= gain
 
 
-def _work(node: socket.socket, compiler: Compiler | GrammarError) -> None:
+def _work(descriptors: Descriptors, compiler: Compiler | GrammarError) -> None:
     """Neither timer's signal has a handler, so each ends the process wherever it is."""
-    advances, messages = msgspec.msgpack.Decoder(Advance), _receive(node)
+    node = socket.socket(fileno=descriptors.channel)
     with contextlib.suppress(OSError):
-        job = msgspec.msgpack.decode(next(messages), type=Job)
+        job = msgspec.msgpack.decode(_receive(node), type=Job)
         allow_time = partial(signal.setitimer, signal.ITIMER_PROF, job.cpu_seconds)
         try:
             if isinstance(compiler, GrammarError):
@@ -186,28 +197,41 @@ def _work(node: socket.socket, compiler: Compiler | GrammarError) -> None:
                 first.advance(token)
             node.sendall(frame(Answer(masks=first.masks())))
             matchers = defaultdict[int, Matcher](first.copy)
-            for advance in map(advances.decode, messages):
+            mailbox = Mailbox(descriptors.mailbox, job.shape)
+            node.recv(1)  # Until its request runs, other requests' steps must not wake it.
+            for advance in _listen(mailbox, descriptors.bell):
                 allow_time()
                 matcher = matchers[advance.sample]
                 is_complete = any(map(matcher.advance, advance.tokens))
-                node.sendall(
-                    frame(Answer(advance.sample, [] if is_complete else matcher.masks(advance.drafts)))
-                )
+                masks = [] if is_complete else matcher.masks(advance.drafts)
+                mailbox.answer(advance.sample, masks)
+                os.write(descriptors.notices, NOTICE.pack(job.number, advance.sample, len(masks)))
         except GrammarError as error:
             node.sendall(frame(Answer(error=str(error))))
-            for _ in messages:  # Until the node has read that, and closes.
+            while node.recv(1):  # Until the node has read that, and closes.
                 pass
 
 
-def _receive(node: socket.socket) -> Iterator[bytearray]:
+def _listen(mailbox: Mailbox, bell: int) -> Iterator[Advance]:
+    """Each write to the bell is an edge, which is kept for a worker that is busy just then."""
+    rings = select.epoll()
+    rings.register(bell, select.EPOLLIN | select.EPOLLET)
+    while True:
+        yield from mailbox.questions()
+        signal.setitimer(signal.ITIMER_PROF, 0)  # A preempted request is woken by every step of the others.
+        rings.poll(maxevents=1)
+
+
+def _receive(node: socket.socket) -> bytearray:
     unread = bytearray()
     while data := node.recv(1 << 14):
         unread += data
-        yield from take_frames(unread)
+        if message := next(take_frames(unread), None):
+            return message
     raise ConnectionError
 
 
-def frame(message: Job | Advance | Answer) -> bytes:
+def frame(message: Job | Answer) -> bytes:
     data = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(data)) + data
 
