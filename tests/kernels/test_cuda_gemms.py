@@ -207,6 +207,7 @@ def test_a_large_fp8_projection_with_a_bias_and_into_a_buffer(dtype, cublas, mon
         (SOFTMAX, range(20), 320, 96, False),
         (GROUPED, range(16, 48), 384, 256, True),
         (GROUPED, range(16, 48), 512, 384, True),
+        (SOFTMAX, range(20), 1024, 128, True),
     ],
 )
 def test_experts_at_every_tile_size_beside_a_token_of_nan(config, held, hidden, size, fp8):
@@ -306,6 +307,30 @@ def test_the_experts_of_other_families(num_experts, top_k, hidden, size, kind):
         x[0] = 0
         assert worst_error(moe(x.to(DEVICE, DTYPE), experts), reference.moe(x, plain)) < 0.01
         assert experts.load.cpu().equal(plain.load)
+
+
+@pytest.mark.parametrize("num_programs", [1, 7, 1000])
+def test_fused_experts_need_no_number_of_programs_to_run_together(num_programs, monkeypatch):
+    """A thousand cannot all be on the GPU at once. Each run leaves the tickets as the next one needs them."""
+    from kvbaton.kernels.cuda import moe
+
+    if not moe.hopper_sms(DEVICE):
+        pytest.skip("needs Hopper")
+    torch.manual_seed(0)
+    count = SOFTMAX.num_experts
+    gate_up, down = random_matrix(count + 1, 512, 768, fp8=True), random_matrix(count + 1, 768, 256, fp8=True)
+    router, load = torch.randint(-64, 65, (count, 768)) / 1024, torch.zeros(count, dtype=torch.int64)
+    plain = Experts(SOFTMAX, router, None, 0, gate_up[1], down[1], load, activation=GELU, has_shared=True)
+    experts = replace(
+        plain, router=router.to(DEVICE, DTYPE), gate_up=gate_up[0], down=down[0], load=load.to(DEVICE)
+    )
+    x = torch.randint(-128, 129, (150, 768)) / 64
+    usual = moe.moe(x.to(DEVICE, DTYPE), experts)
+    assert worst_error(usual, reference.moe(x, plain)) < 0.09
+    monkeypatch.setattr(moe, "hopper_sms", lambda device: num_programs)
+    for _ in range(3):
+        assert not moe.moe(torch.zeros_like(usual), experts).any()
+        assert moe.moe(x.to(DEVICE, DTYPE), experts).equal(usual)
 
 
 def test_tokens_of_zeros_reach_no_expert():

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvbaton.kernels.cuda import fp8_hopper, packed_gemm, packed_plan, pdl, quantize
+from kvbaton.kernels.cuda import fp8_experts, fp8_hopper, packed_gemm, packed_plan, pdl, quantize
 from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.cuda.counters import counters
 from kvbaton.kernels.cuda.gemm import Tile, find_pairs, gemm_tile
@@ -28,8 +28,8 @@ FP8_TILES = {
     1 << 31: Tile(128, 128, 128, 8, 4),
 }
 """By the most pairs that an expert gets on average."""
-MIN_HOPPER_LOAD = 48
-"""From this many pairs an expert, FP8 is faster in `fp8_hopper.py`."""
+MAX_FUSED_LOAD = 160
+"""On Hopper, FP8 is fastest in `fp8_experts.py` up to this many pairs an expert, then in `fp8_hopper.py`."""
 SUM_WIDTH = tl.constexpr(512)
 
 
@@ -105,24 +105,27 @@ def _sum(
     TOP_K: tl.constexpr,
     NUM_HELD: tl.constexpr,
     NUM_LOADS: tl.constexpr,
+    HOLDS_ALL: tl.constexpr,
 ) -> None:
-    """A stretch of one token. Nothing was written for pairs of other ranks, so those must not be read."""
+    """A stretch of one token. Nothing was written for a pair that weighs nothing. Where those are few, they
+    are read all the same, so that no load waits for another."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * SUM_WIDTH + tl.arange(0, SUM_WIDTH)
     choice = tl.arange(0, triton.next_power_of_2(TOP_K))
     pair = token * TOP_K + choice
+    expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
+    is_first = tl.program_id(0) + tl.program_id(1) == 0
     pdl.wait_for_inputs()
+    count = tl.load(counts + expert, is_first & (expert < NUM_HELD))
     weight = tl.load(weights + pair, choice < TOP_K, 0.0)[:, None]
-    written = (weight != 0) & (column[None, :] < HIDDEN)
-    terms = tl.load(y + pair[:, None] * HIDDEN + column[None, :], written, 0.0)
-    total = tl.sum(terms.to(tl.float32) * weight, 0)
+    wanted = choice[:, None] < TOP_K if HOLDS_ALL else weight != 0
+    terms = tl.load(y + pair[:, None] * HIDDEN + column[None, :], wanted & (column[None, :] < HIDDEN), 0.0)
+    total = tl.sum(tl.where(weight != 0, terms.to(tl.float32) * weight, 0.0), 0)
     if base is not None:
         total += tl.load(base + token * HIDDEN + column, column < HIDDEN)
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
-    if tl.program_id(0) + tl.program_id(1) == 0:
-        expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
-        count = tl.load(counts + expert, expert < NUM_HELD).to(tl.int64)
-        tl.atomic_add(load + expert, count, expert < NUM_LOADS, sem="relaxed")
+    if is_first:
+        tl.atomic_add(load + expert, count.to(tl.int64), expert < NUM_LOADS, sem="relaxed")
         tl.debug_barrier()
         tl.store(counts + expert, 0, expert < NUM_HELD)
 
@@ -144,8 +147,11 @@ def moe(
     load = len(x) * experts.config.top_k / experts.config.num_experts
     num_sms = hopper_sms(device)
     suits_hopper = fp8_hopper.takes(experts.gate_up) and fp8_hopper.takes(experts.down)
-    is_plain = experts.activation == SILU and experts.gate_up_bias is None
-    if num_sms and suits_hopper and is_plain and load >= MIN_HOPPER_LOAD:
+    suits_hopper = suits_hopper and num_sms > 0 and experts.gate_up_bias is None
+    # With few pairs of narrow experts, a handful of SMs would each read long rows by themselves.
+    if suits_hopper and load <= MAX_FUSED_LOAD and len(x) * top_k * size >= 2 * hidden:
+        y = fp8_experts.run(_quantized(x), experts, routes, load, num_sms)
+    elif suits_hopper and load > MAX_FUSED_LOAD and experts.activation == SILU:
         inner = quantize.empty(len(x) * top_k, size, x.dtype, device, for_experts=True)
         y = torch.empty(len(inner), hidden, dtype=x.dtype, device=device)
         fp8_hopper.gemm(_quantized(x), experts.gate_up, inner, num_sms, routes)
@@ -156,7 +162,8 @@ def moe(
     out = y.new_empty(len(x), hidden)
     grid = (len(x), triton.cdiv(hidden, SUM_WIDTH.value))
     tensors = (y, routes.weights, base, routes.counts, experts.load, out)
-    _sum[grid](*tensors, hidden, top_k, num_held, len(experts.load), num_warps=2, launch_pdl=pdl.supported())
+    shape = (hidden, top_k, num_held, len(experts.load), num_held >= experts.config.num_experts)
+    _sum[grid](*tensors, *shape, num_warps=2, launch_pdl=pdl.supported())
     return out
 
 
