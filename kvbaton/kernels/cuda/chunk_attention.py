@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kv_messenger import Layout
 from kvbaton.kernels.cuda import gates
+from kvbaton.kernels.cuda.sms import hopper_sms
 from kvbaton.kernels.kv_interface import Span, num_tokens
 from kvbaton.kernels.shapes import AttentionShape
 
@@ -148,7 +149,7 @@ class ReplayedMlaChunks(_Mla):
 
 
 def _backend(workspace: Tensor) -> str:
-    return "fa3" if torch.cuda.get_device_capability(workspace.device)[0] == 9 else "fa2"
+    return "fa3" if hopper_sms(workspace.device) else "fa2"
 
 
 def _tables(spans: list[Span], lengths: list[int]) -> list[Tensor]:

@@ -28,8 +28,8 @@ FP8_STAGES = 7
 WARPS = 2
 WIDE_TILE, WIDE_WARPS = 8192, 4
 """For heads beyond 128: the numbers in a tile of keys."""
-CROWD = 1024
-"""With this many latent heads to merge, each has few splits, and small programs are faster."""
+CROWD, CROWD_HEADS = 1024, 8
+"""With this many latent heads to merge, each has few splits or none, and a program takes several heads."""
 PACK_LANES = 32
 """The most queries in a pack, counting each head of a group."""
 SPLIT_WIDTH = tl.constexpr(6)
@@ -276,9 +276,10 @@ def _merge(
     DIM: tl.constexpr,
     OURS: tl.constexpr,
     AT_ONCE: tl.constexpr,
+    OWN_HEADS: tl.constexpr,
 ) -> None:
-    """One token and query head, unless its result is in `out` already."""
-    head, token = tl.program_id(0), tl.program_id(1)
+    """Some query heads of one token, unless its result is in `out` already."""
+    head, token = tl.program_id(0) * OWN_HEADS + tl.arange(0, OWN_HEADS), tl.program_id(1)
     dim = tl.arange(0, DIM)
     first, last = tl.load(bounds + token), tl.load(bounds + token + 1)
     busy = last - first >= 2
@@ -286,30 +287,33 @@ def _merge(
     if OURS and (busy | (token == 0)):
         pdl.wait_for_inputs()
     if busy:
-        peak = -float("inf")
-        total = 0.0
-        mixed = tl.zeros([DIM], tl.float32)
+        peak = tl.full([OWN_HEADS], -float("inf"), tl.float32)
+        total = tl.zeros([OWN_HEADS], tl.float32)
+        mixed = tl.zeros([OWN_HEADS, DIM], tl.float32)
         for start in range(first, last, AT_ONCE):
-            split = start + tl.arange(0, AT_ONCE)
-            own_lse = tl.load(lse + split * HEADS + head, split < last, -float("inf"))
-            at = (split[:, None] * HEADS + head) * DIM + dim[None, :]
-            values = tl.load(partial + at, split[:, None] < last, 0.0)
-            higher = tl.maximum(peak, tl.max(own_lse))
-            decay, p = tl.exp2(peak - higher), tl.exp2(own_lse - higher)
-            total = total * decay + tl.sum(p)
-            mixed = mixed * decay + tl.sum(values * p[:, None], 0)
+            split = start + tl.arange(0, AT_ONCE)[None, :]
+            result = split * HEADS + head[:, None]
+            own_lse = tl.load(lse + result, split < last, -float("inf"))
+            at = result[:, :, None] * DIM + dim[None, None, :]
+            values = tl.load(partial + at, split[:, :, None] < last, 0.0)
+            higher = tl.maximum(peak, tl.max(own_lse, 1))
+            decay, p = tl.exp2(peak - higher), tl.exp2(own_lse - higher[:, None])
+            total = total * decay + tl.sum(p, 1)
+            mixed = mixed * decay[:, None] + tl.sum(values * p[:, :, None], 1)
             peak = higher
-        tl.store(out + (token * HEADS + head) * DIM + dim, mixed / total)
+        tl.store(out + (token * HEADS + head[:, None]) * DIM + dim[None, :], mixed / total[:, None])
 
 
 def merge(partial: Tensor, lse: Tensor, bounds: Tensor, num_tokens: int, out: Tensor, *, ours: bool) -> None:
     """`partial` is [split, head, dim], and `lse` has the base-2 logarithm of each one's softmax sum.
     Lone splits are in `out` already. If they are `ours`, their kernel lets this one start early."""
     _, num_heads, dim = partial.shape
-    is_crowded = not ours and num_tokens * num_heads >= CROWD
-    at_once, num_warps = (2, 1) if is_crowded else (16, triton.cdiv(dim, 128))
+    at_once, own_heads, num_warps = 16, 1, triton.cdiv(dim, 128)
+    if not ours and num_tokens * num_heads >= CROWD:
+        at_once, own_heads, num_warps = 2, math.gcd(num_heads, CROWD_HEADS), 4
     options = {"num_warps": num_warps, "launch_pdl": ours and pdl.supported()}
-    _merge[num_heads, num_tokens](partial, lse, bounds, out, num_heads, dim, ours, at_once, **options)
+    shape = (num_heads, dim, ours, at_once, own_heads)
+    _merge[num_heads // own_heads, num_tokens](partial, lse, bounds, out, *shape, **options)
 
 
 class GqaDecode:
