@@ -15,6 +15,13 @@ CHUNK_LENGTHS = (
 )
 """A graph with prefill chunks has one of these numbers of tokens. A step under a target is rounded down to
 one, so they are closest where that would cost the largest share."""
+MAX_GATHERED_TOKENS = 4096
+"""In a graph, each DP rank gathers all ranks' tokens, padding included. This bounds what that costs."""
+
+
+def chunk_lengths(max_tokens: int, dp: int) -> list[int]:
+    """Of the graphs with chunks, for steps of up to `max_tokens`."""
+    return sorted({min(each, max_tokens) for each in CHUNK_LENGTHS if each * dp <= MAX_GATHERED_TOKENS})
 
 
 def round_up(count: int, sizes: Sequence[int]) -> int:

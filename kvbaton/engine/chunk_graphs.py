@@ -2,8 +2,9 @@
 host about 20 ms, which is more than the GPU needs for a short prompt.
 
 The kernels read from tables which tokens are decodes and what each chunk attends to, so a graph serves any
-mix of its length. There are two for each length. The one for peers counts its layers and stops at the last
-layer's KV. The local one counts nothing, and goes on to the decodes' hidden states.
+mix of its length. The target has two for each length. One is for a step with no decodes: it stops at the last
+layer's KV, and counts its layers if a peer waits for them. The other goes on to the decodes' hidden states.
+A draft has only the first kind.
 """
 
 from dataclasses import replace
@@ -12,91 +13,184 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvbaton.core.sizes import CHUNK_LENGTHS, Sizes, round_up
+from fabric_lib import LayerCounter
+from kvbaton.core.sizes import Sizes, chunk_lengths, round_up
 from kvbaton.engine.graphs import Graphs
-from kvbaton.engine.step import Prefill, padding_inputs, padding_span
-from kvbaton.kernels.kv_interface import Rows, Span
+from kvbaton.engine.step import Prefill, Step, padding_inputs, padding_span
+from kvbaton.kernels.kv_interface import Rows, Span, num_tokens
 from kvbaton.models.loaded import LoadedModel
-from kvbaton.models.model import ForwardBatch, Model
+from kvbaton.models.model import ForwardBatch
+from kvbaton.spec_decode.drafters import Drafter
 
 
-def graph_lengths(target: LoadedModel[Any], sizes: Sizes) -> list[int]:
-    lengths = sorted({min(length, sizes.max_num_batched_tokens) for length in CHUNK_LENGTHS})
-    return [each for each in lengths if target.can_replay([padding_span(each, sizes)])]
+def graph_lengths(model: LoadedModel[Any], sizes: Sizes, dp: int) -> list[int]:
+    lengths = chunk_lengths(sizes.max_num_batched_tokens, dp)
+    return [each for each in lengths if model.can_replay([padding_span(each, sizes)])]
 
 
-class ChunkGraphs:
-    def __init__(self, target: LoadedModel[Model], rows: Rows, sizes: Sizes) -> None:
-        self._target = target
+class _PaddedPasses:
+    """A model's passes on inputs at a fixed address, which are padded to one of `lengths`."""
+
+    def __init__(
+        self,
+        model: LoadedModel[Any],
+        rows: Rows,
+        sizes: Sizes,
+        lengths: list[int],
+        counter: LayerCounter | None,
+    ) -> None:
+        self._model = model
         self._rows = rows
         self._sizes = sizes
-        self.lengths = graph_lengths(target, sizes)
-        self._padding = torch.from_numpy(padding_inputs(self.lengths[-1], sizes)).to(target.device)
+        self.lengths = lengths
+        self._counter = counter
+        self._padding = torch.from_numpy(padding_inputs(lengths[-1], sizes)).to(model.device)
         self._inputs = self._padding.clone()
+        self._counts_layers = self._padding.new_zeros(1)
+        """On the device, since DP ranks must replay the same graph whether they count or not."""
         self._graphs = Graphs()
-        self._captured: set[bool] = set()
-        """The values of `for_peer` that have graphs."""
         self._batch: ForwardBatch
-        self._hidden: Tensor | None = None
-        self.num_replays = 0
 
-    def takes(self, num_tokens: int, prefill: Prefill) -> bool:
-        if not prefill.spans or prefill.scored or _is_for_peer(prefill) not in self._captured:
-            return False
-        fits = num_tokens <= self.lengths[-1]
-        return fits and self._target.can_replay(self._padded(num_tokens, prefill.spans))
+    def _can_replay(self, length: int, num_decode_tokens: int, spans: list[Span]) -> bool:
+        return self._model.can_replay(self._padded(length, num_decode_tokens + num_tokens(spans), spans))
 
-    def forward(self, inputs: Tensor, num_decode_tokens: int, prefill: Prefill) -> Tensor | None:
-        """Returns hidden states, of which the first are those of the decodes."""
-        for_peer = _is_for_peer(prefill)
-        length = self._begin(inputs, prefill.spans, for_peer, counts_layers=for_peer)
-        inputs[:num_decode_tokens] = self._inputs[:num_decode_tokens]  # As the device has completed them.
-        self._graphs.run(self._forward, length, for_peer)
-        self.num_replays += 1
-        if prefill.counts_layers and not for_peer:  # A peer's chunk beside decodes: its layers go at the end.
-            for _ in range(self._target.num_kv_layers):
-                self._target.layer_done()
-        return self._hidden
-
-    def capture(self, *, only_for_peers: bool) -> None:
-        """Leaves the layer counter alone, since warming up counts nothing and capturing runs nothing."""
-        for for_peer in (True,) if only_for_peers else (False, True):
-            for length in reversed(self.lengths):
-                spans = [padding_span(length, self._sizes)]
-                self._begin(self._padding[:length], spans, for_peer, counts_layers=False)
-                self._forward(length, for_peer)
-                self._begin(self._padding[:length], spans, for_peer, counts_layers=for_peer)
-                self._graphs.capture(self._forward, length, for_peer, replay=False)
-            self._captured.add(for_peer)
-
-    def _begin(self, inputs: Tensor, spans: list[Span], for_peer: bool, counts_layers: bool) -> int:
-        length = round_up(len(inputs), self.lengths)
+    def _begin(
+        self, length: int, inputs: Tensor, spans: list[Span], has_decodes: bool, **options: Any
+    ) -> ForwardBatch:
         padded = torch.cat([inputs, self._padding[len(inputs) : length]], out=self._inputs[:length])
         # With only the padding row in the table, the graph leaves out decode attention.
-        rows = replace(self._rows, table=self._rows.table[-1:]) if for_peer else self._rows
-        self._batch = self._target.begin(
-            0,
-            padded,
-            rows,
-            self._padded(len(inputs), spans),
-            wants_hidden=not for_peer,
-            num_hidden_tokens=self._sizes.max_decode_tokens,
-            replayed=True,
-            counts_layers=counts_layers,
+        rows = self._rows if has_decodes else replace(self._rows, table=self._rows.table[-1:])
+        all_spans = self._padded(length, len(inputs), spans)
+        batch = self._model.begin(0, padded, rows, all_spans, replayed=True, **options)
+        return batch if has_decodes else replace(batch, layer_done=self._layer_done)
+
+    def _layer_done(self) -> None:
+        if self._counter:
+            self._model.kernels.bump(self._counter, self._counts_layers)
+
+    def _padded(self, length: int, count: int, spans: list[Span]) -> list[Span]:
+        return [*spans, padding_span(length - count, self._sizes)] if count < length else spans
+
+
+class ChunkGraphs(_PaddedPasses):
+    """The target's."""
+
+    def __init__(
+        self,
+        model: LoadedModel[Any],
+        rows: Rows,
+        sizes: Sizes,
+        lengths: list[int],
+        counter: LayerCounter | None,
+        drafter: Drafter,
+        has_dp: bool,
+    ) -> None:
+        super().__init__(model, rows, sizes, lengths, counter)
+        self._drafter = drafter
+        self._places = torch.arange(lengths[-1], device=model.device)
+        self._is_real = self._places < 0 if has_dp else None
+        self._hidden = model.model.head.new_empty(sizes.max_decode_tokens, model.model.config.hidden_size)
+        self._states = self._hidden.new_empty(lengths[-1], drafter.state_size)
+        self.num_replays = 0
+
+    def assign(self, steps: list[Step]) -> None:
+        """Gives the DP ranks' steps a graph, if one serves them all."""
+        parts = [(step.num_decode_tokens, step.prefill) for step in steps if step.prefill]
+        if not parts or any(prefill.scored for _, prefill in parts):
+            return
+        # A rank with only decodes needs room for a span of padding.
+        most = max(first + max(1, num_tokens(prefill.spans)) for first, prefill in parts)
+        length = round_up(most, self.lengths)
+        if not self._graphs.has(self._forward, length, parts[0][1].wants_hidden):
+            return
+        if all(self._can_replay(length, first, prefill.spans) for first, prefill in parts):
+            for _, prefill in parts:
+                prefill.graph_length = length
+
+    def forward(self, inputs: Tensor, num_decode_tokens: int, prefill: Prefill) -> tuple[Tensor, Tensor]:
+        """Returns the decodes' hidden states, and the states that the drafter takes of all tokens."""
+        length, has_decodes = prefill.graph_length, prefill.wants_hidden
+        self._begin_target(length, inputs, prefill.spans, has_decodes)
+        if has_decodes:
+            inputs[:num_decode_tokens] = self._inputs[:num_decode_tokens]  # As the device has completed them.
+        else:
+            self._counts_layers.fill_(prefill.counts_layers)
+        self._graphs.run(self._forward, length, has_decodes)
+        self.num_replays += 1
+        if prefill.counts_layers and has_decodes:  # A peer's chunk beside decodes: its layers go at the end.
+            for _ in range(self._model.num_kv_layers):
+                self._model.layer_done()
+        return self._hidden[:num_decode_tokens], self._states[: len(inputs)]
+
+    def capture(self, *, has_decodes: bool) -> None:
+        for length in reversed(self.lengths):
+            spans = [padding_span(length, self._sizes)]
+            self._begin_target(length, self._padding[:length], spans, has_decodes)
+            self._forward(length, has_decodes)
+            self._graphs.capture(self._forward, length, has_decodes, replay=False)
+
+    def _begin_target(self, length: int, inputs: Tensor, spans: list[Span], has_decodes: bool) -> None:
+        self._batch = self._begin(
+            length,
+            inputs,
+            spans,
+            has_decodes,
+            wants_hidden=has_decodes or self._drafter.needs_hidden,
+            num_hidden_tokens=0 if self._drafter.state_size else self._sizes.max_decode_tokens,
+            taps=self._drafter.reads,
         )
-        return length
+        if self._is_real is not None:
+            torch.lt(self._places, len(inputs), out=self._is_real)
+            self._batch = replace(self._batch, is_real=self._is_real)
 
-    def _forward(self, length: int, for_peer: bool) -> None:
-        """The arguments only name the graph."""
-        if (hidden := self._target.model.forward(self._batch)) is not None:
-            if self._hidden is None:
-                self._hidden = hidden.new_empty(self._sizes.max_decode_tokens, hidden.shape[1])
-            self._hidden[: len(hidden)] = hidden
-
-    def _padded(self, num_tokens: int, spans: list[Span]) -> list[Span]:
-        missing = round_up(num_tokens, self.lengths) - num_tokens
-        return [*spans, padding_span(missing, self._sizes)] if missing else spans
+    def _forward(self, length: int, has_decodes: bool) -> None:
+        batch = replace(self._batch, tapped={})  # Nothing may hold on to the graph's scratch memory.
+        hidden = self._model.model.forward(batch)
+        if has_decodes:
+            self._hidden[:length] = hidden[: len(self._hidden)]
+        if self._drafter.state_size:
+            self._states[:length] = self._drafter.states(batch, hidden)
 
 
-def _is_for_peer(prefill: Prefill) -> bool:
-    return prefill.counts_layers and not prefill.wants_hidden
+class DraftChunkGraphs(_PaddedPasses):
+    """They store a draft's KV. That takes no exchange among DP ranks, so each decides for itself."""
+
+    def __init__(
+        self,
+        model: LoadedModel[Any],
+        rows: Rows,
+        sizes: Sizes,
+        lengths: list[int],
+        counter: LayerCounter | None,
+        state_size: int,
+    ) -> None:
+        super().__init__(model, rows, sizes, lengths, counter)
+        self._states = model.model.head.new_zeros(lengths[-1], state_size)
+        self.num_replays = 0
+
+    def takes(self, spans: list[Span]) -> bool:
+        length = round_up(num_tokens(spans), self.lengths)
+        return self._graphs.has(self._forward, length) and self._can_replay(length, 0, spans)
+
+    def fill(self, inputs: Tensor, spans: list[Span], states: Tensor | None, counts_layers: bool) -> None:
+        length = round_up(len(inputs), self.lengths)
+        if states is not None:
+            self._states[: len(states)] = states
+        self._counts_layers.fill_(counts_layers)
+        self._begin_draft(length, inputs, spans)
+        self._graphs.run(self._forward, length)
+        self.num_replays += 1
+
+    def capture(self) -> None:
+        for length in reversed(self.lengths):
+            self._begin_draft(length, self._padding[:length], [padding_span(length, self._sizes)])
+            self._forward(length)
+            self._graphs.capture(self._forward, length, replay=False)
+
+    def _begin_draft(self, length: int, inputs: Tensor, spans: list[Span]) -> None:
+        states = self._states[:length]
+        self._batch = self._begin(length, inputs, spans, False, wants_hidden=False, states=states)
+
+    def _forward(self, length: int) -> None:
+        """The argument only names the graph."""
+        self._model.model.forward(self._batch)

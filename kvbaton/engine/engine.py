@@ -11,7 +11,7 @@ import fabric_lib
 from kv_messenger import Layout, Port
 from kvbaton.core.config import NodeConfig
 from kvbaton.engine.checksum import PageChecksum
-from kvbaton.engine.chunk_graphs import ChunkGraphs, graph_lengths
+from kvbaton.engine.chunk_graphs import ChunkGraphs, DraftChunkGraphs, graph_lengths
 from kvbaton.engine.host_pool import HostPool
 from kvbaton.engine.lanes import DeviceLanes
 from kvbaton.engine.loading import RankWeights
@@ -25,7 +25,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.multimodal.encoder_cache import EncoderCache
-from kvbaton.spec_decode.drafters import choose_drafter
+from kvbaton.spec_decode.drafters import Drafter, choose_drafter
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +64,14 @@ class Engine:
         target.kernels.bump(scratch_counter)  # Compiles the kernel.
 
         rows = allocate_rows(sizes, checkpoint.config.delta_net, dtype, device)
-        # DP ranks would have to agree on a length, and a draft with KV reads more than a graph keeps.
-        graphs_chunks = (
-            use_graphs and shard.dp == 1 and not sizes.has_draft_kv and graph_lengths(target, sizes)
-        )
+        draft = models[1] if sizes.has_draft_kv else None
+        drafter = choose_drafter(config.speculation, models[-1], collectives, sizes)
+        reader = drafter or Drafter()
+        chunk_graphs, draft_graphs = None, None
+        if use_graphs and (lengths := graph_lengths(target, sizes, shard.dp)):
+            chunk_graphs = ChunkGraphs(target, rows, sizes, lengths, self.counter, reader, shard.dp > 1)
+        if use_graphs and draft and (lengths := graph_lengths(draft, sizes, shard.dp)):
+            draft_graphs = DraftChunkGraphs(draft, rows, sizes, lengths, self.counter, reader.state_size)
         idle_clock = None
         if config.measure_gpu_idle and gpu is not None:
             from kvbaton.kernels.cuda.signals import IdleClock
@@ -75,13 +79,15 @@ class Engine:
             idle_clock = IdleClock(device)
         self.stages = Stages(
             target=target,
-            drafter=choose_drafter(config.speculation, models[-1], collectives, sizes),
+            draft=draft,
+            drafter=drafter,
             pools=pools,
             rows=rows,
             collectives=collectives,
             sizes=sizes,
             dtype=dtype,
-            chunk_graphs=ChunkGraphs(target, rows, sizes) if graphs_chunks else None,
+            chunk_graphs=chunk_graphs,
+            draft_graphs=draft_graphs,
             idle_clock=idle_clock,
             host_pool=self.host_pool,
         )
@@ -95,9 +101,11 @@ class Engine:
                 encoder_cache.warm_up()
         self.runner = ModelRunner(self.stages, stream, sizes, weights.loras, encoder_cache)
         self.runner.warm_up()
-        if self.stages.chunk_graphs:
-            # A step that verifies drafts needs more of the forward pass than a graph keeps.
-            self.stages.chunk_graphs.capture(only_for_peers=bool(sizes.max_drafts))
+        if chunk_graphs:
+            chunk_graphs.capture(has_decodes=True)
+            chunk_graphs.capture(has_decodes=False)
+        if draft_graphs:
+            draft_graphs.capture()
         self.lanes = None
         if config.decode_sms:
             self.lanes = DeviceLanes(self.runner, config.decode_sms)

@@ -16,6 +16,7 @@ from kvbaton.engine.step import Step
 from kvbaton.kernels.choice import split_device
 from kvbaton.kernels.stream import Stream
 from kvbaton.models.loaded import LoadedModel
+from kvbaton.spec_decode.drafters import Drafter
 
 LANE_TOKENS = 2048
 """The most in a step of the prefill lane. A new prompt can overtake others only between steps."""
@@ -64,9 +65,11 @@ class DeviceLanes:
         runner = self._make_runner(stream, sizes)
         runner.warm_up()
         stages = runner.stages
-        if sizes.use_graphs and graph_lengths(stages.target, sizes):
-            stages.chunk_graphs = ChunkGraphs(stages.target, stages.rows, sizes)
-            stages.chunk_graphs.capture(only_for_peers=True)
+        if sizes.use_graphs and (lengths := graph_lengths(stages.target, sizes, dp=1)):
+            stages.chunk_graphs = ChunkGraphs(
+                stages.target, stages.rows, sizes, lengths, counter=None, drafter=Drafter(), has_dp=False
+            )
+            stages.chunk_graphs.capture(has_decodes=False)
         return runner
 
     def _make_runner(self, stream: Stream, sizes: Sizes) -> ModelRunner:
@@ -79,9 +82,8 @@ class DeviceLanes:
         return ModelRunner(own, stream, sizes, self._whole.loras, encoder_cache=None)
 
     def _run(self, step: Step) -> float:
-        assert step.prefill
-        # The graph of a step for a peer stops at the last layer's KV, which suits here too.
-        step.prefill.counts_layers = True
+        if graphs := self._prefill.stages.chunk_graphs:
+            graphs.assign([step])
         self.busy_since = began_at = time.monotonic()
         self._prefill.launch(0, step)
         self._prefill.finalize(0, None)

@@ -13,7 +13,7 @@ from kv_messenger import KvKind, Layout
 from kvbaton.core.config import NUM_BUFFERS
 from kvbaton.core.sampling import MAX_LOGPROBS
 from kvbaton.core.sizes import Sizes
-from kvbaton.engine.chunk_graphs import ChunkGraphs
+from kvbaton.engine.chunk_graphs import ChunkGraphs, DraftChunkGraphs
 from kvbaton.engine.host_pool import HostPool
 from kvbaton.engine.step import Prefill
 from kvbaton.kernels import columns
@@ -42,6 +42,7 @@ class StepBuffer:
 @dataclass(eq=False, kw_only=True)
 class Stages:
     target: LoadedModel[Model]
+    draft: LoadedModel[Model] | None
     drafter: Drafter | None
     pools: list[tuple[Layout, Tensor]]
     rows: Rows
@@ -49,6 +50,7 @@ class Stages:
     sizes: Sizes
     dtype: torch.dtype
     chunk_graphs: ChunkGraphs | None
+    draft_graphs: DraftChunkGraphs | None
     idle_clock: "IdleClock | None"
     host_pool: HostPool | None = None
 
@@ -57,6 +59,8 @@ class Stages:
         self.buffers = [StepBuffer(sizes, device) for _ in range(NUM_BUFFERS)]
         # One serves both buffers, since a step is sampled before the next one's forward pass runs.
         self.logits = torch.empty(sizes.max_decode_tokens, sizes.vocab_size, dtype=self.dtype, device=device)
+        self._span_states: Tensor | None = None
+        """For a head: the target's states at the spans of the latest forward pass."""
 
     def await_load(self, load: int, layer: int = -1) -> None:
         if self.host_pool:
@@ -105,10 +109,24 @@ class Stages:
 
     def fill(self, buffer: int, num_decode_tokens: int, spans: list[Span], counts_layers: bool) -> None:
         """Stores the draft's KV for the spans, whose inputs follow those of the decodes."""
-        assert self.drafter
+        assert self.draft
         inputs = self.buffers[buffer].inputs.device[num_decode_tokens:][: num_tokens(spans)]
+        states = self._span_states
+        self._span_states = None
         with self._busy():
-            self.drafter.fill(buffer, inputs, self.rows, spans, counts_layers)
+            if self.draft_graphs and self.draft_graphs.takes(spans):
+                self.draft_graphs.fill(inputs, spans, states, counts_layers)
+                return
+            batch = self.draft.begin(
+                buffer,
+                inputs,
+                self.rows,
+                spans,
+                wants_hidden=False,
+                counts_layers=counts_layers,
+                states=states,
+            )
+            self.draft.model.forward(batch)
 
     def sample(self, buffer: int, num_decode_tokens: int, query_len: int, filtered: bool) -> None:
         """TP rank 0 draws the tokens, and hands them to the other ranks on the device."""
@@ -142,11 +160,15 @@ class Stages:
     def _run_model(
         self, buffer: int, inputs: Tensor, num_decode_tokens: int, prefill: Prefill
     ) -> Tensor | None:
-        if self.chunk_graphs and self.chunk_graphs.takes(len(inputs), prefill):
-            self.await_load(prefill.awaited_load)
-            return self.chunk_graphs.forward(inputs, num_decode_tokens, prefill)
         drafter = self.drafter or Drafter()
-        wants_every_token = prefill.scored or self.drafter
+        hidden: Tensor | None
+        if self.chunk_graphs and prefill.graph_length:
+            self.await_load(prefill.awaited_load)
+            hidden, states = self.chunk_graphs.forward(inputs, num_decode_tokens, prefill)
+            if drafter.state_size:
+                self._keep_states(drafter, states, num_decode_tokens)
+            return hidden
+        wants_every_token = prefill.scored or drafter.state_size
         batch = self.target.begin(
             buffer,
             inputs,
@@ -163,8 +185,13 @@ class Stages:
             batch = self._as_layers_arrive(batch, prefill.awaited_load)
         hidden = self.target.model.forward(batch)
         self.await_load(prefill.awaited_load)  # The draft's layers come last.
-        drafter.see(batch, hidden, num_decode_tokens)
+        if drafter.state_size:
+            self._keep_states(drafter, drafter.states(batch, hidden), num_decode_tokens)
         return hidden
+
+    def _keep_states(self, drafter: Drafter, states: Tensor, num_decode_tokens: int) -> None:
+        drafter.keep(states[:num_decode_tokens])
+        self._span_states = states[num_decode_tokens:] if len(states) > num_decode_tokens else None
 
     def _as_layers_arrive(self, batch: ForwardBatch, load: int) -> ForwardBatch:
         layers = itertools.count()

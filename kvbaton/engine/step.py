@@ -37,6 +37,8 @@ class Prefill:
     """As in `Batch`."""
     scored_as_logits: Collection[int] = ()
     """The starts of those ranges in `scored` that want logits."""
+    graph_length: int = 0
+    """Unless zero, every DP rank replays its graph of that many tokens."""
 
 
 @dataclass(kw_only=True)

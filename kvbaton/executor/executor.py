@@ -119,6 +119,8 @@ class RankExecutor:
 
     def launch(self, buffer: int, batches: list[Batch]) -> None:
         steps = write_steps(batches, self.engine.sizes, self._encoder_caches)
+        if graphs := self.engine.stages.chunk_graphs:
+            graphs.assign(steps)
         self._in_flight[buffer] = list(zip(batches, steps, strict=True))
         if self._channels:  # The others go first, since this rank may block in a collective until they join.
             messages = [encode(Launch(buffer, step)) for step in steps]

@@ -164,5 +164,5 @@ class Kernels(Protocol):
         """Each sequence has `width` decodes. Its row takes the tokens in `out` up to the first that is not
         the next draft, and loses its drafts. It stops before a -1, so an empty mask holds it still."""
 
-    def bump(self, counter: LayerCounter) -> None:
-        """Adds one, after all work queued so far."""
+    def bump(self, counter: LayerCounter, wanted: Tensor | None = None) -> None:
+        """Adds one after all work queued so far, unless `wanted` then holds zero."""

@@ -39,6 +39,10 @@ class Dispatch(Protocol):
 def start_dispatch(
     batch: ForwardBatch, collectives: Collectives, x: Tensor, experts: Experts, choices: Choices | None = None
 ) -> Dispatch:
+    if batch.is_real is not None:  # Padding would crowd a few experts, but zeros reach none.
+        is_real = batch.is_real[: len(x), None]
+        x = x.where(is_real, 0)
+        choices = choices and Choices(choices.ids, choices.weights.where(is_real, 0))
     if collectives.shard.expert_parallel and batch.dp_has_chunks:
         choices = choices or batch.kernels.choose_experts(x, experts)
         return AllToAll(collectives, _Packing(batch, x, experts, choices), len(experts.down.values))

@@ -55,7 +55,9 @@ class ForwardBatch:
     num_hidden_tokens: int = 0
     """Unless zero, only the decodes need a hidden state, and they are within this many first tokens."""
     dp_has_chunks: bool = False
-    """Whether some DP rank has a chunk of a prompt. Then no DP rank's pass is a graph."""
+    """Whether some DP rank has a chunk of a prompt, and the pass is not a graph."""
+    is_real: Tensor | None = None
+    """In a DP rank's graph with chunks: false for the tokens that pad it."""
     num_decodes: int = 0
     per_layer_inputs: list[Tensor] = field(default_factory=list)
     """The embedding leaves them here, if the model has them."""

@@ -23,7 +23,7 @@ from kvbaton.bench.trace import Arrival
 from kvbaton.core.config import LEAST_FETCH
 from kvbaton.core.prompt_extras import Holder, PromptExtras
 from kvbaton.core.sampling import Sampling
-from kvbaton.core.sizes import CHUNK_LENGTHS
+from kvbaton.core.sizes import chunk_lengths
 from kvbaton.node.metrics import NodeMetrics
 from kvbaton.node.node import PromptInputs
 from kvbaton.plan.drafts import SimulatedDrafts
@@ -148,8 +148,8 @@ class SimulatedCluster:
         self.deployment = deployment
         self.step_tokens = deployment.step_tokens
         self.least_fetch = LEAST_FETCH if self.setup.min_remote is None else self.setup.min_remote
-        has_graphs = self.profile.device.startswith("NVIDIA") and self.setup.dp == 1
-        self.chunk_lengths = sorted({min(each, self.step_tokens) for each in CHUNK_LENGTHS if has_graphs})
+        has_graphs = self.profile.device.startswith("NVIDIA")
+        self.chunk_lengths = chunk_lengths(self.step_tokens, self.setup.dp) if has_graphs else []
         self.run = Run([Latencies()] * len(simulator.requests))
         self.now = 0.0
         self.rng = Random(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvbaton.core.sizes import Sizes
 from kvbaton.core.speculation import MAX_DRAFTS, Speculation
 from kvbaton.kernels import columns
-from kvbaton.kernels.kv_interface import Rows, Span
+from kvbaton.kernels.kv_interface import Rows
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.models.model import ForwardBatch
@@ -56,14 +56,18 @@ class Drafter:
     reads: tuple[int, ...] = ()
     """The layers of the target whose input it needs."""
     needs_hidden = False
+    state_size = 0
+    """For a head: the width of the target's state that it takes with each token."""
     rests = False
     """Whether it has nothing to do in a step that makes no drafts."""
 
-    def see(self, target: ForwardBatch, hidden: Tensor | None, num_decode_tokens: int) -> None:
-        """The target's forward pass has run."""
+    def states(self, target: ForwardBatch, hidden: Tensor | None) -> Tensor:
+        """For a head: those of all tokens, once the target's forward pass has run."""
+        raise NotImplementedError
 
-    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
-        """Stores the draft's KV for chunks of known tokens."""
+    def keep(self, states: Tensor) -> None:
+        """For a head: the decodes' states, to propose from."""
+        raise NotImplementedError
 
     def propose(self, step: DraftRound) -> None:
         raise NotImplementedError
@@ -107,16 +111,6 @@ class _LearnedDrafter(Drafter, Generic[M]):
         max_num_seqs = min(sizes.max_num_seqs, sizes.max_decode_tokens // 2)  # More could verify no draft.
         self._logits = draft.model.head.new_full((max_num_seqs, sizes.vocab_size), -torch.inf)
         self._drawn = self._logits.new_zeros(len(self._logits), columns.RESULT_WIDTH, dtype=torch.int32)
-        self._of_spans: Tensor | None = None
-        """For a head: the target's states at the spans of the latest forward pass."""
-
-    def fill(self, buffer: int, inputs: Tensor, rows: Rows, spans: list[Span], counts_layers: bool) -> None:
-        states = self._of_spans
-        self._of_spans = None
-        batch = self._draft.begin(
-            buffer, inputs, rows, spans, wants_hidden=False, counts_layers=counts_layers, states=states
-        )
-        self._draft.model.forward(batch)
 
     def _draw(self, step: DraftRound, index: int, hidden: Tensor, vocabulary: Tensor | None = None) -> None:
         logits, drawn = self._logits[: len(hidden)], self._drawn[: len(hidden)]
@@ -153,12 +147,14 @@ class HeadDrafter(_LearnedDrafter[Head]):
         super().__init__(draft, collectives, sizes)
         self.reads = draft.model.reads
         self.needs_hidden = not self.reads
-        self._of_decodes = draft.model.head.new_zeros(sizes.max_decode_tokens, len(draft.model.norm))
+        self.state_size = len(draft.model.norm)
+        self._of_decodes = draft.model.head.new_zeros(sizes.max_decode_tokens, self.state_size)
 
-    def see(self, target: ForwardBatch, hidden: Tensor | None, num_decode_tokens: int) -> None:
-        states = self._draft.model.first_states(target, hidden)
-        self._of_decodes[:num_decode_tokens] = states[:num_decode_tokens]
-        self._of_spans = states[num_decode_tokens:] if len(states) > num_decode_tokens else None
+    def states(self, target: ForwardBatch, hidden: Tensor | None) -> Tensor:
+        return self._draft.model.first_states(target, hidden)
+
+    def keep(self, states: Tensor) -> None:
+        self._of_decodes[: len(states)] = states
 
     def propose(self, step: DraftRound) -> None:
         model, kept = self._draft.model, step.results[:, :1, columns.KEPT]

@@ -55,6 +55,7 @@ def test_mixtures_of_experts(tiny, family, fp8, split):
     with serving(model, *split) as cluster:
         check(cluster, model, tolerance=FP8_TOLERANCE if fp8 else BF16_TOLERANCE)
         assert cluster.metric("prefiller", "all_reduce_bytes_per_second") > 0
+        assert cluster.metric("prefiller", "graph_steps_total") > len(PROMPTS) / 2
         assert cluster.metric("prefiller", "expert_tokens_total") > sum(map(len, PROMPTS))
 
 

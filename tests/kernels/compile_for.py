@@ -31,7 +31,7 @@ from tests.support.big_models import DEEPSEEK_R1
 
 GPUS = {80: (108, 163), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
 """By compute capability: the SMs of an A100, L40S, H100 and B200, and a block's KiB of shared memory."""
-HOPPER_ONLY = {"_skinny_gemm", "_gated", "_fp8_tiles", "_fp8_narrow"}
+HOPPER_ONLY = {"_skinny_gemm", "_gated", "_fp8_tiles", "_fp8_narrow", "_fp8_experts"}
 FP8_ONLY = {"_fp8_gemm", "_quantize"}
 R1 = ModelConfig.parse(DEEPSEEK_R1)
 FP8 = torch.float8_e4m3fn
@@ -42,7 +42,7 @@ def matrix(*shape, fp8):
     return Matrix(empty(*shape, dtype=FP8), scales) if fp8 else Matrix(empty(*shape))
 
 
-def launch_experts(fp8, lengths=(8, 100, 600, 2000, 4096)):
+def launch_experts(fp8, lengths=(1, 8, 100, 300, 600, 2000, 8192)):
     """The lengths reach every tile."""
     weights = (matrix(4, 2048, 2048, fp8=fp8), matrix(4, 2048, 1024, fp8=fp8))
     bias, load = empty(256, dtype=torch.float32), empty(4, dtype=torch.int64)
@@ -95,7 +95,8 @@ def launch_the_rest():
     for filtered in (False, True):
         cuda.sampling.draw(empty(4, 5000), inputs[:4], rows, integers(4, 157), filtered, results)
     cuda.sampling.accept(inputs[:4], 2, rows, results)
-    cuda.signals.bump(1 << 40)
+    for wanted in (None, integers(1)):
+        cuda.signals.bump(1 << 40, wanted)
     for resumes in (False, True):
         cuda.signals._stamp[(1,)](*empty(2, 2, dtype=torch.int64), resumes)
 

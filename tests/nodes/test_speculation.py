@@ -139,6 +139,7 @@ def record_drafts(nodes):
         draw(logits, lines, rows, *rest)
 
     kernels.draw = recording
+    nodes.decoder.engine.runner._graphs._graphs.clear()  # A replay would not call it. Chunks keep theirs.
     return seen
 
 
@@ -301,10 +302,14 @@ def test_on_a_gpu_each_method_is_right_in_graphs(pairs, kind):
     """Qwen's MTP needs other sizes, and is tested with its family."""
     pair = gpu_pair(pairs, kind)
     small = {"num_blocks": 20, "max_num_batched_tokens": 24, "max_num_seqs": 8}
-    with start(pair, prefiller=None, device="cuda", **small) as nodes:
-        replies = [nodes.generate(random_prompt(40), max_tokens=100, temperature=3, seed=0, **FEW)]
+    with start(pair, device="cuda", verify_kv=True, **small) as nodes:
+        options = {"max_tokens": 100, "temperature": 3, "seed": 0, **FEW}
+        replies = [nodes.generate(random_prompt(40, seed), remote=seed, **options) for seed in (0, 1)]
         assert acceptance(nodes) > (0.9 if kind is Itself else 0.1)
         replies += run_mixed_workload(nodes, seed=0)
+        assert nodes.metric(nodes.decoder, "kv_transfer_failures_total") == 0
+        for stages in (nodes.decoder.engine.stages, nodes.prefiller.engine.stages):
+            assert stages.chunk_graphs.num_replays and (kind is Ngram or stages.draft_graphs.num_replays)
     for reply in replies:
         sampling = reply.request.sampling
         greedy = not (sampling.temperature or sampling.constraint)
@@ -312,5 +317,6 @@ def test_on_a_gpu_each_method_is_right_in_graphs(pairs, kind):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_eagles_logits_are_those_of_its_paper(pairs):
-    assert check_head(gpu_pair(pairs, Eagle), 0.2, device="cuda", enforce_eager=True) > 0.2
+@pytest.mark.parametrize(("kind", "eager"), [(Eagle, True), (Eagle, False), (Mtp, False)])
+def test_on_a_gpu_a_heads_logits_are_those_of_its_paper(pairs, kind, eager):
+    assert check_head(gpu_pair(pairs, kind), 0.2, device="cuda", enforce_eager=eager) > 0.2

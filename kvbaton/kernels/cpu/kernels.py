@@ -44,5 +44,6 @@ class CpuKernels:
         y = y[:, : len(b.values)] + torch.cat([torch.where(own, each, 0) @ up.T for each, up in pairs], 1)
         return activate(y, gated) if gated else y
 
-    def bump(self, counter: LayerCounter) -> None:
-        counter.bump()
+    def bump(self, counter: LayerCounter, wanted: Tensor | None = None) -> None:
+        if wanted is None or wanted:
+            counter.bump()

@@ -113,7 +113,7 @@ class CudaAttention:
             out = queries.new_empty(*queries.shape[:2], self._value_dim)
             if has_chunks := len(queries) == total:
                 self._replayed.run(queries, kv, out, sinks)
-            if len(table) > 1:  # The graph of a step for a peer has only the row that pads.
+            if len(table) > 1:  # The graph of a step with no decodes has only the row that pads.
                 most = self._max_decodes
                 self._decode.run(
                     queries[:most], kv, table, out[:most], sinks, padded=True, beside_chunks=has_chunks

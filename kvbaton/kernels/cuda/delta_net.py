@@ -55,7 +55,7 @@ class CudaDeltaNet:
             )
         elif replayed:
             self._plan[0].zero_()
-        if replayed:  # The graph of a step for a peer has only the row that pads.
+        if replayed:  # The graph of a step with no decodes has only the row that pads.
             num_programs = REPLAYED_DECODES if len(rows.table) > 1 else 0
         tables = self._plan_spans(len(decodes), spans, replayed) if spans else None
 

@@ -1,5 +1,7 @@
 """The GPU's kernels apart from KV: Triton's, and cuBLAS for large GEMMs."""
 
+from torch import Tensor
+
 from fabric_lib import LayerCounter
 from kvbaton.kernels.cuda import gates, linear, lora, moe, pointwise, routing, sampling, signals
 
@@ -17,5 +19,5 @@ class CudaKernels:
     draw = staticmethod(sampling.draw)
     accept = staticmethod(sampling.accept)
 
-    def bump(self, counter: LayerCounter) -> None:
-        signals.bump(counter.address)
+    def bump(self, counter: LayerCounter, wanted: Tensor | None = None) -> None:
+        signals.bump(counter.address, wanted)

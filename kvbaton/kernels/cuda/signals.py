@@ -6,13 +6,14 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["address"])
-def _bump(address: tl.int64) -> None:
-    tl.atomic_add(address.to(tl.pointer_type(tl.int64)), 1, sem="release", scope="sys")
+def _bump(address: tl.int64, wanted: tl.tensor) -> None:
+    if wanted is None or tl.load(wanted) != 0:
+        tl.atomic_add(address.to(tl.pointer_type(tl.int64)), 1, sem="release", scope="sys")
 
 
-def bump(address: int) -> None:
+def bump(address: int, wanted: torch.Tensor | None = None) -> None:
     """Adds one to an int64 in pinned host memory. Whoever sees it also sees all earlier work."""
-    _bump[(1,)](address, num_warps=1)
+    _bump[(1,)](address, wanted, num_warps=1)
 
 
 @triton.jit
