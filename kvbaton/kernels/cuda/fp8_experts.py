@@ -31,10 +31,8 @@ from kvbaton.kernels.shapes import FP8_BLOCK
 
 TILES = {4: (16, 6), 16: (32, 5), 1 << 31: (64, 5)}
 """By the most pairs that an expert gets on average: the pairs in a tile, and the stages."""
-EARLY_STEPS = gl.constexpr(4)
+EARLY_STEPS = gl.constexpr(2)
 """A job's weights for this many steps are fetched before its tokens are known, or ready."""
-BURST = gl.constexpr(2)
-"""The weights for this many steps are fetched together, since they are neighbours in memory."""
 TICKET_STEPS = 6
 """A ticket of the down projection has about this many, in as many jobs as that takes."""
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -170,9 +168,8 @@ def _feed(
     scales = gl.where(lane < LEFT_SCALE, gemm.x_scales + lane_rows * STEPS, of_weights)
     has_scale = (lane < job.size) | (lane == LEFT_SCALE) | (lane == RIGHT_SCALE)
     for step in range(STEPS):
-        if (step >= EARLY) & (step % BURST == 0):
-            for ahead in range(step, gl.minimum(step + BURST, STEPS)):
-                _fetch_weights(ring, gemm, blocks, turn, ahead)
+        if step >= EARLY:
+            _fetch_weights(ring, gemm, blocks, turn, step)
         stage = (turn + step) % ring.full.shape[0]
         thread_load(ring.x.index(stage), x + step * BLOCK, (place < job.size)[:, None])
         thread_load(ring.scales.index(stage), scales + step, has_scale)

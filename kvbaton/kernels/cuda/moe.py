@@ -105,27 +105,24 @@ def _sum(
     TOP_K: tl.constexpr,
     NUM_HELD: tl.constexpr,
     NUM_LOADS: tl.constexpr,
-    HOLDS_ALL: tl.constexpr,
 ) -> None:
-    """A stretch of one token. Nothing was written for a pair that weighs nothing. Where those are few, they
-    are read all the same, so that no load waits for another."""
+    """A stretch of one token. Nothing was written for pairs of other ranks, so those must not be read."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * SUM_WIDTH + tl.arange(0, SUM_WIDTH)
     choice = tl.arange(0, triton.next_power_of_2(TOP_K))
     pair = token * TOP_K + choice
-    expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
-    is_first = tl.program_id(0) + tl.program_id(1) == 0
     pdl.wait_for_inputs()
-    count = tl.load(counts + expert, is_first & (expert < NUM_HELD))
     weight = tl.load(weights + pair, choice < TOP_K, 0.0)[:, None]
-    wanted = choice[:, None] < TOP_K if HOLDS_ALL else weight != 0
-    terms = tl.load(y + pair[:, None] * HIDDEN + column[None, :], wanted & (column[None, :] < HIDDEN), 0.0)
-    total = tl.sum(tl.where(weight != 0, terms.to(tl.float32) * weight, 0.0), 0)
+    written = (weight != 0) & (column[None, :] < HIDDEN)
+    terms = tl.load(y + pair[:, None] * HIDDEN + column[None, :], written, 0.0)
+    total = tl.sum(terms.to(tl.float32) * weight, 0)
     if base is not None:
         total += tl.load(base + token * HIDDEN + column, column < HIDDEN)
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
-    if is_first:
-        tl.atomic_add(load + expert, count.to(tl.int64), expert < NUM_LOADS, sem="relaxed")
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        expert = tl.arange(0, triton.next_power_of_2(NUM_HELD))
+        count = tl.load(counts + expert, expert < NUM_HELD).to(tl.int64)
+        tl.atomic_add(load + expert, count, expert < NUM_LOADS, sem="relaxed")
         tl.debug_barrier()
         tl.store(counts + expert, 0, expert < NUM_HELD)
 
@@ -162,8 +159,7 @@ def moe(
     out = y.new_empty(len(x), hidden)
     grid = (len(x), triton.cdiv(hidden, SUM_WIDTH.value))
     tensors = (y, routes.weights, base, routes.counts, experts.load, out)
-    shape = (hidden, top_k, num_held, len(experts.load), num_held >= experts.config.num_experts)
-    _sum[grid](*tensors, *shape, num_warps=2, launch_pdl=pdl.supported())
+    _sum[grid](*tensors, hidden, top_k, num_held, len(experts.load), num_warps=2, launch_pdl=pdl.supported())
     return out
 
 
