@@ -297,7 +297,10 @@ class NodeRuntime:
         """`call`, once all of the futures are done. `fail` gets the error if `work` refuses its request."""
         self._preparing.add(work)
         if waiting := [each for each in futures if each and not each.done()]:
-            waiting[0].add_done_callback(lambda _: self._call_after(futures, work, fail))
+            # A future keeps its callbacks. One that still led back to it would make a cycle, and its result,
+            # such as an image's tiles, would stay until a full collection.
+            once = [partial(self._call_after, futures, work, fail)]
+            waiting[0].add_done_callback(lambda _: once.pop()())
         else:
             self.call(partial(self._attempt, work, fail))
 

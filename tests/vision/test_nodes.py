@@ -1,10 +1,15 @@
 """Images in a decoder and a prefiller, beside everything else that a request can bring."""
 
+import gc
+import time
+import weakref
+
 import pytest
 
 from kvbaton.core.prompt_extras import Holder, ImageFile
 from kvbaton.lora.cache import LoraCache
 from kvbaton.models.smolvlm import Family
+from kvbaton.multimodal import processor
 from kvbaton.multimodal.processor import locate
 from tests.support.nodes import Nodes
 from tests.support.vision import VisionOracle, file_of, photo, save_tiny_vision
@@ -31,6 +36,27 @@ def test_a_fault_on_another_thread_fails_its_request_alone_and_is_not_remembered
             assert "MemoryError" in str(nodes.generate([1, 2], adapter=("any", "digest")).error)
         nodes.generate(prompt, images=images).check(oracle)
         assert nodes.metric(nodes.prefiller, "image_tiles_total") == 1
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_tiles_are_freed_without_the_garbage_collector(model, monkeypatch, request, remote):
+    """A node collects so rarely that gigabytes of them would pile up."""
+    oracle, cut, made = VisionOracle(model), Family.cut, []
+
+    def slow_cut(*arguments):
+        time.sleep(0.05)  # So that the node has to wait for it.
+        made.append(weakref.ref(tiles := cut(*arguments)))
+        return tiles
+
+    monkeypatch.setattr(Family, "cut", slow_cut)
+    monkeypatch.setattr(processor, "KEPT_CUT", 1)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with Nodes(model) as nodes:
+        for image in (photo(64, 64, seed) for seed in range(4)):
+            prompt = oracle.show("What?", image, size={"longest_edge": 64})
+            nodes.generate(prompt, images=[ImageFile(file_of(image), 64, 1)], remote=remote)
+        assert [each() is None for each in made] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("cuts_image", [False, True])
