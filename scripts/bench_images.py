@@ -23,6 +23,8 @@ from kvbaton.multimodal.images import decode
 from tests.support.vision import asking, file_of, photo
 
 QUESTION, ANSWER, SIZE = "What is in this picture?", 16, (1024, 768)
+ALONE = 8
+"""Requests that are timed one at a time, before the load and again after it."""
 STAGES = {
     "prefiller: decode, scale and cut the image": ("prefiller", "image_cut"),
     "prefiller: encoder and language model": ("prefiller", "request_prefill_time"),
@@ -69,17 +71,25 @@ def ours(argv, files, alone, clients):
             with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
                 return json.load(response)["usage"]
 
+        def print_stages(title, images):
+            before = {role: read_metrics(url) for role, url in urls.items()}
+            assert all(ask(each)["completion_tokens"] == ANSWER for each in images)
+            print(title)
+            for stage, (role, name) in STAGES.items():
+                if "prefiller" in urls or role == "router":
+                    total = f"{name}_seconds_sum"
+                    spent = read_metrics(urls[role])[total] - before[role][total]
+                    print(f"  {1000 * spent / len(images):8.1f} ms  {stage}")
+
         print("a request:", ask(alone[0]))
-        before = {role: read_metrics(url) for role, url in urls.items()}
-        assert all(ask(each)["completion_tokens"] == ANSWER for each in alone[1:])
-        for stage, (role, name) in STAGES.items():
-            if "prefiller" in urls or role == "router":
-                spent = read_metrics(urls[role])[f"{name}_seconds_sum"] - before[role][f"{name}_seconds_sum"]
-                print(f"  {1000 * spent / (len(alone) - 1):8.1f} ms  {stage}")
+        # A node keeps the tiles of its latest images, so its first ones each take memory that is new to it.
+        print_stages("one at a time, on new nodes:", alone[1 : 1 + ALONE])
         start = time.perf_counter()
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(ask, files))
-        return len(files) / (time.perf_counter() - start)
+        rate = len(files) / (time.perf_counter() - start)
+        print_stages("one at a time, after the load:", alone[1 + ALONE :])
+        return rate
 
 
 @torch.inference_mode()
@@ -121,15 +131,17 @@ if __name__ == "__main__":
     )
     parser.add_argument("--scaling-only", action="store_true", help="time SmolVLM's, which needs no GPU")
     given, flags = parser.parse_known_args()
+    seeds = range(given.requests + 1 + 2 * ALONE)
     with ThreadPoolExecutor() as makers:
-        made = list(makers.map(lambda seed: file_of(photo(*SIZE, seed), "JPEG"), range(given.requests + 9)))
+        made = list(makers.map(lambda seed: file_of(photo(*SIZE, seed), "JPEG"), seeds))
+    together, alone = made[: given.requests], made[given.requests :]
     if given.scaling_only:
         compare_scaling(given.model, made)
         raise SystemExit
     for name, split in (("split", []), ("colocated", ["--prefillers", "0"])):
-        rate = ours([given.model, *flags, *split], made[9:], made[:9], 2 * given.batch)
+        rate = ours([given.model, *flags, *split], together, alone, 2 * given.batch)
         print(f"kvbaton, {name}: {rate:.1f} requests/s", flush=True)
-    rates = theirs(given.model, made[9:], given.batch)
+    rates = theirs(given.model, together, given.batch)
     print(
         f"transformers, batches of {given.batch}: {rates[0]:.1f} requests/s, "
         f"or {rates[1]:.1f} without preparing images"
