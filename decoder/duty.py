@@ -32,7 +32,7 @@ from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
 from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.sequence import Sequence, Status
 from kvbaton.scheduler.stream_snapshots import SNAPSHOT_TOKENS
-from kvbaton.text.grammar import Grammar, Grammars
+from kvbaton.text.grammar import Grammar, Grammars, Masks
 from kvbaton.wire.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 
 AFFINITY = 8
@@ -257,8 +257,12 @@ class Decoder:
 
     def take_masks(self, spare_seconds: float | None = None) -> None:
         """Takes what the grammars have worked out, and sends the tokens that waited for that."""
+        for answers in self._grammars.take(spare_seconds) if self._grammars else ():
+            self._release_held(answers)
+
+    def _release_held(self, answers: list[Masks]) -> None:
         outputs: Outputs = defaultdict(list)
-        for grammar, sample, masks in self._grammars.take(spare_seconds) if self._grammars else ():
+        for grammar, sample, masks in answers:
             if not (request := self._constrained.get(grammar)):
                 continue
             if isinstance(masks, RequestError):

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,6 +35,8 @@ MASK_SECONDS = 0.01
 """How long a short step waits for masks. It never waits for a grammar whose last masks took longer."""
 STRAGGLERS = 1 / 16
 """Once the device would be idle, a step waits no longer for this share of its grammars."""
+SMALLEST_ROUND = 16
+"""Of answers that are handed over early. Each round's tokens become a message to the router."""
 CPU_SECONDS = 10.0
 RECEIVE_BYTES = 1 << 16
 """A whole number of notices."""
@@ -140,8 +142,10 @@ class Grammars:
             with contextlib.suppress(OSError):  # The server says why the worker has ended.
                 grammar.channel.send(b"!")
 
-    def take(self, spare_seconds: float | None) -> list[Masks]:
-        """With None it does not wait. `spare_seconds`: for how long the device has other work."""
+    def take(self, spare_seconds: float | None) -> Iterator[list[Masks]]:
+        """With None it does not wait. `spare_seconds`: for how long the device has other work.
+
+        Many answers come in a few rounds, so that the caller deals with most while the rest are made."""
         wait, began_at = spare_seconds is not None, time.monotonic()
         if self._must_ring:
             self._must_ring = False
@@ -157,10 +161,11 @@ class Grammars:
                 key.data()
             if not (seconds and self._awaited):
                 break
+            if len(self._answers) >= max(len(self._awaited), SMALLEST_ROUND):
+                yield self._take_answers()
         if wait:
             self._awaited.clear()
-        answers, self._answers = self._answers, []
-        return answers
+        yield self._take_answers()
 
     def close(self, grammar: Grammar) -> None:
         """Its worker is killed, whatever it is doing."""
@@ -232,6 +237,10 @@ class Grammars:
         for answer in map(_ANSWERS.decode, take_frames(grammar.unread)):
             masks = [np.frombuffer(mask, np.int32) for mask in answer.masks]
             self._deliver(grammar, 0, masks if answer.error is None else RequestError(answer.error))
+
+    def _take_answers(self) -> list[Masks]:
+        answers, self._answers = self._answers, []
+        return answers
 
     def _read_notices(self) -> None:
         for number, sample, num_masks in NOTICE.iter_unpack(os.read(self._notices, RECEIVE_BYTES)):

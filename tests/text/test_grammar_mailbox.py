@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.core.sampling import Constraint
 from kvbaton.models.checkpoint import Checkpoint
-from kvbaton.text.grammar import Grammars, compiler_settings
+from kvbaton.text.grammar import SMALLEST_ROUND, Grammars, compiler_settings
 from kvbaton.text.grammar_mailbox import Mailbox, MailboxShape
 from kvbaton.text.matcher import Compiler
 from tests.support.cluster import wait_until
@@ -26,13 +26,17 @@ def grammars(tiny):
 
 def start(grammars, regex, num_samples=1):
     grammar = grammars.compile(Constraint("regex", regex), [], num_samples)
-    wait_until(lambda: grammars.take(None) or grammar.first_masks.done(), seconds=30)
+    wait_until(lambda: take_all(grammars) or grammar.first_masks.done(), seconds=30)
     return grammar
 
 
+def take_all(grammars, spare_seconds=None):
+    return [answer for answers in grammars.take(spare_seconds) for answer in answers]
+
+
 def take(grammars, count):
-    answers = grammars.take(1)
-    wait_until(lambda: answers.extend(grammars.take(None)) or len(answers) >= count, seconds=30)
+    answers = take_all(grammars, 1)
+    wait_until(lambda: answers.extend(take_all(grammars)) or len(answers) >= count, seconds=30)
     assert len(answers) == count
     return answers
 
@@ -124,3 +128,19 @@ def test_a_question_is_read_once_and_only_when_all_its_bytes_are_there():
             os.pwrite(file.fileno(), new, 0)
             assert [(each.tokens, each.drafts) for each in worker.questions()] == [(tokens, drafts)]
             assert not list(worker.questions())
+
+
+def test_many_masks_are_handed_over_while_a_slower_one_is_still_awaited(grammars):
+    slow = start(grammars, "a{9}")
+    [worker] = psutil.Process(slow.server.process.pid).children()
+    quick = start(grammars, "a{9}", num_samples=SMALLEST_ROUND)
+    token = allowed(slow.first_masks.result()[0])[:1]
+    worker.suspend()
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED, seconds=10)
+    grammars.advance(slow, 0, token, [])
+    for sample in range(SMALLEST_ROUND):
+        grammars.advance(quick, sample, token, [])
+    rounds = grammars.take(30)
+    assert [each.grammar for each in next(rounds)] == [quick] * SMALLEST_ROUND
+    worker.resume()
+    assert [each.grammar for answers in rounds for each in answers] == [slow]
