@@ -14,7 +14,7 @@ from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.pipeline import Pipeline
 from kvbaton.scheduler.sequence import Sequence
 
-SPARE_SHARE = 0.55
+SPARE_SHARE = 0.35
 """Of a step's time, the host has about this much left to wait for masks, besides its own work."""
 
 
