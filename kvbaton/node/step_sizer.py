@@ -62,7 +62,7 @@ class StepSizer:
         # One decode more, for a prompt that the chunk completes.
         decodes = self._work_of_decodes(batch, len(batch.decodes) + 1)
         work = _with_chunks(decodes, batch)
-        count = self._room(self._target_for(decodes), work, start)
+        count = self._room(decodes, work, start)
         if batch.chunks or count >= LEAST_CHUNK:
             return count
         self._relax_margin()
@@ -140,16 +140,19 @@ class StepSizer:
         """The prompt tokens that a step has room for now, and the seconds for each, or 0 if unknown."""
         decodes, count = self.decodes, self.max_tokens
         if decodes:
-            count = max(1, self._room(self._target_for(decodes), decodes, start=0))
+            count = max(1, self._room(decodes, decodes, start=0))
         work = (decodes or Work())._replace(tokens=count + (decodes.tokens if decodes else 0))
         return count, self._mixed.seconds(work) / count
 
     def _target_for(self, decodes: Work) -> float:
         return self.target or DEFAULT_DECODE_STEPS * self._decode.seconds(decodes) or math.inf
 
-    def _room(self, target: float, work: Work, start: int) -> int:
-        # With its padding, a step must still fit the longest graph.
-        room = max(0, self.max_tokens - work.tokens) if self.chunk_lengths else self.max_tokens
+    def _room(self, decodes: Work, work: Work, start: int) -> int:
+        """`work` is the decodes and the chunks so far."""
+        target = self._target_for(decodes)
+        # With its padding, a step must still fit the longest graph, unless the decodes nearly fill that.
+        is_bounded = self.chunk_lengths and decodes.tokens + LEAST_CHUNK <= self.max_tokens
+        room = max(0, self.max_tokens - work.tokens) if is_bounded else self.max_tokens
         if target == math.inf:
             return room
         if not self._mixed.most_tokens:

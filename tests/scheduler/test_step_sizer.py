@@ -1,8 +1,11 @@
 """How much of the target a step may fill."""
 
+import math
+
 import pytest
 from prometheus_client import CollectorRegistry
 
+from kvbaton.core.sizes import chunk_lengths
 from kvbaton.node.metrics import NodeMetrics
 from kvbaton.node.step_cost import Work
 from kvbaton.node.step_sizer import Measured, StepSizer
@@ -28,3 +31,16 @@ def test_a_step_leaves_time_to_deliver_its_tokens_but_never_most_of_the_target(s
     sizer.decodes = Work(tokens=streams)
     count, _ = sizer.prefill_pace
     assert 0.94 * share < (FIXED + TOKEN * (streams + count)) / TARGET <= share
+
+
+@pytest.mark.parametrize(("decode_tokens", "room"), [(64, 192), (224, 32), (225, 256), (300, 256)])
+def test_prompts_keep_to_the_longest_graph_unless_decodes_and_drafts_fill_it(decode_tokens, room):
+    sizer = StepSizer(
+        target=math.inf,
+        max_tokens=256,
+        batch_sizes=[],
+        chunk_lengths=chunk_lengths(256, dp=1),
+        metrics=NodeMetrics(CollectorRegistry()),
+    )
+    sizer.decodes = Work(tokens=decode_tokens)
+    assert sizer.prefill_pace[0] == room
