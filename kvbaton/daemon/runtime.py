@@ -25,6 +25,7 @@ from kvbaton.core import tracing
 from kvbaton.core.config import NodeConfig
 from kvbaton.core.errors import RequestError, outcome
 from kvbaton.core.garbage import collect_if_due
+from kvbaton.core.ports import count_descriptors
 from kvbaton.core.prompt_extras import PromptExtras, PromptImage
 from kvbaton.daemon.gate import Gate
 from kvbaton.daemon.input_processor import InputProcessor
@@ -89,6 +90,7 @@ class NodeRuntime:
         registry.register(StateCollector(schedulers, engine.stages.idle_clock))
         self.admission = checkpoint.admission(sizes.max_model_len)
         max_grammars = sizes.max_num_seqs * len(schedulers) + QUEUED_GRAMMARS
+        max_grammars = min(max_grammars, count_descriptors() // 3)  # Each takes two.
         self.grammars = Grammars(checkpoint, max_grammars, sizes.max_drafts, wake=self._wake)
         loras = LoraCache(config, checkpoint.config, engine.dtype, engine.device)
         self._inputs = InputProcessor(config, checkpoint.vision, loras, lambda: engine.identity)

@@ -42,7 +42,7 @@ class Mailbox:
     """Each sample has room for one question, and for the masks that answer it."""
 
     def __init__(self, descriptor: int, shape: MailboxShape) -> None:
-        """`descriptor` is of a file in memory, and may be closed afterwards."""
+        """`descriptor` is of a file in memory, and may be closed afterwards: the map keeps a copy."""
         self._question_bytes = 32 + 16 * shape.max_masks  # A token or a draft takes 5 at most.
         self._answer_bytes = 4 * shape.num_words * shape.max_masks
         size = shape.num_samples * (self._question_bytes + self._answer_bytes)

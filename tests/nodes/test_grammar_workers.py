@@ -132,3 +132,18 @@ def test_a_tokenizer_may_have_more_tokens_than_the_model(tiny, tmp_path, num_ext
         assert nodes.generate(PROMPT, **LETTERS).tokens() == expected
         error = nodes.generate(PROMPT, constraint={"grammar": f"start: <[{vocab_size}]>"}).error
     assert "it needs a token that the model lacks" in str(error)
+
+
+def test_grammars_beyond_the_descriptor_limit_wait_their_turn(tiny, monkeypatch):
+    monkeypatch.setattr(runtime, "count_descriptors", lambda: 6)
+    counts, fork = [], grammar._ServerProcess.fork
+    with Nodes(tiny(), prefiller=None) as nodes:
+
+        def counting_fork(*arguments):
+            counts.append(len(nodes.decoder.grammars._workers))
+            return fork(*arguments)
+
+        monkeypatch.setattr(grammar._ServerProcess, "fork", counting_fork)
+        replies = nodes.finish(*(nodes.submit(PROMPT, **LETTERS) for _ in range(5)))
+    assert all(re.fullmatch("[a-z]{40}", text(each)) for each in replies)
+    assert max(counts) == 2
