@@ -82,15 +82,15 @@ class ChunkGraphs(_PaddedPasses):
         sizes: Sizes,
         lengths: list[int],
         counter: LayerCounter | None,
-        drafter: Drafter,
+        drafter: Drafter | None,
         has_dp: bool,
     ) -> None:
         super().__init__(model, rows, sizes, lengths, counter)
-        self._drafter = drafter
+        self._drafter = drafter or Drafter()
         self._places = torch.arange(lengths[-1], device=model.device)
-        self._is_real = self._places < 0 if has_dp else None
+        self._is_real = torch.zeros_like(self._places, dtype=torch.bool) if has_dp else None
         self._hidden = model.model.head.new_empty(sizes.max_decode_tokens, model.model.config.hidden_size)
-        self._states = self._hidden.new_empty(lengths[-1], drafter.state_size)
+        self._states = self._hidden.new_empty(lengths[-1], self._drafter.state_size)
         self.num_replays = 0
 
     def assign(self, steps: list[Step]) -> None:
@@ -117,7 +117,7 @@ class ChunkGraphs(_PaddedPasses):
             self._counts_layers.fill_(prefill.counts_layers)
         self._graphs.run(self._forward, length, has_decodes)
         self.num_replays += 1
-        if prefill.counts_layers and has_decodes:  # A peer's chunk beside decodes: its layers go at the end.
+        if prefill.counts_layers and has_decodes:  # Beside any DP rank's decodes, a peer's layers go last.
             for _ in range(self._model.num_kv_layers):
                 self._model.layer_done()
         return self._hidden[:num_decode_tokens], self._states[: len(inputs)]
@@ -189,7 +189,7 @@ class DraftChunkGraphs(_PaddedPasses):
 
     def _begin_draft(self, length: int, inputs: Tensor, spans: list[Span]) -> None:
         states = self._states[:length]
-        self._batch = self._begin(length, inputs, spans, False, wants_hidden=False, states=states)
+        self._batch = self._begin(length, inputs, spans, has_decodes=False, wants_hidden=False, states=states)
 
     def _forward(self, length: int) -> None:
         """The argument only names the graph."""

@@ -25,7 +25,7 @@ from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.models.collectives import Collectives
 from kvbaton.models.loaded import LoadedModel
 from kvbaton.multimodal.encoder_cache import EncoderCache
-from kvbaton.spec_decode.drafters import Drafter, choose_drafter
+from kvbaton.spec_decode.drafters import choose_drafter
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +66,13 @@ class Engine:
         rows = allocate_rows(sizes, checkpoint.config.delta_net, dtype, device)
         draft = models[1] if sizes.has_draft_kv else None
         drafter = choose_drafter(config.speculation, models[-1], collectives, sizes)
-        reader = drafter or Drafter()
         chunk_graphs, draft_graphs = None, None
         if use_graphs and (lengths := graph_lengths(target, sizes, shard.dp)):
-            chunk_graphs = ChunkGraphs(target, rows, sizes, lengths, self.counter, reader, shard.dp > 1)
-        if use_graphs and draft and (lengths := graph_lengths(draft, sizes, shard.dp)):
-            draft_graphs = DraftChunkGraphs(draft, rows, sizes, lengths, self.counter, reader.state_size)
+            chunk_graphs = ChunkGraphs(
+                target, rows, sizes, lengths, self.counter, drafter, has_dp=shard.dp > 1
+            )
+        if use_graphs and draft and drafter and (lengths := graph_lengths(draft, sizes, shard.dp)):
+            draft_graphs = DraftChunkGraphs(draft, rows, sizes, lengths, self.counter, drafter.state_size)
         idle_clock = None
         if config.measure_gpu_idle and gpu is not None:
             from kvbaton.kernels.cuda.signals import IdleClock

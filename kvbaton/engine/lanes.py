@@ -16,7 +16,6 @@ from kvbaton.engine.step import Step
 from kvbaton.kernels.choice import split_device
 from kvbaton.kernels.stream import Stream
 from kvbaton.models.loaded import LoadedModel
-from kvbaton.spec_decode.drafters import Drafter
 
 LANE_TOKENS = 2048
 """The most in a step of the prefill lane. A new prompt can overtake others only between steps."""
@@ -67,7 +66,7 @@ class DeviceLanes:
         stages = runner.stages
         if sizes.use_graphs and (lengths := graph_lengths(stages.target, sizes, dp=1)):
             stages.chunk_graphs = ChunkGraphs(
-                stages.target, stages.rows, sizes, lengths, counter=None, drafter=Drafter(), has_dp=False
+                stages.target, stages.rows, sizes, lengths, counter=None, drafter=None, has_dp=False
             )
             stages.chunk_graphs.capture(has_decodes=False)
         return runner
