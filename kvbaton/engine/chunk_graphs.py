@@ -7,7 +7,7 @@ layer's KV, and counts its layers if a peer waits for them. The other goes on to
 A draft has only the first kind.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,23 +28,19 @@ def graph_lengths(model: LoadedModel[Any], sizes: Sizes, dp: int) -> list[int]:
     return [each for each in lengths if model.can_replay([padding_span(each, sizes)])]
 
 
+@dataclass(eq=False, kw_only=True)
 class _PaddedPasses:
     """A model's passes on inputs at a fixed address, which are padded to one of `lengths`."""
 
-    def __init__(
-        self,
-        model: LoadedModel[Any],
-        rows: Rows,
-        sizes: Sizes,
-        lengths: list[int],
-        counter: LayerCounter | None,
-    ) -> None:
-        self._model = model
-        self._rows = rows
-        self._sizes = sizes
-        self.lengths = lengths
-        self._counter = counter
-        self._padding = torch.from_numpy(padding_inputs(lengths[-1], sizes)).to(model.device)
+    model: LoadedModel[Any]
+    rows: Rows
+    sizes: Sizes
+    lengths: list[int]
+    counter: LayerCounter | None
+    num_replays: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self._padding = torch.from_numpy(padding_inputs(self.lengths[-1], self.sizes)).to(self.model.device)
         self._inputs = self._padding.clone()
         self._counts_layers = self._padding.new_zeros(1)
         """On the device, since DP ranks must replay the same graph whether they count or not."""
@@ -52,46 +48,41 @@ class _PaddedPasses:
         self._batch: ForwardBatch
 
     def _can_replay(self, length: int, num_decode_tokens: int, spans: list[Span]) -> bool:
-        return self._model.can_replay(self._padded(length, num_decode_tokens + num_tokens(spans), spans))
+        return self.model.can_replay(self._padded(length, num_decode_tokens + num_tokens(spans), spans))
 
     def _begin(
         self, length: int, inputs: Tensor, spans: list[Span], has_decodes: bool, **options: Any
     ) -> ForwardBatch:
         padded = torch.cat([inputs, self._padding[len(inputs) : length]], out=self._inputs[:length])
         # With only the padding row in the table, the graph leaves out decode attention.
-        rows = self._rows if has_decodes else replace(self._rows, table=self._rows.table[-1:])
+        rows = self.rows if has_decodes else replace(self.rows, table=self.rows.table[-1:])
         all_spans = self._padded(length, len(inputs), spans)
-        batch = self._model.begin(0, padded, rows, all_spans, replayed=True, **options)
+        batch = self.model.begin(0, padded, rows, all_spans, replayed=True, **options)
         return batch if has_decodes else replace(batch, layer_done=self._layer_done)
 
     def _layer_done(self) -> None:
-        if self._counter:
-            self._model.kernels.bump(self._counter, self._counts_layers)
+        if self.counter:
+            self.model.kernels.bump(self.counter, self._counts_layers)
 
     def _padded(self, length: int, count: int, spans: list[Span]) -> list[Span]:
-        return [*spans, padding_span(length - count, self._sizes)] if count < length else spans
+        return [*spans, padding_span(length - count, self.sizes)] if count < length else spans
 
 
+@dataclass(eq=False, kw_only=True)
 class ChunkGraphs(_PaddedPasses):
     """The target's."""
 
-    def __init__(
-        self,
-        model: LoadedModel[Any],
-        rows: Rows,
-        sizes: Sizes,
-        lengths: list[int],
-        counter: LayerCounter | None,
-        drafter: Drafter | None,
-        has_dp: bool,
-    ) -> None:
-        super().__init__(model, rows, sizes, lengths, counter)
-        self._drafter = drafter or Drafter()
-        self._places = torch.arange(lengths[-1], device=model.device)
-        self._is_real = torch.zeros_like(self._places, dtype=torch.bool) if has_dp else None
-        self._hidden = model.model.head.new_empty(sizes.max_decode_tokens, model.model.config.hidden_size)
-        self._states = self._hidden.new_empty(lengths[-1], self._drafter.state_size)
-        self.num_replays = 0
+    drafter: Drafter | None
+    has_dp: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        network = self.model.model
+        self._drafter = self.drafter or Drafter()
+        self._places = torch.arange(self.lengths[-1], device=self.model.device)
+        self._is_real = torch.zeros_like(self._places, dtype=torch.bool) if self.has_dp else None
+        self._hidden = network.head.new_empty(self.sizes.max_decode_tokens, network.config.hidden_size)
+        self._states = self._hidden.new_empty(self.lengths[-1], self._drafter.state_size)
 
     def assign(self, steps: list[Step]) -> None:
         """Gives the DP ranks' steps a graph, if one serves them all."""
@@ -118,13 +109,13 @@ class ChunkGraphs(_PaddedPasses):
         self._graphs.run(self._forward, length, has_decodes)
         self.num_replays += 1
         if prefill.counts_layers and has_decodes:  # Beside any DP rank's decodes, a peer's layers go last.
-            for _ in range(self._model.num_kv_layers):
-                self._model.layer_done()
+            for _ in range(self.model.num_kv_layers):
+                self.model.layer_done()
         return self._hidden[:num_decode_tokens], self._states[: len(inputs)]
 
     def capture(self, *, has_decodes: bool) -> None:
         for length in reversed(self.lengths):
-            spans = [padding_span(length, self._sizes)]
+            spans = [padding_span(length, self.sizes)]
             self._begin_target(length, self._padding[:length], spans, has_decodes)
             self._forward(length, has_decodes)
             self._graphs.capture(self._forward, length, has_decodes, replay=False)
@@ -136,7 +127,7 @@ class ChunkGraphs(_PaddedPasses):
             spans,
             has_decodes,
             wants_hidden=has_decodes or self._drafter.needs_hidden,
-            num_hidden_tokens=0 if self._drafter.state_size else self._sizes.max_decode_tokens,
+            num_hidden_tokens=0 if self._drafter.state_size else self.sizes.max_decode_tokens,
             taps=self._drafter.reads,
         )
         if self._is_real is not None:
@@ -145,28 +136,22 @@ class ChunkGraphs(_PaddedPasses):
 
     def _forward(self, length: int, has_decodes: bool) -> None:
         batch = replace(self._batch, tapped={})  # Nothing may hold on to the graph's scratch memory.
-        hidden = self._model.model.forward(batch)
+        hidden = self.model.model.forward(batch)
         if has_decodes:
             self._hidden[:length] = hidden[: len(self._hidden)]
         if self._drafter.state_size:
             self._states[:length] = self._drafter.states(batch, hidden)
 
 
+@dataclass(eq=False, kw_only=True)
 class DraftChunkGraphs(_PaddedPasses):
     """They store a draft's KV. That takes no exchange among DP ranks, so each decides for itself."""
 
-    def __init__(
-        self,
-        model: LoadedModel[Any],
-        rows: Rows,
-        sizes: Sizes,
-        lengths: list[int],
-        counter: LayerCounter | None,
-        state_size: int,
-    ) -> None:
-        super().__init__(model, rows, sizes, lengths, counter)
-        self._states = model.model.head.new_zeros(lengths[-1], state_size)
-        self.num_replays = 0
+    state_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._states = self.model.model.head.new_zeros(self.lengths[-1], self.state_size)
 
     def takes(self, spans: list[Span]) -> bool:
         length = round_up(num_tokens(spans), self.lengths)
@@ -183,7 +168,7 @@ class DraftChunkGraphs(_PaddedPasses):
 
     def capture(self) -> None:
         for length in reversed(self.lengths):
-            self._begin_draft(length, self._padding[:length], [padding_span(length, self._sizes)])
+            self._begin_draft(length, self._padding[:length], [padding_span(length, self.sizes)])
             self._forward(length)
             self._graphs.capture(self._forward, length, replay=False)
 
@@ -193,4 +178,4 @@ class DraftChunkGraphs(_PaddedPasses):
 
     def _forward(self, length: int) -> None:
         """The argument only names the graph."""
-        self._model.model.forward(self._batch)
+        self.model.model.forward(self._batch)

@@ -69,10 +69,23 @@ class Engine:
         chunk_graphs, draft_graphs = None, None
         if use_graphs and (lengths := graph_lengths(target, sizes, shard.dp)):
             chunk_graphs = ChunkGraphs(
-                target, rows, sizes, lengths, self.counter, drafter, has_dp=shard.dp > 1
+                model=target,
+                rows=rows,
+                sizes=sizes,
+                lengths=lengths,
+                counter=self.counter,
+                drafter=drafter,
+                has_dp=shard.dp > 1,
             )
         if use_graphs and draft and drafter and (lengths := graph_lengths(draft, sizes, shard.dp)):
-            draft_graphs = DraftChunkGraphs(draft, rows, sizes, lengths, self.counter, drafter.state_size)
+            draft_graphs = DraftChunkGraphs(
+                model=draft,
+                rows=rows,
+                sizes=sizes,
+                lengths=lengths,
+                counter=self.counter,
+                state_size=drafter.state_size,
+            )
         idle_clock = None
         if config.measure_gpu_idle and gpu is not None:
             from kvbaton.kernels.cuda.signals import IdleClock

@@ -66,7 +66,13 @@ class DeviceLanes:
         stages = runner.stages
         if sizes.use_graphs and (lengths := graph_lengths(stages.target, sizes, dp=1)):
             stages.chunk_graphs = ChunkGraphs(
-                stages.target, stages.rows, sizes, lengths, counter=None, drafter=None, has_dp=False
+                model=stages.target,
+                rows=stages.rows,
+                sizes=sizes,
+                lengths=lengths,
+                counter=None,
+                drafter=None,
+                has_dp=False,
             )
             stages.chunk_graphs.capture(has_decodes=False)
         return runner
