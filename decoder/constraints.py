@@ -8,7 +8,7 @@ import numpy as np
 
 from decoder.token_rules import BadWords, Thinking
 from kvbaton.core.errors import RequestError
-from kvbaton.core.sampling import Admission, Sampling
+from kvbaton.core.sampling import Admission, Sampling, count_mask_words
 from kvbaton.scheduler.sequence import Sequence
 
 
@@ -73,15 +73,11 @@ class GrammarMasks:
             out[index] = mask
 
 
-def count_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
-
-
 def _mask_of(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
     return _mask_without((), vocab_size) ^ _mask_without(tokens, vocab_size)
 
 
 def _mask_without(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
-    allowed = np.ones(32 * count_words(vocab_size), np.bool_)
+    allowed = np.ones(32 * count_mask_words(vocab_size), np.bool_)
     allowed[list(tokens)] = allowed[vocab_size:] = False
     return np.packbits(allowed, bitorder="little").view(np.int32)

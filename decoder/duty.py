@@ -12,7 +12,7 @@ from msgspec import structs
 from prometheus_client import Histogram
 
 from decoder import stages
-from decoder.constraints import GrammarMasks, OutputConstraint, count_words
+from decoder.constraints import GrammarMasks, OutputConstraint
 from decoder.request import (
     Connection,
     Crowded,
@@ -28,6 +28,7 @@ from kv_messenger.receiver import Pending
 from kvbaton.core import logs
 from kvbaton.core.errors import RequestError
 from kvbaton.core.prompt_extras import Holder
+from kvbaton.core.sampling import count_mask_words
 from kvbaton.node.node import MAX_WAITING, Node, PromptInputs
 from kvbaton.scheduler.batch import Batch, StepOutput
 from kvbaton.scheduler.sequence import Sequence, Status
@@ -70,7 +71,7 @@ class Decoder:
         self._node = node
         self._metrics = node.metrics
         self._grammars = grammars
-        self._num_words = count_words(vocab_size)
+        self._num_words = count_mask_words(vocab_size)
         self._constrained: dict[Grammar, Request] = {}
         self._progress_at = 0.0
         self._streams: dict[Sequence, _Stream] = {}

@@ -29,6 +29,11 @@ GREEDY_BELOW = 1e-5
 """Lower temperatures would overflow the scores, and pick the likeliest token anyway."""
 
 
+def count_mask_words(vocab_size: int) -> int:
+    """A mask has a bit for each token, in words of 32."""
+    return -(-vocab_size // 32)
+
+
 @dataclass(frozen=True)
 class Constraint:
     kind: str

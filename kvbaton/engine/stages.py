@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kv_messenger import KvKind, Layout
 from kvbaton.core.config import NUM_BUFFERS
-from kvbaton.core.sampling import MAX_LOGPROBS
+from kvbaton.core.sampling import MAX_LOGPROBS, count_mask_words
 from kvbaton.core.sizes import Sizes
 from kvbaton.engine.chunk_graphs import ChunkGraphs, DraftChunkGraphs
 from kvbaton.engine.host_pool import HostPool
@@ -35,7 +35,7 @@ class StepBuffer:
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
         max_tokens = sizes.max_num_batched_tokens + sizes.max_decode_tokens
         self.inputs = Mirror(max_tokens, columns.INPUT_WIDTH, device)
-        self.masks = Mirror(sizes.max_decode_tokens, -(-sizes.vocab_size // 32), device)
+        self.masks = Mirror(sizes.max_decode_tokens, count_mask_words(sizes.vocab_size), device)
         self.results = Mirror(max_tokens, columns.RESULT_WIDTH, device)
 
 

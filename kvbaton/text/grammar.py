@@ -24,7 +24,7 @@ from msgspec.structs import astuple
 
 from kvbaton.core.errors import RequestError
 from kvbaton.core.process import python_path
-from kvbaton.core.sampling import Constraint
+from kvbaton.core.sampling import Constraint, count_mask_words
 from kvbaton.models.checkpoint import Checkpoint
 from kvbaton.text import grammar_server
 from kvbaton.text.grammar_mailbox import NOTICE, Mailbox, MailboxShape
@@ -116,7 +116,7 @@ class Grammars:
     def compile(self, constraint: Constraint, output: list[int], num_samples: int) -> Grammar:
         """The grammar will have seen `output`. Whatever comes of it, `close` it."""
         grammar = Grammar(next(self._numbers), constraint.kind)
-        num_words = -(-self._checkpoint.config.vocab_size // 32)
+        num_words = count_mask_words(self._checkpoint.config.vocab_size)
         job = Job(
             number=grammar.number,
             shape=MailboxShape(num_samples, max_masks=1 + self._max_drafts, num_words=num_words),
