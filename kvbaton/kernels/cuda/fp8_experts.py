@@ -24,6 +24,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kvbaton.kernels.cuda.activation import activate, constants
 from kvbaton.kernels.cuda.counters import counters
 from kvbaton.kernels.cuda.fp8_hopper import BLOCK, BYTE_ROWS, SHARED, thread_load
+from kvbaton.kernels.cuda.quantize import block_scale
 from kvbaton.kernels.cuda.routing import Routes
 from kvbaton.kernels.cuda.skinny import tma_load
 from kvbaton.kernels.interface import Experts, Quantized
@@ -268,7 +269,7 @@ def _compute(work: Work, ring: Ring) -> None:
         left, right = _multiply(ring, turn, num_steps)
         if is_gated:
             y = activate(left, right, work.KIND, work.LIMIT)
-            scale = gl.maximum(gl.max(gl.abs(y), 0), 1e-10) / 448
+            scale = block_scale(gl.max(gl.abs(y), 0))
             narrow = gl.convert_layout((y * (1 / scale)[None, :]).to(gl.float8e4nv), COLUMNS)
             block = (job.tile * TILE + place) * work.INNER_BLOCKS + job.column
             gl.store(work.down.x + block[None, :] * BLOCK + output, narrow, exists[None, :])

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kvbaton.kernels.cuda.quantize import block_scale
 from kvbaton.kernels.cuda.skinny import tma_load
 from kvbaton.kernels.interface import Activations, Matrix, Quantized
 from kvbaton.kernels.shapes import FP8_BLOCK
@@ -220,7 +221,7 @@ def _compute(work: Work, ring: Ring, tensors: gl.tuple, half: gl.constexpr) -> N
             h = left_acc * 0.5
             y = h + h * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [h], gl.float32, True, 1)
             y *= right_acc
-            scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
+            scale = block_scale(gl.max(gl.abs(y), 1))
             _store(out + block * BLOCK, valid, y * (1 / scale)[:, None], LAYOUT)
             scale = gl.convert_layout(scale, gl.SliceLayout(1, LAYOUT))
             gl.store(out_scales + _scale_at(work, pair, column, work.N_TILES), scale, valid)

@@ -35,9 +35,15 @@ def empty(
 
 
 @triton.jit
+def block_scale(peak: tl.tensor) -> tl.tensor:
+    """From a block's largest magnitude. Gluon's kernels call it too."""
+    return tl.maximum(peak, 1e-10) / 448
+
+
+@triton.jit
 def scale_blocks(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From [block, 128] in float32, the values to store as FP8, and each block's scale."""
-    scale = tl.maximum(tl.max(tl.abs(blocks), 1), 1e-10) / 448
+    scale = block_scale(tl.max(tl.abs(blocks), 1))
     return blocks * (1 / scale)[:, None], scale
 
 
