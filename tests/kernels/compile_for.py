@@ -54,6 +54,8 @@ def launch_experts(fp8, lengths=(1, 8, 100, 300, 600, 2000, 8192)):
         clamped = replace(experts, bias=None, activation=Activation("clamped", 7.0), **biases)
         cuda.moe.moe(empty(8, 2048), replace(clamped, router=empty(264, 2048), has_shared=True))
         cuda.moe.moe(empty(8, 2048), replace(experts, has_shared=True))
+        for length in lengths if fp8 else ():  # On Hopper, only such experts still reach Triton's FP8 tiles.
+            cuda.moe.moe(empty(length, 2048), clamped)
 
 
 def launch_projections(fp8):
